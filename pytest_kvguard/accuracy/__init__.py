@@ -1,0 +1,1 @@
+"""GSM8K: its data, lm-eval, baselines and the statistical gate."""

@@ -1,0 +1,94 @@
+"""Baselines: each question's result on a trusted run, a line to a question."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Literal, NamedTuple, Self
+
+from pydantic import Field
+
+from pytest_kvguard import files
+from pytest_kvguard.accuracy.scores import Evaluation
+from pytest_kvguard.errors import SetupError
+from pytest_kvguard.matrix.case import Case, model_label
+from pytest_kvguard.matrix.settings import Strict
+
+_OUTPUT_ENDING = 160  # characters kept, to show beside a flipped answer
+_LIMIT = 16 * files.MEBIBYTE
+
+
+class Result(NamedTuple):
+    prompt_hash: str
+    result: Literal["correct", "wrong", "unanswered"]
+    output: str
+
+
+class Protocol(Strict):
+    """What a baseline is bound to. The backend, block size and length are left out on purpose."""
+
+    model: str
+    model_config_hash: str
+    dtype: str
+    kv_cache_dtype: str
+    shots: int
+    max_new_tokens: int
+    add_bos_token: bool | None
+    stop: list[str]
+
+    @classmethod
+    def of(cls, case: Case, model_folder: Path, dtype: str, stop: list[str]) -> Self:
+        config = json.loads((model_folder / "config.json").read_text(encoding="utf-8"))
+        return cls(
+            model=model_label(case.model),
+            model_config_hash=hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:12],
+            dtype=dtype,
+            kv_cache_dtype=case.kv_cache_dtype,
+            stop=stop,
+            **case.gsm8k.model_dump(include={"shots", "max_new_tokens", "add_bos_token"}),
+        )
+
+    @property
+    def file_name(self) -> str:
+        cache = "" if self.kv_cache_dtype == "auto" else f"-{self.kv_cache_dtype}"
+        return f"gsm8k-{self.model}-{self.shots}shot{cache}.json"
+
+
+class Baseline(Strict):
+    schema_version: Literal[1] = Field(alias="schema")
+    protocol: Protocol
+    recorded_on: str
+    questions: list[Result]
+
+
+def render(protocol: Protocol, evaluation: Evaluation, recorded_on: str) -> str:
+    head = json.dumps({"schema": 1, "protocol": protocol.model_dump(), "recorded_on": recorded_on}, indent=1)
+    results = (
+        Result(answer.prompt_hash, "correct" if answer.correct else "wrong" if answer.answered else "unanswered", answer.output[-_OUTPUT_ENDING:])
+        for answer in evaluation.answers
+    )
+    lines = ",\n".join(f"  {json.dumps(result)}" for result in results)
+    return f'{head.removesuffix(chr(10) + "}")},\n "questions": [\n{lines}\n ]\n}}\n'
+
+
+def load(path: Path, protocol: Protocol, prompt_hashes: list[str], record_command: str) -> list[Result]:
+    """The results for just these prompts."""
+    remedy = f"Record one on a build that you trust:\n{record_command}"
+    if not path.exists():
+        raise SetupError(f"There is no baseline at {path}. {remedy}")
+    try:
+        baseline = files.parse(Baseline, files.read_text(path, _LIMIT), path)
+    except SetupError as error:
+        raise SetupError(f"{error}\n{remedy}") from None
+    problems = [
+        f"its {name} is {recorded!r}, not {getattr(protocol, name)!r}"
+        for name, recorded in baseline.protocol
+        if recorded != getattr(protocol, name)
+    ]
+    results = baseline.questions[: len(prompt_hashes)]
+    if len(results) < len(prompt_hashes):
+        problems.append(f"it has {len(results)} questions, not {len(prompt_hashes)}")
+    elif [result.prompt_hash for result in results] != prompt_hashes:
+        problems.append("its prompts differ")
+    if problems:
+        raise SetupError(f"The baseline {path} does not match this run: {'; '.join(problems)}. {remedy}")
+    return results

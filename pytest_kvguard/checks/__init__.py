@@ -1,0 +1,1 @@
+"""Pure functions from plain data to findings."""

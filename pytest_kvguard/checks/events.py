@@ -1,0 +1,102 @@
+"""Whether a workload finished, and whether the thing it aims at really happened."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+
+from pytest_kvguard.findings import Finding
+from pytest_kvguard.workloads.schedule import Completion, Scheduled, Sizes, Trace, Workload
+
+EVENTS = (
+    "abort", "chunk-beside-decode", "decode-across-boundary", "draft-accepted", "draft-rejected", "eviction",
+    "last-position", "partial-hit", "preemption", "several-chunks", "whole-hit",
+)  # fmt: skip
+
+
+def check(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
+    def finding(rule: str, message: str) -> list[Finding]:
+        return [Finding(check="workload", rule=rule, message=message, workload=workload.name)]
+
+    asked = {request.name: request.max_tokens for request in workload.requests}
+    scheduled = {share.request for step in trace.steps for share in step.scheduled}
+    for done in trace.completions:
+        described = f"Request {done.name!r} ({len(done.prompt)} prompt tokens)"
+        if not (done.finished or done.aborted):
+            progress = f"had {len(done.tokens)} outputs" if done.name in scheduled else "was never scheduled"
+            return finding(
+                "request-finishes",
+                f"{described} {progress} after {trace.step_limit} steps. max_model_len is {sizes.max_model_len}, "
+                f"and the pool has {sizes.usable_blocks} usable blocks of {sizes.block_size}.",
+            )
+        wanted = min(asked[done.name], sizes.max_model_len - len(done.prompt))
+        if done.finished and len(done.tokens) != wanted:
+            return finding("request-finishes", f"{described} ended with {len(done.tokens)} of {wanted} tokens.")
+    if missing := sorted(set(workload.events) - observed(trace, sizes)):
+        return finding(
+            "event-happened",
+            f"The workload aims at {' and '.join(missing)}, which did not happen in {len(trace.steps)} steps, "
+            "so it tested nothing there.",
+        )
+    return []
+
+
+def observed(trace: Trace, sizes: Sizes) -> set[str]:
+    completions = {done.name: done for done in trace.completions}
+    history: dict[str, list[Scheduled]] = defaultdict(list)
+    events: set[str] = set()
+    for step in trace.steps:
+        shares = [share for share in step.scheduled if share.request in completions]
+        prefills = [share for share in shares if share.computed < len(completions[share.request].prompt)]
+        chunks = [
+            share
+            for share in prefills
+            if not share.admitted or share.computed + share.tokens < len(completions[share.request].prompt)
+        ]
+        if chunks and len(prefills) < len(shares):
+            events.add("chunk-beside-decode")
+        if len(chunks) > 1:
+            events.add("several-chunks")
+        for share in shares:
+            history[share.request].append(share)
+    preempted = {name for step in trace.steps for name in step.preempted}
+    for name, shares in history.items():
+        events.update(_own_events(completions[name], shares, sizes))
+        if name in preempted and sum(share.admitted for share in shares) > 1:
+            events.add("preemption")
+    events.update(_cache_events(completions, history, sizes))
+    return events
+
+
+def _own_events(done: Completion, shares: list[Scheduled], sizes: Sizes) -> Iterator[str]:
+    end = max(share.computed + share.tokens for share in shares)
+    if done.aborted:
+        yield "abort"
+    if end >= sizes.max_model_len - 1:
+        yield "last-position"
+    if (end - 1) // sizes.block_size > (len(done.prompt) - 1) // sizes.block_size:
+        yield "decode-across-boundary"
+    # A step yields one token, and one more for each accepted draft.
+    sampling = [share for share in shares if share.computed + share.tokens >= len(done.prompt)]
+    drafts = sum(share.drafts for share in sampling)
+    if drafts and len(done.tokens) > len(sampling) - 1 and any(
+        later.computed - earlier.computed > 1 for earlier, later in itertools.pairwise(sampling) if earlier.drafts
+    ):
+        yield "draft-accepted"
+    if drafts and len(done.tokens) < len(sampling) + drafts:
+        yield "draft-rejected"
+
+
+def _cache_events(completions: dict[str, Completion], history: dict[str, list[Scheduled]], sizes: Sizes) -> Iterator[str]:
+    earlier: list[list[int]] = []
+    handed_out: set[int] = set()
+    reused = False
+    for name, shares in history.items():
+        prompt, hit = completions[name].prompt, shares[0].computed
+        if hit:
+            yield "whole-hit" if prompt in earlier else "partial-hit"
+        elif reused and prompt in earlier and len(prompt) > sizes.block_size:
+            yield "eviction"
+        blocks = {block for share in shares for block in share.new_blocks if block}
+        reused = reused or (not hit and bool(blocks & handed_out))
+        handed_out |= blocks
+        earlier.append(prompt)

@@ -1,0 +1,1 @@
+"""The process boundary: clients, the warm fork server, deadlines and GPU leases."""

@@ -1,0 +1,80 @@
+"""What all the cases of one run share: its settings, fork servers and reference process."""
+
+import functools
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_kvguard import virtual_gpu
+from pytest_kvguard.engine import devices, launch
+from pytest_kvguard.engine.child import Child, ChildLostError, ChildRaisedError
+from pytest_kvguard.engine.servers import Servers, ServerSpec
+from pytest_kvguard.errors import SetupError
+from pytest_kvguard.matrix import axes
+from pytest_kvguard.matrix.case import Case
+from pytest_kvguard.workloads.schedule import Completion, Logprobs
+
+_WARM = "pytest_kvguard.engine.warm"
+_REFERENCE_SERVER = ServerSpec(
+    preload=(f"{_WARM}:references",),
+    environment=(*launch.PRIVATE.items(), ("CUDA_VISIBLE_DEVICES", ""), ("OMP_NUM_THREADS", "1"), ("OPENBLAS_NUM_THREADS", "1")),
+)
+_REFERENCE_SECONDS = 1800
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    device: str = "auto"
+    fault: str | None = None
+    fault_rank: int | None = None
+    seed: int = 0
+    timeout: float | None = None
+    workers: int = 1
+    gsm8k_data: Path | None = None
+    gsm8k_cases: int = 1  # in the whole matrix, before any sharding
+    baselines: Path = Path("kvguard-baselines")
+    needs_baselines: bool = False
+    update_baselines: bool = False
+    finds: Path = Path("kvguard-finds")
+
+
+class Runtime:
+    def __init__(self, folder: Path, settings: Settings, owner: int | None = None) -> None:
+        self.folder, self.settings = folder, settings
+        self.servers = Servers(folder, owner or os.getpid())
+        self._reference: Child | None = None
+
+    @functools.cached_property
+    def _gpus(self) -> list[devices.Gpu]:
+        return [] if self.settings.device == "virtual" else devices.visible_gpus()
+
+    def place(self, case: Case) -> devices.Placement:
+        return devices.place(case, self.settings.device, self._gpus)
+
+    def server_for(self, case: Case, virtual: bool) -> ServerSpec:
+        if not virtual:  # importing FlashInfer initialises CUDA, which does not survive a fork
+            return ServerSpec(environment=tuple(launch.PRIVATE.items()))
+        environment = {**launch.PRIVATE, **case.env, **virtual_gpu.ENVIRONMENT}
+        return ServerSpec(axes.capability(case.gpu), (f"{_WARM}:engines",), tuple(sorted(environment.items())))
+
+    def warm_up(self, specs: list[ServerSpec], reference: bool) -> None:
+        """Lets the servers that will be needed first import side by side."""
+        for spec in [*list(dict.fromkeys(specs))[:2], *[_REFERENCE_SERVER] * reference]:
+            self.servers.connect(spec).close()
+
+    def reference(self, model: Path, completions: list[Completion], dtype: str = "float32") -> list[Logprobs]:
+        service = "pytest_kvguard.models.reference:Reference"
+        self._reference = self._reference or Child(self.servers, _REFERENCE_SERVER, service, {}, self.folder / "reference.log")
+        try:
+            scored: list[Logprobs] = self._reference.call("score", str(model), completions, dtype, timeout=_REFERENCE_SECONDS)
+        except (ChildLostError, ChildRaisedError) as error:
+            self.close()
+            raise SetupError(
+                f'The transformers reference failed. Set reference = "cold-prefill" to do without it.\n{str(error)[-2000:]}'
+            ) from None
+        return scored
+
+    def close(self) -> None:
+        if self._reference:
+            self._reference.close()
+            self._reference = None

@@ -1,0 +1,1 @@
+"""Bugs put back on purpose, to prove that the checks fire."""

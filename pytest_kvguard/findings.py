@@ -1,0 +1,48 @@
+"""A finding: one broken rule, with what is needed to locate it."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from pydantic import BaseModel
+
+Severity = Literal["error", "warning"]
+
+
+class Finding(BaseModel, frozen=True):
+    check: str
+    rule: str
+    severity: Severity = "error"
+    message: str
+    rank: int | None = None
+    group: int | None = None
+    workload: str | None = None
+
+    @property
+    def heading(self) -> str:
+        places = [
+            f"{name} {value}"
+            for name, value in (("rank", self.rank), ("group", self.group), ("workload", self.workload))
+            if value is not None
+        ]
+        return f"{self.check}: {self.rule}" + (f" ({', '.join(places)})" if places else "")
+
+    def __str__(self) -> str:
+        heading = self.heading if self.severity == "error" else f"warning, {self.heading}"
+        return "\n  ".join([heading, *self.message.splitlines()])
+
+
+def errors(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.severity == "error"]
+
+
+class FindingsError(AssertionError):
+    """Fails a test. Only the first finding of each rule is spelt out."""
+
+    def __init__(self, findings: Iterable[Finding]) -> None:
+        self.findings = list(dict.fromkeys(findings))
+        first: dict[tuple[str, int | None, int | None], Finding] = {}
+        for finding in self.findings:
+            first.setdefault((finding.rule, finding.rank, finding.group), finding)
+        others = [finding.workload or finding.heading for finding in self.findings if finding not in first.values()]
+        more = [f"  More of the same in: {', '.join(dict.fromkeys(others))}."] if others else []
+        super().__init__("\n".join([*map(str, first.values()), *more]))

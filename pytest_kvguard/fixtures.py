@@ -1,0 +1,42 @@
+"""The public fixtures."""
+
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_kvguard import options
+
+if TYPE_CHECKING:
+    from pytest_kvguard.kv_engine import KvEngine
+    from pytest_kvguard.matrix.case import Case
+    from pytest_kvguard.session.engines import Engines
+    from pytest_kvguard.snapshot import Snapshot
+
+
+def _engines(request: pytest.FixtureRequest) -> "Engines":
+    engines: Engines = request.config.pluginmanager.getplugin(options.SESSION_PLUGIN).engines  # type: ignore[union-attr]
+    return engines
+
+
+@pytest.fixture
+def kv_case(request: pytest.FixtureRequest) -> "Case":
+    """The case that this test runs on: its `id`, and an attribute for each axis."""
+    if not hasattr(request, "param"):
+        pytest.fail("Name kvguard's fixtures among the test's arguments, so that it can be run on each case.", pytrace=False)
+    case: Case = request.param
+    return case
+
+
+@pytest.fixture
+def kv_engine(request: pytest.FixtureRequest, kv_case: "Case") -> "KvEngine":
+    """The case's engine, shared by all its tests."""
+    from pytest_kvguard.kv_engine import KvEngine
+
+    return KvEngine(_engines(request).started(kv_case))
+
+
+@pytest.fixture
+def kv_snapshot(request: pytest.FixtureRequest, kv_case: "Case") -> "Snapshot | None":
+    """The final geometry of rank 0, with `ranks` and `stages`."""
+    examiner = _engines(request).started(kv_case)
+    return examiner.snapshot if examiner.engine.has_started else None  # then the test never runs

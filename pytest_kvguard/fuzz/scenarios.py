@@ -1,0 +1,62 @@
+"""Seeded engines and request schedules. Nothing here is aimed at a particular bug."""
+
+import dataclasses
+import random
+from collections.abc import Iterator
+from typing import Any
+
+from pytest_kvguard.matrix.case import Case
+from pytest_kvguard.workloads.general import Draft
+from pytest_kvguard.workloads.schedule import Request, Sizes, Workload
+
+
+def engines(case: Case, seed: int) -> Iterator[Case]:
+    """Variations of a case, with small pools and budgets. What the suite sets itself stays."""
+    for index in range(case.fuzz.engines):
+        rng = random.Random(f"engine {seed} {index}")
+        block = case.block_size or 16
+        blocks = rng.choice([4, 6, 8, 12])
+        step_tokens = block * rng.choice([2, 3, 4, 8])
+        drawn: dict[str, Any] = {
+            "seed": seed * case.fuzz.engines + index,
+            "num_gpu_blocks_override": blocks + 1 + rng.randint(0, blocks // 2),
+            "max_num_batched_tokens": step_tokens,
+            "long_prefill_token_threshold": rng.choice([0, block, step_tokens // 2]),
+            "scheduling_policy": ("priority", "fcfs")[index % 2],
+            "async_scheduling": case.speculation == "none" and rng.random() < 0.5,
+        }
+        yield dataclasses.replace(
+            case, block_size=block, length=f"reduced:{blocks * block}", engine={**drawn, **case.engine}
+        )
+
+
+def schedule(sizes: Sizes, seed: str) -> Workload:
+    draft = Draft(f"fuzz {seed}", sizes, 0)
+    rng, block, longest = draft.random, sizes.block_size, sizes.max_model_len
+    stems = [draft.tokens(longest) for _ in range(rng.randint(2, 5))]
+    for index in range(rng.randint(2, 6)):
+        length = rng.randint(1, longest - 2)
+        if rng.random() < 0.5:  # most accounting slips show at a block's edge
+            length = min(max(length // block * block + rng.randint(-3, 1), 1), longest - 2)
+        shared = rng.choice([0, length, rng.randint(0, length)])
+        prompt = rng.choice(stems)[:shared] + draft.tokens(length - shared)
+        allowed = None
+        if sizes.drafter and length > 4 and rng.random() < 0.7:  # so that drafts are made and accepted
+            allowed = draft.tokens(1)
+            prompt[-4:] = allowed * 4
+        new_tokens = rng.randint(1, min(8, longest - length - 1))
+        draft.add(
+            f"r{index}",
+            prompt,
+            new_tokens,
+            step=rng.randint(0, 5),
+            priority=rng.randint(0, 3) if sizes.priorities else 0,
+            allowed_token_ids=allowed,
+            abort_after=rng.randrange(new_tokens) if rng.random() < 0.15 else None,
+        )
+    # Reading every request back shows whatever was left wrongly in the prefix cache.
+    draft.requests += [
+        Request(name=f"{request.name}-again", prompt=[], max_tokens=1, wave=1, follows=request.name)
+        for request in rng.sample(draft.requests, len(draft.requests))
+    ]
+    return draft.finish()

@@ -1,0 +1,1 @@
+"""Cases, suite files and their expansion. Pure: no torch, no vLLM."""

@@ -1,0 +1,25 @@
+"""Splitting cases among machines."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from pytest_kvguard.errors import SetupError
+
+
+class Shard(NamedTuple):
+    part: int
+    parts: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Shard":
+        match = re.fullmatch(r"\s*([0-9]{1,5})\s*/\s*([0-9]{1,5})\s*", text)
+        if not match or not 1 <= int(match[1]) <= int(match[2]):
+            raise SetupError(f"--kvguard-shard takes K/N with K from 1 to N, such as 2/4, not {text!r}.")
+        return cls(int(match[1]), int(match[2]))
+
+    def select(self, case_ids: Iterable[str]) -> set[str]:
+        """Dealt in the order of their hashes, so that slow neighbours are spread and file order is moot."""
+        dealt = sorted(set(case_ids), key=lambda case_id: hashlib.sha256(case_id.encode()).digest())
+        return set(dealt[self.part - 1 :: self.parts])

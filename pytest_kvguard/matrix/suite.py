@@ -1,0 +1,148 @@
+"""Suite files."""
+
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, JsonValue, ValidationInfo, field_validator, model_validator
+
+from pytest_kvguard import files, installation
+from pytest_kvguard.errors import SetupError
+from pytest_kvguard.matrix import axes
+from pytest_kvguard.matrix.case import CHECKS, DEFAULT_CHECKS, Required
+from pytest_kvguard.matrix.settings import Count, Fuzz, Gsm8k, KnownFailure, Strict
+from pytest_kvguard.workloads.general import GENERAL
+
+# Engine arguments that an axis sets, so that an id never misdescribes its engine.
+_OWNED_BY_AXES = {
+    "model": "model",
+    "attention_backend": "backend",
+    "block_size": "block_size",
+    "max_model_len": "length",
+    "tensor_parallel_size": "tensor_parallel",
+    "kv_cache_dtype": "kv_cache_dtype",
+    "enforce_eager": "eager",
+}
+Values = list[Any] | None
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _spelt_out(value: Any) -> Any:
+    return str(int(value)) if isinstance(value, int) else value
+
+
+def _names(*choices: str) -> BeforeValidator:
+    return BeforeValidator(lambda given: [axes.one_of(*choices)(name) for name in _listed(given)])
+
+
+class Selector(Strict):
+    """Values for some axes."""
+
+    model: Values = None
+    gpu: Values = None
+    backend: Values = None
+    block_size: Values = None
+    length: Values = None
+    runner: Values = None
+    tensor_parallel: Values = None
+    speculation: Values = None
+    core: Values = None
+    kv_cache_dtype: Values = None
+    eager: Values = None
+
+    @field_validator(*axes.PARSERS, mode="before")
+    @classmethod
+    def _parse(cls, given: Any, info: ValidationInfo) -> list[Any]:
+        return axes.parse_values(str(info.field_name), given)
+
+    def named_axes(self) -> dict[str, list[Any]]:
+        return {axis: values for axis in axes.PARSERS if (values := getattr(self, axis)) is not None}
+
+    def matches(self, values: dict[str, Any]) -> bool:
+        return all(values[axis] in allowed for axis, allowed in self.named_axes().items())
+
+
+class KnownFailureRule(KnownFailure):
+    cases: Selector = Selector()
+
+
+class Block(Selector):
+    """A [[matrix]] table, or the arguments of a marker."""
+
+    engine: dict[str, JsonValue] = {}
+    env: dict[str, Annotated[str, BeforeValidator(_spelt_out)]] = {}
+    exclude: Annotated[list[Selector], BeforeValidator(_listed)] = []
+    pairwise: bool = False
+    checks: Annotated[tuple[str, ...], _names(*CHECKS), Field(min_length=1)] = DEFAULT_CHECKS
+    workloads: Annotated[tuple[str, ...], _names(*GENERAL), Field(min_length=1)] | None = None
+    required: Required = False
+    needs_real_gpu: bool = False
+    refused: bool = False
+    token_budget: Count | None = None
+    timeout: float | None = Field(default=None, gt=0, le=86400)
+    reference: Literal["auto", "transformers", "cold-prefill"] = "auto"
+    gsm8k: Gsm8k = Gsm8k()
+    fuzz: Fuzz = Fuzz()
+    known_failure: Annotated[list[KnownFailureRule], BeforeValidator(_listed)] = []
+
+    @model_validator(mode="after")
+    def _nothing_is_set_in_vain(self) -> Self:
+        for argument in self.engine.keys() & _OWNED_BY_AXES.keys():
+            raise ValueError(f"engine.{argument} belongs to an axis; set {_OWNED_BY_AXES[argument]} instead")
+        for check in {"gsm8k", "fuzz"} & self.model_fields_set - set(self.checks):
+            raise ValueError(f'it has {check} settings, but "{check}" is not among its checks; add it')
+        return self
+
+
+class SuiteFile(Strict):
+    schema_version: Literal[1] = Field(default=1, alias="schema")
+    include: Annotated[list[str], BeforeValidator(_listed)] = []
+    tests: Annotated[list[str], BeforeValidator(_listed)] = []
+    matrix: Annotated[list[Block], BeforeValidator(_listed)] = []
+
+
+@dataclass(frozen=True)
+class Suite:
+    blocks: tuple[Block, ...] = ()
+    tests: tuple[Path, ...] = ()
+
+
+def shipped() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(installation.suites_folder().glob("*.toml"))}
+
+
+def load(name: str, beside: Path = Path(), including: tuple[Path, ...] = ()) -> Suite:
+    """A shipped suite by name, or a file with whatever it includes."""
+    path = shipped().get(name.strip().lower(), beside / name)
+    if not path.is_file():
+        raise SetupError(f"Unknown suite {name!r}. Use {', '.join(shipped())}, or the path of a TOML or YAML file.")
+    if path.resolve() in including:
+        raise SetupError(f"{path} includes itself. Remove the circular include.")
+    if path.suffix.lower() in (".yaml", ".yml"):
+        from pytest_kvguard.matrix import lm_eval_config
+
+        return Suite((files.parse(Block, lm_eval_config.as_block(path), path),))
+    try:
+        content = files.parse(SuiteFile, tomllib.loads(files.read_text(path)), path)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise SetupError(f"{path} is not valid TOML: {error}. See docs/suites.md for the format.") from None
+    if not (content.matrix or content.include or content.tests):
+        raise SetupError(f"{path} has nothing to run. Add a [[matrix]] table.")
+    tests = [(path.parent / test).resolve() for test in content.tests]
+    for test in tests:
+        if not test.is_file():
+            raise SetupError(f"{path} names the test file {test}, which does not exist.")
+    blocks = [_with_folders_beside(block, path.parent) for block in content.matrix]
+    for included in (load(other, path.parent, (*including, path.resolve())) for other in content.include):
+        blocks += [block for block in included.blocks if block not in blocks]
+        tests += [test for test in included.tests if test not in tests]
+    return Suite(tuple(blocks), tuple(tests))
+
+
+def _with_folders_beside(block: Block, folder: Path) -> Block:
+    models = [str(folder / name) if name.startswith(("./", "../")) else name for name in block.model or ()]
+    return block.model_copy(update={"model": models}) if models else block

@@ -1,0 +1,1 @@
+"""The tiny models, and the reference that judges an engine."""

@@ -1,0 +1,69 @@
+"""pytest's hooks. Every pytest run loads this file, so it imports nothing more until kvguard is used."""
+
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_kvguard import options
+from pytest_kvguard.fixtures import kv_case, kv_engine, kv_snapshot  # noqa: F401
+
+if TYPE_CHECKING:
+    from pytest_kvguard.session.session import Session
+
+
+def _session(config: pytest.Config) -> "Session":
+    from pytest_kvguard.session import session
+
+    return session.activate(config)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    options.add(parser)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "kvguard(**axes): run this test on each case of a kvguard matrix")
+    if options.is_any_given(config):
+        _session(config)
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "kv_case" in metafunc.fixturenames:
+        _session(metafunc.config).collection.parametrize(metafunc)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem(collector: pytest.Collector) -> Generator[None, Any, Any]:
+    made = yield
+    if isinstance(made, list) and options.is_active(collector.config):
+        return _session(collector.config).collection.without_placeholders(made)
+    return made
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(session: pytest.Session, items: list[pytest.Item]) -> Generator[None, None, None]:
+    config = session.config
+    if options.runs_own_tests(config):
+        items[:] = _session(config).collection.suite_items(session)
+    elif not items and not session.testsfailed and options.is_named(config):
+        items[:] = _session(config).collection.fall_back_to_smoke(session)
+    yield
+    if options.is_active(config):
+        _session(config).collection.arrange(items)
+
+
+def pytest_ignore_collect(config: pytest.Config) -> bool | None:
+    return options.runs_own_tests(config) or None
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_node_collection_finished(node: Any) -> None:
+    # Only workers collect, so this is how the controller learns that kvguard is in use.
+    if options.plan_file(node.workerinput["testrunuid"]).exists():
+        _session(node.config).adopt_workers_plan(node)
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
+    if options.is_named(config) and not options.is_active(config):
+        terminalreporter.write_line(options.CHECKED_NOTHING, yellow=True)

@@ -1,0 +1,44 @@
+"""GSM8K on the case's engine, through the gate."""
+
+import dataclasses
+
+from pytest_kvguard import installation
+from pytest_kvguard.accuracy import baseline, gate, scores
+from pytest_kvguard.accuracy.scores import Evaluation
+from pytest_kvguard.examiner import Examiner
+from pytest_kvguard.findings import Finding, errors
+from pytest_kvguard.models import store
+
+
+def gsm8k(examiner: Examiner) -> list[Finding]:
+    case, record, settings = examiner.case, examiner.record, examiner.runtime.settings
+    rows = scores.read_rows(settings.gsm8k_data) if settings.gsm8k_data else None
+    evaluation: Evaluation = examiner.engine.call("gsm8k", case.gsm8k, rows, 0)
+    protocol = baseline.Protocol.of(case, store.folder(case.model), record.resolved["dtype"], evaluation.stop)
+    path = settings.baselines / protocol.file_name
+
+    judge = gate.Gate(case.gsm8k, cases=settings.gsm8k_cases)
+    if not settings.update_baselines:
+        if case.gsm8k.baseline or settings.needs_baselines or path.exists():
+            command = f"{record.rerun} --kvguard-update-baselines"
+            judge = dataclasses.replace(judge, baseline=baseline.load(path, protocol, evaluation.prompt_hashes, command))
+        judge.require_power()
+
+    for count in judge.looks():
+        evaluation = examiner.engine.call("gsm8k", case.gsm8k, None, count)
+        verdicts = judge.verdicts(evaluation.answers)
+        if any(verdict.failed for verdict in verdicts):
+            break
+    answers = evaluation.answers
+    record.metrics |= {
+        "gsm8k_questions": len(answers),
+        "gsm8k_accuracy": sum(answer.correct for answer in answers) / len(answers),
+        "gsm8k_flexible_accuracy": sum(answer.correct_flexibly for answer in answers) / len(answers),
+        "gsm8k_answer_rate": sum(answer.answered for answer in answers) / len(answers),
+    }
+    record.notes += [f"gsm8k {'FAILS' if verdict.failed else 'passes'}: {verdict.line}" for verdict in verdicts]
+    findings = gate.findings(verdicts, answers, case.gsm8k.questions) + examiner.ledger_findings("gsm8k")
+    if settings.update_baselines and not errors(findings):
+        origin = f"{case.id}, {record.device}, vLLM {installation.version('vllm')}"
+        examiner.pending_files[str(path)] = baseline.render(protocol, evaluation, origin)
+    return findings

@@ -1,0 +1,1 @@
+"""What kvguard does inside pytest once it is in use."""

@@ -1,0 +1,45 @@
+"""Whatever is wrong with the input or the machine is said once, before any engine starts."""
+
+import difflib
+from collections.abc import Iterable
+
+from pytest_kvguard import installation
+from pytest_kvguard.accuracy import scores
+from pytest_kvguard.engine import devices
+from pytest_kvguard.engine.runtime import Settings
+from pytest_kvguard.errors import NotRunError, SetupError
+from pytest_kvguard.matrix.case import Case
+from pytest_kvguard.models import store, tiny
+
+# Shipped suites name these. On a release without one, its cases are not run.
+_NEWER_BACKENDS = frozenset({
+    "B12X", "FLASH_ATTN_MLA_SPARSE", "FLASH_ATTN_MLA_SPARSE_FA4", "FLASHINFER_MLA_SPARSE_SM90", "HPC_ATTN", "ULTRAQUANT",
+})  # fmt: skip
+
+
+def check_names(cases: Iterable[Case]) -> None:
+    known = installation.backends()
+    for backend in {case.backend for case in cases} - {"auto", *_NEWER_BACKENDS} if known else ():
+        if known and backend not in known:
+            close = difflib.get_close_matches(backend, known, n=3) or sorted(known)
+            raise SetupError(f"vLLM {installation.version('vllm')} has no backend {backend!r}. Use auto, or one such as {', '.join(close)}.")
+
+
+def check(cases: list[Case], settings: Settings) -> None:
+    check_names(cases)
+    if settings.gsm8k_data:
+        scores.read_rows(settings.gsm8k_data)
+    gpus = [] if settings.device == "virtual" else devices.visible_gpus()
+    models, any_virtual = {}, False
+    for case in cases:
+        if "gsm8k" in case.checks and case.model in tiny.CONFIGS:
+            raise SetupError(f"{case.model} has random weights and no tokenizer, so GSM8K means nothing on it. Use a trained model.")
+        try:
+            any_virtual |= devices.place(case, settings.device, gpus).virtual
+        except NotRunError:
+            continue
+        models[case.model] = None
+    if any_virtual:
+        installation.c_compiler()
+    for model in models:
+        store.require_exists(model)

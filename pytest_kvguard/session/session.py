@@ -1,0 +1,110 @@
+"""The session object, registered once kvguard is in use."""
+
+import os
+import shutil
+import signal
+import threading
+import uuid
+from typing import Any, NoReturn
+
+import pytest
+
+from pytest_kvguard import files, installation, options
+from pytest_kvguard.engine.runtime import Runtime
+from pytest_kvguard.engine.servers import Servers
+from pytest_kvguard.errors import SetupError
+from pytest_kvguard.report import folder
+from pytest_kvguard.session import request
+from pytest_kvguard.session.collection import Collection, Plan
+from pytest_kvguard.session.engines import Engines
+from pytest_kvguard.session.results import Results
+
+
+def activate(config: pytest.Config) -> "Session":
+    if not options.is_active(config):
+        try:
+            config.pluginmanager.register(Session(config), options.SESSION_PLUGIN)
+        except SetupError as error:
+            raise pytest.UsageError(f"kvguard: {error}") from None
+    session = config.pluginmanager.getplugin(options.SESSION_PLUGIN)
+    assert isinstance(session, Session)
+    return session
+
+
+def _interrupt(*_signal: Any) -> NoReturn:
+    raise KeyboardInterrupt("SIGTERM")
+
+
+class Session:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._worker: dict[str, Any] | None = getattr(config, "workerinput", None)
+        self.collection = Collection(config, request.read(config))
+        self._plan_file = options.plan_file(self._worker["testrunuid"] if self._worker else uuid.uuid4().hex)
+        self._results: Results | None = None
+        if options.runs_own_tests(config):
+            config.args = [str(installation.suites_folder())]  # all ignored, but quickly
+        if (report := self.collection.request.report) and not self._worker and not config.getoption("collectonly"):
+            folder.clear(report)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self) -> None:
+        plan = self.collection.plan
+        if plan.problem and not self._worker:
+            raise pytest.UsageError(f"kvguard: {plan.problem}")
+        if self._config.getoption("collectonly") or not self._is_wanted(plan):
+            return
+        self._plan_file.parent.mkdir(mode=0o700, exist_ok=True)
+        owner = os.getppid() if self._worker else os.getpid()
+        self._runtime = Runtime(self._plan_file.parent, self.collection.request.settings, owner)
+        self.engines = Engines(self._runtime, self.collection)
+        self._config.pluginmanager.register(self.engines)
+        self._config.add_cleanup(self._close_engines)
+        if self._worker:
+            files.write_atomically(self._plan_file, plan.model_dump_json())
+        else:
+            self._start_reporting(plan)
+        self.engines.warm_up()
+
+    def _is_wanted(self, plan: Plan) -> bool:
+        """Whether this run has kvguard's tests in it, or was meant to."""
+        return bool(plan.tests or plan.problem or self.collection.request.given)
+
+    def adopt_workers_plan(self, node: Any) -> None:
+        if self._results:
+            return
+        from pytest_kvguard.session import scheduling
+
+        self._plan_file = options.plan_file(node.workerinput["testrunuid"])
+        self._config.add_cleanup(lambda: self._remove_run(Servers(self._plan_file.parent, os.getpid())))
+        plan = Plan.model_validate_json(self._plan_file.read_text(encoding="utf-8"))
+        if plan.problem:
+            raise pytest.UsageError(f"kvguard: {plan.problem}")
+        scheduling.install(self._config, plan)
+        self._start_reporting(plan)
+
+    def _start_reporting(self, plan: Plan) -> None:
+        self._results = Results(self._config, self.collection.request, plan)
+        self._config.pluginmanager.register(self._results)
+        # CI systems cancel a job with SIGTERM. Its report should still be written.
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, _interrupt)
+            self._config.add_cleanup(self._restore_sigterm)
+
+    @staticmethod
+    def _restore_sigterm() -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def _close_engines(self) -> None:
+        self.engines.close()
+        if not self._worker:
+            self._remove_run(self._runtime.servers)
+
+    def _remove_run(self, servers: Servers) -> None:
+        servers.stop()
+        shutil.rmtree(self._plan_file.parent, ignore_errors=True)
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        is_empty = self._results and not self._results.report.planned
+        if is_empty and not self.collection.request.shard:
+            terminalreporter.write_line(options.CHECKED_NOTHING, yellow=True)

@@ -1,0 +1,33 @@
+"""A virtual GPU on which the installed CUDA build of vLLM runs unmodified."""
+
+import os
+
+# Triton and vLLM read these as they are imported.
+ENVIRONMENT = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",  # a thread pool does not survive a fork
+    "OPENBLAS_NUM_THREADS": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+    "TRITON_INTERPRET": "1",
+    "VLLM_HAS_FLASHINFER_CUBIN": "1",  # or vLLM asks NVIDIA's server, and picks kernels by the answer
+    "VLLM_USE_DEEP_GEMM": "0",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # workers inherit the device
+}
+
+
+def install(capability: tuple[int, int]) -> None:
+    """Turn this process into a machine with such GPUs. It must not have imported torch or vLLM."""
+    os.environ.update(ENVIRONMENT)
+    from pytest_kvguard.virtual_gpu import device, extensions, interpreter, kernels, platform, shortcuts, tensors
+
+    device.install(capability)
+    del os.environ["CUDA_VISIBLE_DEVICES"]  # real GPUs are hidden by now, and vLLM parses this
+    extensions.load()
+    interpreter.install()
+    shortcuts.install()
+    platform.select()
+    tensors.install()
+    kernels.install()
+    platform.skip_gpu_only_work()

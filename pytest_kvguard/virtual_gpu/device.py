@@ -1,0 +1,75 @@
+"""Streams, events and device queries."""
+
+import contextlib
+import types
+from typing import Any
+
+import torch
+import torch._dynamo  # reads torch.Event and torch.Stream as it loads, so it must come before the patches
+
+from pytest_kvguard.patching import returns
+from pytest_kvguard.virtual_gpu.memory import DEVICE_BYTES, DRIVER
+
+DEVICE_COUNT = 8
+
+_DO_NOTHING = (
+    "empty_cache", "empty_host_cache", "manual_seed_all", "reset_peak_memory_stats", "set_device",
+    "set_device_index", "set_per_process_memory_fraction", "set_stream", "synchronize",
+)  # fmt: skip
+_ALWAYS_ZERO = (
+    "current_device", "current_device_index", "max_memory_allocated", "max_memory_reserved",
+    "memory_allocated", "memory_reserved",
+)  # fmt: skip
+
+
+class Immediate(contextlib.nullcontext[Any]):
+    """A stream or an event. The CPU finishes work as it is issued, so there is nothing to wait for."""
+
+    cuda_stream = 0
+    device = torch.device("cpu")
+    record = wait = wait_stream = wait_event = synchronize = returns()
+    elapsed_time = returns(0.0)
+    query = returns(True)
+
+    def __init__(self, *_args: Any, **_kwargs: Any) -> None:
+        super().__init__(self)
+
+    def record_event(self, event: Any = None) -> Any:
+        return event or Immediate()
+
+
+def install(capability: tuple[int, int]) -> None:
+    torch.cuda.is_available()  # fixes the driver's view of devices while none is visible
+    name = "kvguard virtual GPU {}.{}".format(*capability)
+    properties = types.SimpleNamespace(
+        name=name,
+        major=capability[0],
+        minor=capability[1],
+        uuid="virtual",
+        total_memory=DEVICE_BYTES,
+        multi_processor_count=132,
+        shared_memory_per_block_optin=227 << 10,
+        L2_cache_size=50 << 20,
+        is_integrated=False,
+    )
+    common: dict[str, Any] = {
+        **dict.fromkeys(_DO_NOTHING, returns()),
+        **dict.fromkeys(_ALWAYS_ZERO, returns(0)),
+        **dict.fromkeys(("current_stream", "default_stream"), returns(Immediate())),
+        **dict.fromkeys(("mem_get_info", "get_memory_info"), DRIVER.memory_info),
+        "device_count": returns(DEVICE_COUNT),
+        "memory_stats": returns({}),
+    }
+    vars(torch).update(Event=Immediate, Stream=Immediate)
+    vars(torch.accelerator).update(common, device_index=Immediate)
+    vars(torch.cuda).update(
+        common,
+        Event=Immediate,
+        Stream=Immediate,
+        stream=Immediate,
+        get_device_capability=returns(capability),
+        get_device_name=returns(name),
+        get_device_properties=returns(properties),
+        _is_in_bad_fork=returns(False),
+        is_current_stream_capturing=returns(False),
+    )

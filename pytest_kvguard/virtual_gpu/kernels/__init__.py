@@ -1,0 +1,22 @@
+"""Torch references for the compiled leaves under vLLM's attention backends, a file per family."""
+
+import os
+import pkgutil
+
+from pytest_kvguard.errors import SetupError
+
+_FAMILIES = ("cache", "flash_attention", "flashinfer", "flex", "mla", "indexer", "model_ops", "sampler")
+
+
+def install() -> None:
+    from pytest_kvguard.virtual_gpu.kernels.registry import Kernels
+
+    hooks = [f"{__name__}.{family}:register" for family in _FAMILIES]
+    for hook in [*hooks, *os.environ.get("KVGUARD_KERNELS", "").replace(",", " ").split()]:
+        try:
+            register = pkgutil.resolve_name(hook)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise SetupError(
+                f"Cannot load the kernel hook {hook!r}: {error}. KVGUARD_KERNELS takes module:function."
+            ) from error
+        register(Kernels())

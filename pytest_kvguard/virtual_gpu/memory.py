@@ -1,0 +1,61 @@
+"""The driver's virtual-memory calls, on which vLLM's extensible KV cache is built."""
+
+import ctypes
+import mmap
+from typing import Any
+
+from pytest_kvguard.patching import returns
+
+DEVICE_BYTES = 80 << 30
+_GRANULE = 2 << 20
+_NO_ACCESS = 0
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class MemoryDriver:
+    """Reserves address space, and maps pages into it. Touching an unmapped page faults, as on a GPU."""
+
+    dlpack_device_type = 1  # the CPU
+    ensure_context = unusable_runtime_reason = map = returns()
+    granularity = returns(_GRANULE)
+
+    def __init__(self) -> None:
+        self._reservations: dict[int, mmap.mmap] = {}
+        self._committed = 0
+
+    def memory_info(self, *_device: Any, **_named: Any) -> tuple[int, int]:
+        return DEVICE_BYTES - self._committed, DEVICE_BYTES
+
+    def reserve(self, size: int) -> int:
+        region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(region))
+        self._reservations[address] = region
+        self.unmap(address, size)
+        return address
+
+    def free_reserved(self, address: int, _size: int) -> None:
+        self._reservations.pop(address).close()
+
+    def create(self, size: int, *_placement: Any) -> int:
+        """A handle to physical memory. Its size is all there is to know, so that is the handle."""
+        self._committed += size
+        return size
+
+    def release(self, handle: int) -> None:
+        self._committed -= handle
+
+    def set_access(self, address: int, size: int, _device: int) -> None:
+        _protect(address, size, mmap.PROT_READ | mmap.PROT_WRITE)
+
+    def unmap(self, address: int, size: int) -> None:
+        _libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+        _protect(address, size, _NO_ACCESS)
+
+
+def _protect(address: int, size: int, access: int) -> None:
+    if _libc.mprotect(ctypes.c_void_p(address), ctypes.c_size_t(size), access):
+        raise OSError(ctypes.get_errno(), "mprotect failed")
+
+
+DRIVER = MemoryDriver()

@@ -1,0 +1,1 @@
+"""Request schedules aimed at block boundaries, reuse and preemption."""

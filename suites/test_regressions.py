@@ -1,0 +1,153 @@
+"""One test for each upstream bug. Each fails on a release that has the bug, and asserts nothing else."""
+
+import random
+
+import pytest
+
+from pytest_kvguard import Request, Workload
+
+case = pytest.mark.kvguard
+pytestmark = case(required=True)
+
+BOTH_RUNNERS = ["v1", "v2"]
+SPARSE = {"model": "tiny-sparse-mla", "gpu": "h100", "backend": "FLASHMLA_SPARSE", "block_size": 64}
+SPARSE_WITH_MTP = {**SPARSE, "speculation": "mtp", "runner": "oldest"}
+
+
+def tokens(count, seed=0):
+    return random.Random(f"{count} {seed}").choices(range(10, 512), k=count)
+
+
+def of_rule(findings, rule):
+    return [finding for finding in findings if finding.rule == rule]
+
+
+@case(model="tiny-mla", gpu="b200", backend="FLASHINFER_MLA", block_size=["auto", 32, 64], runner=BOTH_RUNNERS)
+def test_34969_table_and_cache_share_a_block_size(kv_engine):
+    """https://github.com/vllm-project/vllm/issues/34969: slots for 16-token blocks, in a cache of 32."""
+    kv_engine.fail_on(of_rule(kv_engine.findings, "block-size-agrees"))
+    kv_engine.fail_on(kv_engine.run("block-boundaries").findings)
+
+
+@case(
+    model=["tiny-mla", "tiny-sparse-mla"],
+    gpu=["h100", "b200"],
+    backend=[
+        "CUTLASS_MLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "FLASHMLA", "TRITON_MLA",
+        "FLASHINFER_MLA_SPARSE", "FLASHMLA_SPARSE",
+    ],
+    exclude=[
+        {"model": "tiny-mla", "backend": ["FLASHINFER_MLA_SPARSE", "FLASHMLA_SPARSE"]},
+        {"model": "tiny-sparse-mla", "backend": ["CUTLASS_MLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "FLASHMLA", "TRITON_MLA"]},
+        {"gpu": "h100", "backend": ["CUTLASS_MLA", "FLASHINFER_MLA", "FLASHINFER_MLA_SPARSE"]},
+        {"gpu": "b200", "backend": ["FLASH_ATTN_MLA", "FLASHMLA"]},
+    ],
+)  # fmt: skip
+def test_24692_default_block_size_suits_the_backend(kv_engine):
+    """https://github.com/vllm-project/vllm/pull/24692: the default of 16 stayed, though no kernel takes it."""
+    kv_engine.fail_on(of_rule(kv_engine.findings, "kernel-block-supported"))
+    kv_engine.generate([tokens(5)], max_tokens=2)
+
+
+@case(
+    model="tiny-mla",
+    gpu=["h100", "b200"],
+    backend=["CUTLASS_MLA", "FLASHINFER_MLA", "FLASHMLA"],
+    exclude=[{"gpu": "h100", "backend": ["CUTLASS_MLA", "FLASHINFER_MLA"]}, {"gpu": "b200", "backend": "FLASHMLA"}],
+    block_size=16,
+    refused=True,
+)
+def test_24692_unsupported_block_size_is_refused(kv_engine):
+    """https://github.com/vllm-project/vllm/pull/24692"""
+    assert "block_size" in kv_engine.refusal, f"refused for another reason: {kv_engine.refusal}"
+
+
+@case(model=["tiny-gqa", "tiny-mla"], gpu=["8.0", "9.0", "10.0", "10.3", "12.0"], required=False)
+def test_24692_selection_by_compute_capability(kv_engine):
+    """Raised in the review of https://github.com/vllm-project/vllm/pull/24692."""
+    kv_engine.fail_on(kv_engine.run("decode-across-boundary").findings)
+    kv_engine.fail_on(kv_engine.check("selection"))
+
+
+def unequal_decodes():
+    """A budget of 128 leaves the third prompt two tokens, which then run beside three-token decodes."""
+    return Workload("unequal-decodes", [Request(name=f"prompt-{count}", prompt=tokens(count), max_tokens=6) for count in (31, 65, 34)])
+
+
+@case(**SPARSE_WITH_MTP, length="autofit")
+class Test46787:
+    """https://github.com/vllm-project/vllm/issues/46787: the table keeps its width after auto-fit."""
+
+    def test_46787_table_follows_the_fitted_length(self, kv_engine):
+        kv_engine.fail_on(of_rule(kv_engine.findings, "buffer-matches-table"))
+
+    def test_46787_mtp_serves_unequal_decodes(self, kv_engine):
+        kv_engine.fail_on(kv_engine.run(unequal_decodes()).findings)
+
+
+@case(**SPARSE, length="reduced:1088")
+class Test46074:
+    """https://github.com/vllm-project/vllm/issues/46074: the table is rounded up, and the indexer's buffer is not."""
+
+    @case(runner=BOTH_RUNNERS)
+    def test_46074_indexer_buffer_is_as_wide_as_the_table(self, kv_engine):
+        kv_engine.fail_on(of_rule(kv_engine.findings, "buffer-matches-table"))
+
+    @case(**SPARSE_WITH_MTP)
+    def test_46074_mtp_serves_unequal_decodes(self, kv_engine):
+        kv_engine.fail_on(kv_engine.run(unequal_decodes()).findings)
+
+
+@case(backend="FLASH_ATTN", block_size=64, length="autofit", runner=BOTH_RUNNERS)
+def test_47272_full_length_request_is_scheduled(kv_engine):
+    """https://github.com/vllm-project/vllm/pull/47272: auto-fit counts the null block as usable."""
+    kv_engine.fail_on(kv_engine.run("full-length").findings)
+
+
+@case(backend="FLASH_ATTN", block_size=64, length="autofit:512", runner="v2", eager=True)
+def test_58149_model_state_follows_the_fitted_length(kv_engine):
+    """https://github.com/vllm-project/vllm/pull/58149: a warning in eager mode, where no graph reads it."""
+    stale = [finding for finding in of_rule(kv_engine.findings, "length-agrees") if "model_state" in finding.message]
+    kv_engine.fail_on(stale, warnings=True)
+
+
+# https://github.com/vllm-project/vllm/pull/43569: a request that is preempted in the pass that scheduled
+# it leaves blocks in the prefix cache that were never written. Each route needs this exact pool.
+BUG_43569 = {"rule": "cache-hit-holds-chain", "vllm": ">=0.17", "link": "https://github.com/vllm-project/vllm/pull/43569"}
+PRIORITY = {"scheduling_policy": "priority", "async_scheduling": False}
+PREFILL_ROUTE = {**PRIORITY, "num_gpu_blocks_override": 32, "max_num_batched_tokens": 128, "long_prefill_token_threshold": 64}
+DECODE_ROUTE = {**PRIORITY, "num_gpu_blocks_override": 6, "max_num_batched_tokens": 64}
+NO_CACHE = {"enable_prefix_caching": False}
+
+
+def ledger_findings(kv_engine, victim, rival_tokens, further_tokens):
+    rival = Request(name="rival", prompt=tokens(rival_tokens), step=1, priority=0)
+    reader = Request(name="reader", prompt=tokens(further_tokens), wave=1, follows=victim.name)
+    run = kv_engine.run(Workload("priority-preemption", [victim, rival, reader], events=["preemption"]))
+    return [finding for finding in run.findings if finding.check == "ledger"]
+
+
+@case(backend="FLASH_ATTN", block_size=16, length="reduced:384")
+class Test43569MidPrefill:
+    victim = Request(name="victim", prompt=tokens(320), priority=10)
+
+    @case(engine=PREFILL_ROUTE, known_failure=BUG_43569)
+    def test_43569_preempted_mid_prefill(self, kv_engine):
+        kv_engine.fail_on(ledger_findings(kv_engine, self.victim, 185, 10))
+
+    @case(engine={**PREFILL_ROUTE, **NO_CACHE})
+    def test_43569_control_without_prefix_caching(self, kv_engine):
+        kv_engine.fail_on(ledger_findings(kv_engine, self.victim, 185, 10))
+
+
+@case(backend="FLASH_ATTN", block_size=16, length="reduced:64", speculation="ngram")
+class Test43569Decoding:
+    victim = Request(name="victim", prompt=[*tokens(24), *[5] * 6], max_tokens=3, priority=10, allowed_token_ids=[5])
+
+    @case(engine=DECODE_ROUTE, known_failure=BUG_43569)
+    def test_43569_preempted_while_decoding(self, kv_engine):
+        kv_engine.fail_on(ledger_findings(kv_engine, self.victim, 32, 4))
+
+    @case(engine={**DECODE_ROUTE, **NO_CACHE})
+    def test_43569_control_without_prefix_caching(self, kv_engine):
+        kv_engine.fail_on(ledger_findings(kv_engine, self.victim, 32, 4))
