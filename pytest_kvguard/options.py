@@ -34,7 +34,6 @@ def add(parser: pytest.Parser) -> None:
     for name, (metavar, help_text) in _OPTIONS.items():
         group.addoption(f"--kvguard-{name}", metavar=metavar, help=help_text)
     group.addoption("--kvguard-update-baselines", action="store_true", default=None, help="record baselines from the cases that pass")
-    parser.addini("kvguard_suite", "the suite to run when no paths, suite or axes are given")
 
 
 def given(config: pytest.Config) -> dict[str, str]:
@@ -44,14 +43,14 @@ def given(config: pytest.Config) -> dict[str, str]:
 
 
 def is_any_given(config: pytest.Config) -> bool:
-    return bool(given(config) or config.getoption("--kvguard-update-baselines") or runs_own_tests(config))
+    return bool(given(config) or config.getoption("--kvguard-update-baselines"))
 
 
 def runs_own_tests(config: pytest.Config) -> bool:
     """Whether a matrix was asked for with no paths, so that only kvguard's tests are collected."""
     if config.getoption("file_or_dir"):
         return False
-    return bool(given(config).keys() & {"suite", "replay", *AXES} or config.getini("kvguard_suite"))
+    return bool(given(config).keys() & {"suite", "replay", *AXES})
 
 
 def is_named(config: pytest.Config) -> bool:

@@ -142,7 +142,8 @@ class Test43569MidPrefill:
 
 @case(backend="FLASH_ATTN", block_size=16, length="reduced:64", speculation="ngram")
 class Test43569Decoding:
-    victim = Request(name="victim", prompt=[*tokens(24), *[5] * 6], max_tokens=3, priority=10, allowed_token_ids=[5])
+    # Its second output completes a pair that the prompt holds, so its third step has drafts.
+    victim = Request(name="victim", prompt=[*tokens(10), 5, 5, *tokens(18)], max_tokens=3, priority=10, allowed_token_ids=[5])
 
     @case(engine=DECODE_ROUTE, known_failure=BUG_43569)
     def test_43569_preempted_while_decoding(self, kv_engine):

@@ -14,6 +14,7 @@ Outcome = Literal["failed", "error", "unsupported", "not-run", "known-failure", 
 # A case takes the first of these that any of its tests had.
 OUTCOMES: tuple[Outcome, ...] = ("failed", "error", "unsupported", "not-run", "known-failure", "passed")
 RED = ("failed", "error")
+NO_ENGINE_RAN = "No engine ran, so nothing was checked."
 _LIMIT = 1024 * files.MEBIBYTE
 _PACKAGES = ("vllm", "torch", "triton", "flashinfer-python", "transformers", "lm-eval", "pytest-kvguard")
 

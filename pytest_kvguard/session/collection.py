@@ -107,8 +107,6 @@ class Collection:
         return [item for item in items if _parameters(item).get("kv_case", True) is not None]
 
     def _suite_cases(self) -> list[Case]:
-        if not self.request.cases and (default := self._config.getini("kvguard_suite")):
-            self.request = self.request.named_suite(default)
         if not self.request.cases:
             raise SetupError(f"it {_NO_MATRIX}")
         return self.request.cases

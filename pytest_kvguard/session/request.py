@@ -65,9 +65,7 @@ def read(config: pytest.Config) -> RunRequest:
         return request.with_suite(Suite((block,), (installation.suites_folder() / "test_replay.py",)))
     if "suite" in given:
         return request.named_suite(given["suite"])
-    if overrides:
-        return request.with_suite(Suite((Block(),)))
-    return request.named_suite(config.getini("kvguard_suite")) if options.runs_own_tests(config) else request
+    return request.with_suite(Suite((Block(),))) if overrides else request
 
 
 def _axis(axis: str, text: str) -> list[Any]:

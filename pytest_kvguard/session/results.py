@@ -83,7 +83,7 @@ class Results:
                 self._finish(case_id)
         has_run = any(note.engine_ran for note in self._last_notes.values())
         if not has_run and not any(case.outcome in RED for case in self._finished.values()):
-            self.report.problems.append("No engine ran, so nothing was checked.")
+            self.report.problems.append(record.NO_ENGINE_RAN)
         if session.exitstatus != pytest.ExitCode.INTERRUPTED:
             self._write_baselines()
         self._save(final=True)
