@@ -150,7 +150,7 @@ class Examiner:
         if self.case.model not in tiny.CONFIGS:
             return 2_500
         is_interpreted = any(word in self.record.resolved["backend"] for word in ("TRITON", "SPARSE"))
-        return 2 * self.sizes.block_size + 300 if is_interpreted else 10_000
+        return 300 if is_interpreted else 10_000
 
     def general_runs(self) -> list[Run]:
         """Run once, for both the ledger and logprobs."""

@@ -53,10 +53,6 @@ def pytest_collection_modifyitems(session: pytest.Session, items: list[pytest.It
         _session(config).collection.arrange(items)
 
 
-def pytest_ignore_collect(config: pytest.Config) -> bool | None:
-    return options.runs_own_tests(config) or None
-
-
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_node_collection_finished(node: Any) -> None:
     # Only workers collect, so this is how the controller learns that kvguard is in use.

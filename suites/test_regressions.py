@@ -120,35 +120,46 @@ DECODE_ROUTE = {**PRIORITY, "num_gpu_blocks_override": 6, "max_num_batched_token
 NO_CACHE = {"enable_prefix_caching": False}
 
 
-def ledger_findings(kv_engine, victim, rival_tokens, further_tokens):
-    rival = Request(name="rival", prompt=tokens(rival_tokens), step=1, priority=0)
-    reader = Request(name="reader", prompt=tokens(further_tokens), wave=1, follows=victim.name)
-    run = kv_engine.run(Workload("priority-preemption", [victim, rival, reader], events=["preemption"]))
+def contest(name, wave, victim, rival, rival_step):
+    """A request that a more urgent one preempts, and then a request that reads it back from the cache."""
+    return [
+        Request(name=f"victim-{name}", wave=wave, priority=10, **victim),
+        Request(name=f"rival-{name}", wave=wave, step=rival_step, prompt=tokens(rival, name), max_tokens=2),
+        Request(name=f"reader-{name}", wave=wave + 1, follows=f"victim-{name}", prompt=tokens(4)),
+    ]
+
+
+def ledger_findings(kv_engine, requests):
+    run = kv_engine.run(Workload("priority-preemption", requests, events=["preemption"]))
     return [finding for finding in run.findings if finding.check == "ledger"]
 
 
 @case(backend="FLASH_ATTN", block_size=16, length="reduced:384")
 class Test43569MidPrefill:
-    victim = Request(name="victim", prompt=tokens(320), priority=10)
+    # Releases differ in how long a lone request's first chunk is, so the rival comes at either step.
+    requests = (
+        *contest("early", 0, {"prompt": tokens(320, "early")}, rival=185, rival_step=1),
+        *contest("late", 2, {"prompt": tokens(320, "late")}, rival=185, rival_step=2),
+    )
 
     @case(engine=PREFILL_ROUTE, known_failure=BUG_43569)
     def test_43569_preempted_mid_prefill(self, kv_engine):
-        kv_engine.fail_on(ledger_findings(kv_engine, self.victim, 185, 10))
+        kv_engine.fail_on(ledger_findings(kv_engine, self.requests))
 
     @case(engine={**PREFILL_ROUTE, **NO_CACHE})
     def test_43569_control_without_prefix_caching(self, kv_engine):
-        kv_engine.fail_on(ledger_findings(kv_engine, self.victim, 185, 10))
+        kv_engine.fail_on(ledger_findings(kv_engine, self.requests))
 
 
 @case(backend="FLASH_ATTN", block_size=16, length="reduced:64", speculation="ngram")
 class Test43569Decoding:
-    # Its second output completes a pair that the prompt holds, so its third step has drafts.
-    victim = Request(name="victim", prompt=[*tokens(10), 5, 5, *tokens(18)], max_tokens=3, priority=10, allowed_token_ids=[5])
+    # The victim can only repeat itself, so its drafts are accepted up to the last slot of a block.
+    requests = contest("a", 0, {"prompt": tokens(21) + [5] * 6, "max_tokens": 6, "allowed_token_ids": [5]}, rival=32, rival_step=1)
 
     @case(engine=DECODE_ROUTE, known_failure=BUG_43569)
     def test_43569_preempted_while_decoding(self, kv_engine):
-        kv_engine.fail_on(ledger_findings(kv_engine, self.victim, 32, 4))
+        kv_engine.fail_on(ledger_findings(kv_engine, self.requests))
 
     @case(engine={**DECODE_ROUTE, **NO_CACHE})
     def test_43569_control_without_prefix_caching(self, kv_engine):
-        kv_engine.fail_on(ledger_findings(kv_engine, self.victim, 32, 4))
+        kv_engine.fail_on(ledger_findings(kv_engine, self.requests))

@@ -13,7 +13,7 @@ from pytest_kvguard.matrix.settings import Gsm8k, Published
 
 EARLY_LOOKS = (32, 64, 128)
 # Each early look takes this share of a test's level, and the final look gives it up.
-_EARLY_SHARE = 0.002
+_EARLY_SHARE = 0.01
 _GARBAGE_SHARE = 0.9
 _SHOWN = 3
 

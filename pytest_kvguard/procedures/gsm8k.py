@@ -27,7 +27,8 @@ def gsm8k(examiner: Examiner) -> list[Finding]:
     for count in judge.looks():
         evaluation = examiner.engine.call("gsm8k", case.gsm8k, None, count)
         verdicts = judge.verdicts(evaluation.answers)
-        if any(verdict.failed for verdict in verdicts):
+        findings = gate.findings(verdicts, evaluation.answers, case.gsm8k.questions)
+        if errors(findings):
             break
     answers = evaluation.answers
     record.metrics |= {
@@ -37,7 +38,7 @@ def gsm8k(examiner: Examiner) -> list[Finding]:
         "gsm8k_answer_rate": sum(answer.answered for answer in answers) / len(answers),
     }
     record.notes += [f"gsm8k {'FAILS' if verdict.failed else 'passes'}: {verdict.line}" for verdict in verdicts]
-    findings = gate.findings(verdicts, answers, case.gsm8k.questions) + examiner.ledger_findings("gsm8k")
+    findings += examiner.ledger_findings("gsm8k")
     if settings.update_baselines and not errors(findings):
         origin = f"{case.id}, {record.device}, vLLM {installation.version('vllm')}"
         examiner.pending_files[str(path)] = baseline.render(protocol, evaluation, origin)

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import pytest
 
-from pytest_kvguard import files, installation, options
+from pytest_kvguard import files, options
 from pytest_kvguard.engine.runtime import Runtime
 from pytest_kvguard.engine.servers import Servers
 from pytest_kvguard.errors import SetupError
@@ -43,7 +43,7 @@ class Session:
         self._plan_file = options.plan_file(self._worker["testrunuid"] if self._worker else uuid.uuid4().hex)
         self._results: Results | None = None
         if options.runs_own_tests(config):
-            config.args = [str(installation.suites_folder())]  # all ignored, but quickly
+            config.args = []
         if (report := self.collection.request.report) and not self._worker and not config.getoption("collectonly"):
             folder.clear(report)
 

@@ -111,6 +111,8 @@ def shared_blocks(draft: Draft) -> None:
     draft.add("a-b", head_a + body_b + draft.tokens(2))
     draft.add("b-b", head_b + body_b + draft.tokens(2), wave=1)
     draft.add("b-a", head_b + body_a + draft.tokens(2), wave=2)
+    if draft.sizes.groups > 1:  # other kinds of layer may keep only the end of a prompt
+        draft.add("b-a-again", head_b + body_a + draft.tokens(2), wave=3)
     draft.events += ["partial-hit"]
 
 

@@ -33,6 +33,8 @@ def flash_attn_varlen_func(
     return_softmax_lse: bool = False,
     out: Tensor | None = None,
     fa_version: int = 2,
+    gather_kv_indices: Tensor | None = None,
+    gather_kv_valid_length: Tensor | None = None,
     **others: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
     paged.refuse_unknown(KERNEL, others, _NEUTRAL)
@@ -43,7 +45,11 @@ def flash_attn_varlen_func(
     paged.require_within(KERNEL, "max_seqlen_q", max_seqlen_q, (row.stop - row.start for row in rows))
 
     contexts: Iterable[tuple[Tensor, Tensor]]
-    if block_table is not None and seqused_k is not None:
+    if gather_kv_indices is not None and gather_kv_valid_length is not None:  # sparse: a list of rows per token
+        lengths = gather_kv_valid_length.tolist()
+        chosen = [listed[:count] for listed, count in zip(gather_kv_indices, lengths, strict=True)]
+        contexts = [(k[listed[listed >= 0]], v[listed[listed >= 0]]) for listed in chosen]
+    elif block_table is not None and seqused_k is not None:
         lengths = seqused_k.tolist()
         paged.require(fa_version > 2 or k.shape[1] % 16 == 0, KERNEL, "pages must be a multiple of 16 tokens")
         keys, values = (paged.read_requests(KERNEL, cache, block_table, lengths) for cache in (k, v))

@@ -18,6 +18,15 @@ def concat_mla_k(out: Tensor, latent: Tensor, rotary: Tensor) -> None:
     concat_mla_q(latent, rotary.expand(-1, latent.shape[1], -1), out)
 
 
+def vocab_parallel_embedding(
+    out: Tensor, tokens: Tensor, weight: Tensor, start: int, end: int, _padding: int, added_start: int, added_end: int
+) -> None:
+    """This rank's rows. Other tokens give zeros, so that the ranks' sum is the embedding."""
+    paged.refuse_unknown("vocab_parallel_embedding", {"added tokens": added_end - added_start})
+    is_ours = (tokens >= start) & (tokens < end)
+    out.copy_(weight[(tokens - start) * is_ours] * is_ours[:, None])
+
+
 def per_token_group_quant_fp8(
     values: Tensor, group_size: int, eps: float = 1e-10, *, use_ue8m0: bool | None = None, **others: Any
 ) -> tuple[Tensor, Tensor]:
@@ -64,6 +73,7 @@ def fused_q(
 
 def register(kernels: Kernels) -> None:
     kernels.op("_C_cache_ops::concat_mla_q", concat_mla_q)
+    kernels.op("_C::vocab_parallel_embedding", vocab_parallel_embedding)
     kernels.replace("flashinfer.concat_ops:concat_mla_k", concat_mla_k)
     kernels.replace("vllm.models.deepseek_v32.common.kernels:fused_q", fused_q)
     kernels.replace(

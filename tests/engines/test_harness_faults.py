@@ -1,0 +1,142 @@
+"""Nothing here may hang, go green, or leave a process behind (conftest.py checks that)."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import saboteur
+from filelock import FileLock
+
+from pytest_kvguard import installation
+
+QUICK = 'backend = "FLASH_ATTN"\nlength = "autofit:128"\nworkloads = "one-token-prompts"\nchecks = ["geometry", "ledger", "logprobs"]\n'
+WAITING = """
+import pathlib, time, pytest
+pytestmark = pytest.mark.kvguard(backend="FLASH_ATTN", length="reduced:200")
+
+@pytest.mark.kvguard(block_size=16)
+def test_finishes(kv_engine):
+    kv_engine.fail_on(kv_engine.check("selection"))
+
+@pytest.mark.kvguard(block_size=32, tensor_parallel=2)
+def test_waits(kv_engine):
+    pathlib.Path("waiting").touch()
+    time.sleep(600)
+"""
+
+
+def test_a_crash_or_hang_at_any_stage_fails_its_case_and_the_run_goes_on(kvguard, pytester, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    monkeypatch.setenv("KVGUARD_KERNELS", "saboteur:register")
+    seeds = [*range(1, len(saboteur.STAGES) + 1), *range(saboteur.STOPPED, saboteur.SUPPLIED_KERNEL + 1)]
+    pytester.makefile(".toml", suite="".join(f"[[matrix]]\n{QUICK}timeout = 12\nengine = {{ seed = {seed} }}\n" for seed in seeds))
+    ran = kvguard("--kvguard-suite=suite.toml", "-n2")
+    *killed, stopped, hung, raised, missing, supplied = ran.cases.values()
+    assert all(case["outcome"] == "failed" and "ended by SIGKILL" in case["reason"] for case in killed)
+    assert [len(case["stages"]) for case in killed] == [0, 1, 3, 3, 4, 5, 7]  # snapshots survive
+    assert killed[-1]["tests"] == {"test_geometry": "passed", "test_ledger": "failed", "test_logprobs": "failed"}
+    for case in (stopped, hung):
+        assert "no progress for 12 s" in case["reason"]
+        assert "in sabotage" in case["reason"]  # the stack dump
+    assert "after stage kv-initialised: RuntimeError: a bug in warm-up" in raised["reason"]
+    assert (missing["outcome"], supplied["outcome"]) == ("error", "passed")
+    assert "acme::missing" in missing["reason"]
+    assert "KVGUARD_KERNELS" in missing["reason"]
+
+
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+def test_an_interrupted_run_keeps_its_finished_cases_and_its_baselines(kvguard, pytester, monkeypatch, signal_number):
+    pytester.makepyfile(WAITING)
+    monkeypatch.setenv("TMPDIR", str(pytester.mkdir("tmp")))
+    stored = pytester.path / "kvguard-baselines/selection" / installation.version("vllm") / "h100-tiny-gqa-FLASH_ATTN-bs16-reduced200.json"
+    stored.parent.mkdir(parents=True)
+    stored.write_text("as it was")
+    command = [sys.executable, "-m", "pytest", "--kvguard-report=report", "--kvguard-update-baselines"]
+    # A shell starts background jobs with SIGINT ignored, which children would inherit.
+    run = subprocess.Popen(command, stdout=subprocess.DEVNULL, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    deadline = time.monotonic() + 300
+    while not Path("waiting").exists() and run.poll() is None and time.monotonic() < deadline:
+        time.sleep(0.2)
+    run.send_signal(signal_number)
+    assert run.wait(60) != 0
+    report = json.loads(Path("report/report.json").read_text())
+    assert ([case["outcome"] for case in report["cases"]], len(report["planned"])) == (["passed"], 2)
+    assert Path("report/report.html").exists() == (signal_number != signal.SIGKILL)
+    assert stored.read_text() == "as it was"
+    time.sleep(1.5)
+    assert list(Path("tmp").glob("kvguard-*")) == []
+
+
+def test_a_killed_fork_server_is_replaced_and_a_killed_xdist_worker_is_an_error(kvguard, pytester):
+    pytester.makepyfile(
+        """
+        import os, pathlib, psutil, pytest
+        pytestmark = pytest.mark.kvguard(backend="FLASH_ATTN", length="reduced:200")
+
+        @pytest.mark.kvguard(block_size=16)
+        def test_kills_the_server(kv_engine):
+            for server in psutil.Process().children():
+                server.kill()
+            assert kv_engine.generate([[5]])
+
+        @pytest.mark.kvguard(block_size=32)
+        def test_kills_its_worker_once(kv_engine):
+            if not os.path.exists("killed"):
+                pathlib.Path("killed").touch()
+                os.kill(os.getpid(), 9)
+
+        @pytest.mark.kvguard(block_size=64)
+        def test_afterwards(kv_engine):
+            assert kv_engine.generate([[5]])
+        """
+    )
+    ran = kvguard("-n1")
+    assert (ran.status, [case["outcome"] for case in ran.cases.values()]) == (1, ["passed", "error", "passed"])
+
+
+def test_two_runs_share_one_empty_cache(kvguard, pytester, monkeypatch):
+    monkeypatch.setenv("KVGUARD_CACHE", str(pytester.path / "cache"))
+    pytester.makefile(".toml", suite=f"[[matrix]]\n{QUICK}")
+    runs = [subprocess.Popen([sys.executable, "-m", "pytest", "--kvguard-suite=suite.toml"], stdout=subprocess.DEVNULL) for _ in range(2)]
+    assert [run.wait(300) for run in runs] == [0, 0]
+    (model,) = Path("cache/models").glob("*/model.safetensors")
+    with FileLock(model.parent.with_suffix(".lock"), timeout=0):
+        assert not list(Path("cache").rglob("*.draft"))
+
+
+def test_a_report_folder_lost_in_mid_run_turns_it_red(kvguard, pytester):
+    pytester.makepyfile(
+        """
+        import pathlib, shutil, pytest
+
+        @pytest.mark.kvguard(block_size=16)
+        def test_spoils_the_folder(kv_case):
+            shutil.rmtree("report")
+            pathlib.Path("report").touch()
+        """
+    )
+    ran = kvguard()
+    assert ran.status == 1
+    assert "Cannot write" in ran.text
+    assert "Traceback" not in ran.text
+
+
+def test_a_real_gpu_gets_a_leased_fresh_process_and_no_virtual_device(kvguard, pytester, monkeypatch):
+    """The GPU exists only in nvidia-smi's answer, so vLLM must fail rather than fall back."""
+    tool = pytester.mkdir("bin") / "nvidia-smi"
+    tool.write_text("#!/bin/sh\necho '63, GPU-imagined, 9.0, 0, 81559, NVIDIA H100'\n")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tool.parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "63")
+    ran = kvguard("--kvguard-gpu=h100", "--kvguard-device=real")
+    (case,) = ran.cases.values()
+    assert (ran.status, case["virtual"], case["device"], case["stages"]) == (1, False, "NVIDIA H100", [])
+    with FileLock(Path(tempfile.gettempdir(), "kvguard-GPU-imagined.lock"), timeout=0):
+        assert psutil.Process().children() == []

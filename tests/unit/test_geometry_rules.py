@@ -1,0 +1,149 @@
+import pytest
+
+from pytest_kvguard import snapshot
+from pytest_kvguard.checks import geometry, resolution
+from pytest_kvguard.matrix.case import Case
+from pytest_kvguard.snapshot import BlockSizeCopy, Buffer, Builder, Cache, Copy, CoreState, Group, LengthCopy, Snapshot, State, Table
+
+
+def healthy(block=64, kernel=None, length=1024, rank=0, stage=snapshot.READY):
+    kernel, blocks = kernel or block, length // block + 1
+    pages = blocks * block // kernel
+    layer_bytes = pages * kernel * 576 * 2
+    caches = [
+        Cache(layer=f"layer{index}", shape=[pages, kernel, 576], strides=[kernel * 576, 576, 1], dtype="float16", item_bytes=2, spec_item_bytes=2, storage=1, offset=index * layer_bytes, storage_bytes=2 * layer_bytes, tokens_per_block=kernel, blocks=pages)
+        for index in range(2)
+    ]
+    builder = Builder(
+        where="builder", name="Builder", backend="FLASHINFER_MLA", layers=["layer0", "layer1"], kernel_block_size=kernel, supported_sizes=[32, 64], supported_multiples=[],
+        copies=[BlockSizeCopy(label="builder", where="builder.page_size", value=kernel, unit="kernel-block")],
+        buffers=[Buffer(where="builder.rows", size=length // kernel, holds="whole-rows"), Buffer(where="builder.columns", size=length // kernel, holds="columns"), Buffer(where="builder.pages", size=8 * length // kernel, holds="pages")],
+    )
+    group = Group(index=0, kind="full", block_size=block, kernel_block_size=kernel, table_width=length // block, caches=caches, builders=[builder], copies=[BlockSizeCopy(label="block table", where="table.block_size", value=block, unit="block")])
+    return State(
+        rank=rank, stage=stage, runner="v2", graphs=False, max_model_len=length, block_size=block, num_blocks=blocks, max_num_seqs=8, max_num_batched_tokens=128,
+        lengths=[LengthCopy(label="copy", where=f"{use}.max_model_len", value=length, use=use) for use in ("read", "graphs", "unread", "own-limit")],
+        block_counts=[Copy(label="pool", where="num_blocks", value=blocks)],
+        tables=[Table(where="table", group=0, width=length // block, tokens_per_column=block)],
+        buffers=[Buffer(where="rows", size=8, holds="requests"), Buffer(where="slots", size=128, holds="batch-tokens"), Buffer(where="tokens", size=length, holds="request-tokens")],
+        groups=[group],
+    )
+
+
+def changed(state, **changes):
+    """Keys are paths with __ between their parts."""
+    for path, value in changes.items():
+        *parents, name = path.split("__")
+        owner = state
+        for part in parents:
+            owner = owner[int(part)] if part.isdigit() else getattr(owner, part)
+        setattr(owner, name, value)
+    return state
+
+
+def verdicts(*stages, core=None):
+    return {(finding.rule, finding.severity) for finding in geometry.check([list(stages)], core or CoreState())}
+
+
+@pytest.mark.parametrize(("block", "kernel"), [(32, 32), (64, 64), (128, 64), (256, 32)])
+def test_healthy_geometry_raises_nothing(block, kernel):
+    assert verdicts(healthy(block, kernel)) == set()
+
+
+@pytest.mark.parametrize(
+    ("rule", "changes"),
+    [
+        ("block-size-agrees", {"groups__0__copies__0__value": 16}),
+        ("block-size-agrees", {"groups__0__builders__0__copies__0__value": 32}),
+        ("block-size-agrees", {"groups__0__caches__1__tokens_per_block": 128}),
+        ("block-size-agrees", {"groups__0__kernel_block_size": 48}),
+        ("kernel-block-supported", {"groups__0__builders__0__supported_sizes": [128]}),
+        ("table-covers-length", {"tables__0__width": 15, "groups__0__builders__0__buffers__0__size": 15}),
+        ("buffer-matches-table", {"groups__0__builders__0__buffers__0__size": 17}),
+        ("buffer-matches-table", {"groups__0__builders__0__buffers__1__size": 15}),
+        ("buffers-cover-batch", {"groups__0__builders__0__buffers__2__size": 127}),
+        ("buffers-cover-batch", {"buffers__0__size": 7}),
+        ("buffers-cover-batch", {"buffers__1__size": 127}),
+        ("buffers-cover-batch", {"buffers__2__size": 1023}),
+        ("pool-holds-request", {"num_blocks": 16, "block_counts__0__value": 16}),
+        ("cache-holds-pool", {"num_blocks": 18, "block_counts__0__value": 18}),
+        ("cache-holds-pool", {"groups__0__caches__1__storage_bytes": 100}),
+        ("cache-dtype-agrees", {"groups__0__caches__0__spec_item_bytes": 1}),
+        ("views-disjoint", {"groups__0__caches__1__offset": 0}),
+        ("views-disjoint", {"groups__0__caches__0__strides": [32 * 576, 576, 1]}),
+        ("length-agrees", {"lengths__0__value": 2048}),
+        ("length-agrees", {"lengths__2__value": 512}),
+        ("length-agrees", {"lengths__1__value": 2048, "graphs": True}),
+    ],
+)
+def test_each_rule_fires_alone(rule, changes):
+    assert verdicts(changed(healthy(), **changes)) == {(rule, "error")}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"groups__0__builders__0__buffers__1__size": 64},
+        {"groups__0__builders__0__supported_sizes": [], "groups__0__builders__0__supported_multiples": [16]},
+        {"groups__0__caches__1__offset": 0, "groups__0__caches__1__shared": True},
+        {"lengths__3__value": 512},
+        {"buffers__2__size": 2048},
+    ],
+)
+def test_legitimate_differences_raise_nothing(changes):
+    assert verdicts(changed(healthy(), **changes)) == set()
+
+
+@pytest.mark.parametrize("copy", [1, 2, 3])
+def test_a_stale_length_that_nothing_reads_is_a_warning(copy):
+    assert verdicts(changed(healthy(), **{f"lengths__{copy}__value": 2048})) == {("length-agrees", "warning")}
+
+
+def test_placeholders_of_early_stages_are_not_judged():
+    early = changed(healthy(stage=snapshot.CREATED), groups__0__copies__0__value=16)
+    assert verdicts(early, healthy()) == set()
+
+
+def test_a_table_left_wide_by_auto_fit_is_an_error_only_with_a_consumer():
+    stages = [healthy(length=2048, stage=snapshot.CREATED), changed(healthy(length=2048, stage=snapshot.AUTO_FIT), max_model_len=1024)]
+    final = changed(healthy(), tables__0__width=32)
+    message = next(f for f in geometry.check([[*stages, final]], CoreState()) if f.rule == "buffer-matches-table").message
+    assert "block table   32   table" in message
+    assert "buffer        16   builder.rows" in message
+    assert "from 2048 to 1024 at stage auto-fit" in message
+    assert verdicts(*stages, changed(final, groups__0__builders__0__buffers=[])) == {("table-covers-length", "warning")}
+
+
+@pytest.mark.parametrize(
+    ("rule", "core"),
+    [
+        ("length-agrees", CoreState(lengths=[LengthCopy(label="s", where="s", value=2048, use="read")])),
+        ("cache-holds-pool", CoreState(block_counts=[Copy(label="s", where="s", value=18)])),
+        ("pool-holds-request", CoreState(block_counts=[Copy(label="s", where="s", value=16)])),
+        ("block-size-agrees", CoreState(block_sizes=[BlockSizeCopy(label="s", where="s", value=16, unit="block")])),
+    ],
+)
+def test_the_schedulers_copies_count_too(rule, core):
+    assert verdicts(healthy(), core=core) == {(rule, "error")}
+
+
+def test_a_rank_that_differs_is_named():
+    assert geometry.check([[healthy()], [healthy(rank=1)]], CoreState()) == []
+    (finding,) = geometry.check([[healthy()], [healthy(length=2048, rank=1)]], CoreState())
+    assert (finding.rule, finding.rank) == ("ranks-agree", 1)
+
+
+@pytest.mark.parametrize(
+    ("asked", "rules"),
+    [
+        ({"backend": "FLASHINFER_MLA", "block_size": 64, "runner": "v2", "length": "reduced:1024"}, []),
+        ({"backend": "TRITON_MLA"}, ["backend-as-asked"]),
+        ({"block_size": 32}, ["block-size-as-asked"]),
+        ({"runner": "v1"}, ["runner-as-asked"]),
+        ({"length": "autofit"}, ["length-as-asked"]),
+        ({"length": "reduced:512"}, ["length-as-asked"]),
+    ],
+)
+def test_the_engine_must_be_the_one_asked_for(asked, rules):
+    state = Snapshot(**dict(healthy()), ranks=[healthy()], stages=[healthy()])
+    assert [finding.rule for finding in resolution.check(Case(**asked), state)] == rules
