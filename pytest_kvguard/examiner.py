@@ -23,6 +23,7 @@ from pytest_kvguard.snapshot import Snapshot
 from pytest_kvguard.workloads import general
 from pytest_kvguard.workloads.schedule import Completion, Logprobs, Sizes, Trace, Workload
 
+_POOL_EVENTS = {"whole-hit", "partial-hit", "eviction", "preemption"}
 _LARGEST_FOR_TRANSFORMERS = 1 << 30  # bytes of weights
 
 
@@ -85,7 +86,10 @@ class Examiner:
     def snapshot(self) -> Snapshot:
         ranks = self.engine.journal.ranks()
         if len(ranks) < self.case.tensor_parallel:
-            raise SetupError(f"The probe saw {len(ranks)} of {self.case.tensor_parallel} ranks. Its snapshots need a local executor.")
+            raise SetupError(
+                f"The probe saw {len(ranks)} of {self.case.tensor_parallel} ranks. "
+                "Its snapshots need a local executor."
+            )
         return Snapshot(**dict(ranks[0][-1]), ranks=[stages[-1] for stages in ranks], stages=ranks[0])
 
     @functools.cached_property
@@ -110,10 +114,14 @@ class Examiner:
         try:
             yield
         finally:
-            self.record.timings[name] = round(self.record.timings.get(name, 0) + time.monotonic() - started, 3)
+            self.record.timings[name] = round(
+                self.record.timings.get(name, 0) + time.monotonic() - started, 3
+            )
 
     def note(self, findings: list[Finding]) -> list[Finding]:
-        self.record.findings += [finding for finding in dict.fromkeys(findings) if finding not in self.record.findings]
+        self.record.findings += [
+            finding for finding in dict.fromkeys(findings) if finding not in self.record.findings
+        ]
         return findings
 
     def ledger_findings(self, workload: str) -> list[Finding]:
@@ -134,9 +142,12 @@ class Examiner:
     def general_workloads(self) -> Iterator[Workload]:
         """Those that fit this engine and the case's budget. The record says why the others do not."""
         budget = self.case.token_budget or self._default_budget()
+        has_other_groups = not all(group.addresses_tokens for group in self.snapshot.groups)
         for name in self.case.workloads or general.GENERAL:
             try:
                 workload = general.build(name, self.sizes, self.runtime.settings.seed)
+                if has_other_groups and _POOL_EVENTS.intersection(workload.events):
+                    raise NotRunError("it cannot be sized for this model's kinds of KV group")
                 if workload.tokens > budget:
                     raise NotRunError(f"its {workload.tokens} tokens are over the budget of {budget}")
             except NotRunError as reason:
@@ -169,15 +180,22 @@ class Examiner:
     def require_ledger_saw(self, run: Run) -> None:
         steps = sum(bool(step.scheduled) for step in run.trace.steps) if run.trace else 0
         if run.trace and run.trace.ledger_steps < steps:
-            if not any(group.addresses_tokens and group.context_parallel == 1 for group in self.snapshot.groups):
+            if not any(
+                group.addresses_tokens and group.context_parallel == 1 for group in self.snapshot.groups
+            ):
                 raise NotRunError("the ledger can follow none of this model's KV groups")
-            raise SetupError(f"The ledger saw {run.trace.ledger_steps} of {steps} steps: this vLLM builds attention metadata in a way that the probe misses.")
+            raise SetupError(
+                f"The ledger saw {run.trace.ledger_steps} of {steps} steps: "
+                "this vLLM builds attention metadata in a way that the probe misses."
+            )
 
     def check_logprobs(self, run: Run) -> list[Finding]:
         if not run.trace:
             return []
         model, dtype = store.folder(self.case.model), self._settings["dtype"]
-        is_small = sum(file.stat().st_size for file in model.glob("*.safetensors")) in range(1, _LARGEST_FOR_TRANSFORMERS)
+        is_small = sum(file.stat().st_size for file in model.glob("*.safetensors")) in range(
+            1, _LARGEST_FOR_TRANSFORMERS
+        )
         is_cold = self.case.reference == "cold-prefill" or (self.case.reference == "auto" and not is_small)
         noise = 0.0
         with self.timed("reference"):
@@ -196,12 +214,16 @@ class Examiner:
         return self.note(logprobs.check(run.workload.name, deviations, limit, self.sizes.block_size, name))
 
     def _chart(self, reference: str, limit: float, deviations: list[logprobs.Deviation]) -> None:
-        chart = self.record.logprobs = self.record.logprobs or LogprobErrors(reference=reference, tolerance=limit)
+        chart = self.record.logprobs = self.record.logprobs or LogprobErrors(
+            reference=reference, tolerance=limit
+        )
         chart.tolerance = max(chart.tolerance, limit)
         for deviation in deviations:
             before = chart.by_position.get(deviation.position, 0.0)
             is_finite = before is not None and math.isfinite(deviation.error)
-            chart.by_position[deviation.position] = round(max(before or 0, deviation.error), 4) if is_finite else None
+            chart.by_position[deviation.position] = (
+                round(max(before or 0, deviation.error), 4) if is_finite else None
+            )
 
     def close(self, keep_in: Path | None = None) -> None:
         """Ends the engine. `keep_in` gets its log and snapshots."""
@@ -214,4 +236,7 @@ class Examiner:
         fault, has_fired = self.runtime.settings.fault, self.engine.journal.fault_fired()
         shutil.rmtree(self._folder, ignore_errors=True)
         if fault and self.engine.has_started and not has_fired:
-            raise SetupError(f"The fault {fault} changed nothing in this case, so it proves nothing. `kvguard faults` shows a case for each.")
+            raise SetupError(
+                f"The fault {fault} changed nothing in this case, so it proves nothing. "
+                "`kvguard faults` shows a case for each."
+            )

@@ -35,7 +35,9 @@ def write_atomically(path: Path, text: str) -> None:
             os.fsync(file.fileno())
         draft.replace(path)
     except OSError as error:
-        raise SetupError(f"Cannot write {path}: {error.strerror}. Choose a folder you can write to.") from None
+        raise SetupError(
+            f"Cannot write {path}: {error.strerror}. Choose a folder you can write to."
+        ) from None
     finally:
         if os.path.lexists(draft):
             draft.unlink()

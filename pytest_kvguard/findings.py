@@ -43,6 +43,8 @@ class FindingsError(AssertionError):
         first: dict[tuple[str, int | None, int | None], Finding] = {}
         for finding in self.findings:
             first.setdefault((finding.rule, finding.rank, finding.group), finding)
-        others = [finding.workload or finding.heading for finding in self.findings if finding not in first.values()]
+        others = [
+            finding.workload or finding.heading for finding in self.findings if finding not in first.values()
+        ]
         more = [f"  More of the same in: {', '.join(dict.fromkeys(others))}."] if others else []
         super().__init__("\n".join([*map(str, first.values()), *more]))

@@ -4,8 +4,6 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_kvguard import options
-
 if TYPE_CHECKING:
     from pytest_kvguard.kv_engine import KvEngine
     from pytest_kvguard.matrix.case import Case
@@ -14,15 +12,19 @@ if TYPE_CHECKING:
 
 
 def _engines(request: pytest.FixtureRequest) -> "Engines":
-    engines: Engines = request.config.pluginmanager.getplugin(options.SESSION_PLUGIN).engines  # type: ignore[union-attr]
-    return engines
+    from pytest_kvguard.session import session
+
+    return session.activate(request.config).engines
 
 
 @pytest.fixture
 def kv_case(request: pytest.FixtureRequest) -> "Case":
     """The case that this test runs on: its `id`, and an attribute for each axis."""
     if not hasattr(request, "param"):
-        pytest.fail("Name kvguard's fixtures among the test's arguments, so that it can be run on each case.", pytrace=False)
+        pytest.fail(
+            "Name kvguard's fixtures among the test's arguments, so that it can be run on each case.",
+            pytrace=False,
+        )
     case: Case = request.param
     return case
 

@@ -77,11 +77,18 @@ class Journal:
 
     def ranks(self) -> list[list[State]]:
         states = [entry.state for entry in self.entries() if entry.state]
-        return [[state for state in states if state.rank == rank] for rank in sorted({s.rank for s in states})]
+        return [
+            [state for state in states if state.rank == rank] for rank in sorted({s.rank for s in states})
+        ]
 
     def core(self) -> CoreState:
         parts = [entry.core for entry in self.entries() if entry.core]
-        return CoreState(**{name: [copy for part in parts for copy in getattr(part, name)] for name in CoreState.model_fields})
+        return CoreState(
+            **{
+                name: [copy for part in parts for copy in getattr(part, name)]
+                for name in CoreState.model_fields
+            }
+        )
 
     def findings(self) -> list[Finding]:
         return [entry.finding for entry in self.entries() if entry.finding]

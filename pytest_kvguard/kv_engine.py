@@ -35,7 +35,10 @@ class KvEngine:
         """Greedy completions of texts or token lists. A crash or a hang fails the test."""
         __tracebackhide__ = True
         listed = [prompts] if isinstance(prompts, str) else prompts
-        requests = [Request(name=f"prompt-{index}", prompt=self._tokens(prompt), max_tokens=max_tokens) for index, prompt in enumerate(listed)]
+        requests = [
+            Request(name=f"prompt-{index}", prompt=self._tokens(prompt), max_tokens=max_tokens)
+            for index, prompt in enumerate(listed)
+        ]
         return self._run(Workload("generate", requests)).completions
 
     def run(self, workload: str | Workload) -> Run:
@@ -81,17 +84,24 @@ def _validate(workload: Workload, sizes: Sizes) -> None:
     """A mistake in the workload must not be blamed on vLLM."""
     waves = {request.name: request.wave for request in workload.requests}
     if not waves or len(waves) < len(workload.requests):
-        raise SetupError(f"The workload {workload.name!r} needs at least one request, and a different name for each.")
+        raise SetupError(
+            f"The workload {workload.name!r} needs at least one request, and a different name for each."
+        )
     if unknown := set(workload.events) - set(EVENTS):
         raise SetupError(f"Unknown event {', '.join(sorted(unknown))}. Use {', '.join(EVENTS)}.")
     for request in workload.requests:
         tokens = [*request.prompt, *(request.allowed_token_ids or ())]
         problems = {
             "has an empty prompt": not request.prompt and request.follows is None,
-            "needs max_tokens of 1 or more, and a step of 0 or more": request.max_tokens < 1 or request.step < 0,
-            f"does not fit max_model_len {sizes.max_model_len}": len(request.prompt) + request.max_tokens > sizes.max_model_len,
-            f"has a token outside 0 to {sizes.vocabulary - 1}": any(not 0 <= token < sizes.vocabulary for token in tokens),
-            "follows no request of an earlier wave": request.follows and waves.get(request.follows, request.wave) >= request.wave,
+            "needs max_tokens of 1 or more, and a step of 0 or more": request.max_tokens < 1
+            or request.step < 0,
+            f"does not fit max_model_len {sizes.max_model_len}": len(request.prompt) + request.max_tokens
+            > sizes.max_model_len,
+            f"has a token outside 0 to {sizes.vocabulary - 1}": any(
+                not 0 <= token < sizes.vocabulary for token in tokens
+            ),
+            "follows no request of an earlier wave": request.follows
+            and waves.get(request.follows, request.wave) >= request.wave,
         }
         for problem in (problem for problem, applies in problems.items() if applies):
             raise SetupError(f"The request {request.name!r} {problem}.")

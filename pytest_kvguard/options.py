@@ -7,10 +7,17 @@ import pytest
 
 SESSION_PLUGIN = "kvguard-session"
 AXES = ("model", "gpu", "backend", "block_size", "length")
-CHECKED_NOTHING = "kvguard checked nothing: no collected test uses its fixtures. To run a suite, pass --kvguard-suite smoke and no paths."
+CHECKED_NOTHING = (
+    "kvguard checked nothing: no collected test uses its fixtures. To run a suite, "
+    "pass --kvguard-suite smoke and no paths."
+)
 
 _OPTIONS = {
-    "suite": ("NAME|FILE", "a shipped suite (smoke, regressions, gsm8k, h100, b200, nightly, fuzz), or a TOML or lm-eval YAML file"),
+    "suite": (
+        "NAME|FILE",
+        "a shipped suite (smoke, regressions, gsm8k, h100, b200, nightly, fuzz), "
+        "or a TOML or lm-eval YAML file",
+    ),
     "model": ("LIST", "tiny-gqa, tiny-mla, tiny-sparse-mla, tiny-sliding, a hub name or a folder"),
     "gpu": ("LIST", "h100, b200, a compute capability such as 12.0, or local"),
     "backend": ("LIST", "vLLM's names for attention backends, or auto"),
@@ -33,7 +40,12 @@ def add(parser: pytest.Parser) -> None:
     group = parser.getgroup("kvguard", "KV-cache checks for vLLM")
     for name, (metavar, help_text) in _OPTIONS.items():
         group.addoption(f"--kvguard-{name}", metavar=metavar, help=help_text)
-    group.addoption("--kvguard-update-baselines", action="store_true", default=None, help="record baselines from the cases that pass")
+    group.addoption(
+        "--kvguard-update-baselines",
+        action="store_true",
+        default=None,
+        help="record baselines from the cases that pass",
+    )
 
 
 def given(config: pytest.Config) -> dict[str, str]:

@@ -41,16 +41,16 @@ def pytest_pycollect_makeitem(collector: pytest.Collector) -> Generator[None, An
     return made
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_collection_modifyitems(session: pytest.Session, items: list[pytest.Item]) -> Generator[None, None, None]:
+@pytest.hookimpl(wrapper=True)  # before -k and -m choose among the items
+def pytest_collection_modifyitems(
+    session: pytest.Session, items: list[pytest.Item]
+) -> Generator[None, None, None]:
     config = session.config
     if options.runs_own_tests(config):
         items[:] = _session(config).collection.suite_items(session)
     elif not items and not session.testsfailed and options.is_named(config):
         items[:] = _session(config).collection.fall_back_to_smoke(session)
-    yield
-    if options.is_active(config):
-        _session(config).collection.arrange(items)
+    return (yield)
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -22,7 +22,9 @@ def of_rule(findings, rule):
     return [finding for finding in findings if finding.rule == rule]
 
 
-@case(model="tiny-mla", gpu="b200", backend="FLASHINFER_MLA", block_size=["auto", 32, 64], runner=BOTH_RUNNERS)
+@case(
+    model="tiny-mla", gpu="b200", backend="FLASHINFER_MLA", block_size=["auto", 32, 64], runner=BOTH_RUNNERS
+)
 def test_34969_table_and_cache_share_a_block_size(kv_engine):
     """https://github.com/vllm-project/vllm/issues/34969: slots for 16-token blocks, in a cache of 32."""
     kv_engine.fail_on(of_rule(kv_engine.findings, "block-size-agrees"))
@@ -33,18 +35,26 @@ def test_34969_table_and_cache_share_a_block_size(kv_engine):
     model=["tiny-mla", "tiny-sparse-mla"],
     gpu=["h100", "b200"],
     backend=[
-        "CUTLASS_MLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "FLASHMLA", "TRITON_MLA",
-        "FLASHINFER_MLA_SPARSE", "FLASHMLA_SPARSE",
+        "CUTLASS_MLA",
+        "FLASH_ATTN_MLA",
+        "FLASHINFER_MLA",
+        "FLASHMLA",
+        "TRITON_MLA",
+        "FLASHINFER_MLA_SPARSE",
+        "FLASHMLA_SPARSE",
     ],
     exclude=[
         {"model": "tiny-mla", "backend": ["FLASHINFER_MLA_SPARSE", "FLASHMLA_SPARSE"]},
-        {"model": "tiny-sparse-mla", "backend": ["CUTLASS_MLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "FLASHMLA", "TRITON_MLA"]},
+        {
+            "model": "tiny-sparse-mla",
+            "backend": ["CUTLASS_MLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "FLASHMLA", "TRITON_MLA"],
+        },
         {"gpu": "h100", "backend": ["CUTLASS_MLA", "FLASHINFER_MLA", "FLASHINFER_MLA_SPARSE"]},
         {"gpu": "b200", "backend": ["FLASH_ATTN_MLA", "FLASHMLA"]},
     ],
-)  # fmt: skip
+)
 def test_24692_default_block_size_suits_the_backend(kv_engine):
-    """https://github.com/vllm-project/vllm/pull/24692: the default of 16 stayed, though no kernel takes it."""
+    """https://github.com/vllm-project/vllm/pull/24692: a default of 16, which the kernel lacks."""
     kv_engine.fail_on(of_rule(kv_engine.findings, "kernel-block-supported"))
     kv_engine.generate([tokens(5)], max_tokens=2)
 
@@ -53,7 +63,10 @@ def test_24692_default_block_size_suits_the_backend(kv_engine):
     model="tiny-mla",
     gpu=["h100", "b200"],
     backend=["CUTLASS_MLA", "FLASHINFER_MLA", "FLASHMLA"],
-    exclude=[{"gpu": "h100", "backend": ["CUTLASS_MLA", "FLASHINFER_MLA"]}, {"gpu": "b200", "backend": "FLASHMLA"}],
+    exclude=[
+        {"gpu": "h100", "backend": ["CUTLASS_MLA", "FLASHINFER_MLA"]},
+        {"gpu": "b200", "backend": "FLASHMLA"},
+    ],
     block_size=16,
     refused=True,
 )
@@ -71,7 +84,10 @@ def test_24692_selection_by_compute_capability(kv_engine):
 
 def unequal_decodes():
     """A budget of 128 leaves the third prompt two tokens, which then run beside three-token decodes."""
-    return Workload("unequal-decodes", [Request(name=f"prompt-{count}", prompt=tokens(count), max_tokens=6) for count in (31, 65, 34)])
+    return Workload(
+        "unequal-decodes",
+        [Request(name=f"prompt-{count}", prompt=tokens(count), max_tokens=6) for count in (31, 65, 34)],
+    )
 
 
 @case(**SPARSE_WITH_MTP, length="autofit")
@@ -87,7 +103,7 @@ class Test46787:
 
 @case(**SPARSE, length="reduced:1088")
 class Test46074:
-    """https://github.com/vllm-project/vllm/issues/46074: the table is rounded up, and the indexer's buffer is not."""
+    """https://github.com/vllm-project/vllm/issues/46074: only the table's width is rounded up."""
 
     @case(runner=BOTH_RUNNERS)
     def test_46074_indexer_buffer_is_as_wide_as_the_table(self, kv_engine):
@@ -107,15 +123,28 @@ def test_47272_full_length_request_is_scheduled(kv_engine):
 @case(backend="FLASH_ATTN", block_size=64, length="autofit:512", runner="v2", eager=True)
 def test_58149_model_state_follows_the_fitted_length(kv_engine):
     """https://github.com/vllm-project/vllm/pull/58149: a warning in eager mode, where no graph reads it."""
-    stale = [finding for finding in of_rule(kv_engine.findings, "length-agrees") if "model_state" in finding.message]
+    stale = [
+        finding
+        for finding in of_rule(kv_engine.findings, "length-agrees")
+        if "model_state" in finding.message
+    ]
     kv_engine.fail_on(stale, warnings=True)
 
 
 # https://github.com/vllm-project/vllm/pull/43569: a request that is preempted in the pass that scheduled
 # it leaves blocks in the prefix cache that were never written. Each route needs this exact pool.
-BUG_43569 = {"rule": "cache-hit-holds-chain", "vllm": ">=0.17", "link": "https://github.com/vllm-project/vllm/pull/43569"}
+BUG_43569 = {
+    "rule": "cache-hit-holds-chain",
+    "vllm": ">=0.17",
+    "link": "https://github.com/vllm-project/vllm/pull/43569",
+}
 PRIORITY = {"scheduling_policy": "priority", "async_scheduling": False}
-PREFILL_ROUTE = {**PRIORITY, "num_gpu_blocks_override": 32, "max_num_batched_tokens": 128, "long_prefill_token_threshold": 64}
+PREFILL_ROUTE = {
+    **PRIORITY,
+    "num_gpu_blocks_override": 32,
+    "max_num_batched_tokens": 128,
+    "long_prefill_token_threshold": 64,
+}
 DECODE_ROUTE = {**PRIORITY, "num_gpu_blocks_override": 6, "max_num_batched_tokens": 64}
 NO_CACHE = {"enable_prefix_caching": False}
 
@@ -154,7 +183,13 @@ class Test43569MidPrefill:
 @case(backend="FLASH_ATTN", block_size=16, length="reduced:64", speculation="ngram")
 class Test43569Decoding:
     # The victim can only repeat itself, so its drafts are accepted up to the last slot of a block.
-    requests = contest("a", 0, {"prompt": tokens(21) + [5] * 6, "max_tokens": 6, "allowed_token_ids": [5]}, rival=32, rival_step=1)
+    requests = contest(
+        "a",
+        0,
+        {"prompt": tokens(21) + [5] * 6, "max_tokens": 6, "allowed_token_ids": [5]},
+        rival=32,
+        rival_step=1,
+    )
 
     @case(engine=DECODE_ROUTE, known_failure=BUG_43569)
     def test_43569_preempted_while_decoding(self, kv_engine):

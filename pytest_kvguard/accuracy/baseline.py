@@ -27,7 +27,7 @@ class Protocol(Strict):
     """What a baseline is bound to. The backend, block size and length are left out on purpose."""
 
     model: str
-    model_config_hash: str
+    model_hash: str
     dtype: str
     kv_cache_dtype: str
     shots: int
@@ -37,10 +37,9 @@ class Protocol(Strict):
 
     @classmethod
     def of(cls, case: Case, model_folder: Path, dtype: str, stop: list[str]) -> Self:
-        config = json.loads((model_folder / "config.json").read_text(encoding="utf-8"))
         return cls(
             model=model_label(case.model),
-            model_config_hash=hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:12],
+            model_hash=_fingerprint(model_folder),
             dtype=dtype,
             kv_cache_dtype=case.kv_cache_dtype,
             stop=stop,
@@ -53,6 +52,16 @@ class Protocol(Strict):
         return f"gsm8k-{self.model}-{self.shots}shot{cache}.json"
 
 
+def _fingerprint(model_folder: Path) -> str:
+    """The config and the end of each weights file: enough to tell a fine-tune apart, and quick."""
+    digest = hashlib.sha256((model_folder / "config.json").read_bytes())
+    for path in sorted(model_folder.glob("*.safetensors")):
+        with path.open("rb") as file:
+            file.seek(max(path.stat().st_size - files.MEBIBYTE, 0))
+            digest.update(file.read())
+    return digest.hexdigest()[:12]
+
+
 class Baseline(Strict):
     schema_version: Literal[1] = Field(alias="schema")
     protocol: Protocol
@@ -63,7 +72,11 @@ class Baseline(Strict):
 def render(protocol: Protocol, evaluation: Evaluation, recorded_on: str) -> str:
     head = json.dumps({"schema": 1, "protocol": protocol.model_dump(), "recorded_on": recorded_on}, indent=1)
     results = (
-        Result(answer.prompt_hash, "correct" if answer.correct else "wrong" if answer.answered else "unanswered", answer.output[-_OUTPUT_ENDING:])
+        Result(
+            answer.prompt_hash,
+            "correct" if answer.correct else "wrong" if answer.answered else "unanswered",
+            answer.output[-_OUTPUT_ENDING:],
+        )
         for answer in evaluation.answers
     )
     lines = ",\n".join(f"  {json.dumps(result)}" for result in results)

@@ -36,7 +36,14 @@ class _Adapter(LM):  # type: ignore[misc]
 class Evaluator:
     """Evaluates ever longer prefixes of the questions, generating each answer once."""
 
-    def __init__(self, settings: Gsm8k, rows: Rows | None, tokenizer: Any, max_model_len: int, complete: Callable[..., list[str]]) -> None:
+    def __init__(
+        self,
+        settings: Gsm8k,
+        rows: Rows | None,
+        tokenizer: Any,
+        max_model_len: int,
+        complete: Callable[..., list[str]],
+    ) -> None:
         self._settings, self._tokenizer, self._complete = settings, tokenizer, complete
         self._tasks = _load_task(settings, rows)
         self._outputs: dict[str, str] = {}
@@ -45,11 +52,15 @@ class Evaluator:
         self._stop: list[str] = []
         self._evaluate(self._rehearse, settings.questions)
         if len(self._hashes) < settings.questions:
-            raise SetupError(f"The suite asks for {settings.questions} GSM8K questions, and the data has {len(self._hashes)}.")
+            raise SetupError(
+                f"The suite asks for {settings.questions} GSM8K questions, "
+                f"and the data has {len(self._hashes)}."
+            )
         longest = max(map(len, self._prompts.values()))
         if longest + settings.max_new_tokens > max_model_len:
             raise SetupError(
-                f"A {settings.shots}-shot prompt of {longest} tokens and {settings.max_new_tokens} new ones do not fit "
+                f"A {settings.shots}-shot prompt of {longest} tokens and {settings.max_new_tokens} new "
+                "ones do not fit "
                 f"max_model_len {max_model_len}, and prompts are never cut. Use a length of at least "
                 f"{longest + settings.max_new_tokens}, or fewer shots with a baseline of their own."
             )
@@ -78,7 +89,11 @@ class Evaluator:
 
     def _rehearse(self, prompts: list[str], until: list[str]) -> list[str]:
         """Learns every prompt, so that one too long is refused before any is run."""
-        special = {} if self._settings.add_bos_token is None else {"add_special_tokens": self._settings.add_bos_token}
+        special = (
+            {}
+            if self._settings.add_bos_token is None
+            else {"add_special_tokens": self._settings.add_bos_token}
+        )
         self._prompts = {prompt: self._tokenizer.encode(prompt, **special) for prompt in prompts}
         self._hashes = [hashlib.sha256(prompt.encode()).hexdigest()[:12] for prompt in prompts]
         self._stop = list(dict.fromkeys([*until, self._tokenizer.decode([self._tokenizer.eos_token_id])]))
@@ -106,7 +121,9 @@ def _load_task(settings: Gsm8k, rows: Rows | None) -> Any:
     config["num_fewshot"] = settings.shots
     if rows:
         if len(rows["train"]) < settings.shots:
-            raise SetupError(f"train.jsonl has {len(rows['train'])} rows, too few for {settings.shots} shots.")
+            raise SetupError(
+                f"train.jsonl has {len(rows['train'])} rows, too few for {settings.shots} shots."
+            )
         splits = datasets.DatasetDict({split: datasets.Dataset.from_list(rows[split]) for split in rows})
     else:
         try:

@@ -25,7 +25,9 @@ class Answer:
     def is_degenerate(self) -> bool:
         """Empty, or ending in a loop: text that repeats itself compresses to almost nothing."""
         ending = self.output[-240:].encode(errors="replace")
-        return not self.output.strip() or (len(ending) >= 100 and len(zlib.compress(ending)) < 0.2 * len(ending))
+        return not self.output.strip() or (
+            len(ending) >= 100 and len(zlib.compress(ending)) < 0.2 * len(ending)
+        )
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,10 @@ class Evaluation:
 
 def read_rows(folder: Path) -> Rows:
     if not folder.is_dir():
-        raise SetupError(f"The GSM8K folder {folder} does not exist. Point --kvguard-gsm8k-data at train.jsonl and test.jsonl's folder.")
+        raise SetupError(
+            f"The GSM8K folder {folder} does not exist. "
+            "Point --kvguard-gsm8k-data at train.jsonl and test.jsonl's folder."
+        )
     return {split: _read_split(folder / f"{split}.jsonl") for split in ("train", "test")}
 
 
@@ -49,10 +54,17 @@ def _read_split(path: Path) -> list[dict[str, str]]:
         try:
             row = json.loads(line)
         except (ValueError, RecursionError) as error:
-            raise SetupError(f"{path}, line {number} is not JSON ({error}). Put one object on each line.") from None
+            raise SetupError(
+                f"{path}, line {number} is not JSON ({error}). Put one object on each line."
+            ) from None
         fields = row if isinstance(row, dict) else {}
-        if not all(isinstance(fields.get(key), str) for key in ("question", "answer")) or "#### " not in row["answer"]:
-            raise SetupError(f'{path}, line {number} needs a "question", and an "answer" that ends in "#### N".')
+        if (
+            not all(isinstance(fields.get(key), str) for key in ("question", "answer"))
+            or "#### " not in row["answer"]
+        ):
+            raise SetupError(
+                f'{path}, line {number} needs a "question", and an "answer" that ends in "#### N".'
+            )
         rows.append({"question": row["question"], "answer": row["answer"]})
     if not rows:
         raise SetupError(f"{path} holds no questions.")

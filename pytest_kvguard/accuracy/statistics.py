@@ -34,8 +34,8 @@ def paired_power(questions: int, drop: float, level: float, flips: float) -> flo
 
 def smallest_drop(power_at: Callable[[float], float], score: float) -> float:
     """The least drop that fails with probability POWER. A fall to zero is the most that can happen."""
-    drops = np.linspace(0, score, 1001)
-    return float(drops[min(bisect.bisect_left(range(1001), POWER, key=lambda i: power_at(drops[i])), 1000)])
+    drops = [score * step / 1000 for step in range(1001)]
+    return drops[min(bisect.bisect_left(drops, POWER, key=power_at), 1000)]
 
 
 def smallest_paired_drop(questions: int, score: float, level: float, flips: float = HARMLESS_FLIPS) -> float:
@@ -44,12 +44,16 @@ def smallest_paired_drop(questions: int, score: float, level: float, flips: floa
 
 def smallest_drop_below(passing_hits: int, questions: int, score: float) -> float:
     """For a rule that fails any count under `passing_hits`."""
-    return smallest_drop(lambda drop: float(stats.binom.cdf(passing_hits - 1, questions, score - drop)), score)
+    return smallest_drop(
+        lambda drop: float(stats.binom.cdf(passing_hits - 1, questions, score - drop)), score
+    )
 
 
 def least_passing_hits(questions: int, reference_hits: int, reference_questions: int, level: float) -> int:
     return bisect.bisect_right(
-        range(questions + 1), level, key=lambda hits: two_sample_p(hits, questions, reference_hits, reference_questions)
+        range(questions + 1),
+        level,
+        key=lambda hits: two_sample_p(hits, questions, reference_hits, reference_questions),
     )
 
 
@@ -60,7 +64,9 @@ def paired_questions_needed(score: float, level: float) -> int | None:
 
 def two_sample_questions_needed(reference_hits: int, reference_questions: int, level: float) -> int | None:
     counts = range(1, 100_000)
-    index = bisect.bisect_left(counts, True, key=lambda n: two_sample_p(0, n, reference_hits, reference_questions) <= level)
+    index = bisect.bisect_left(
+        counts, True, key=lambda n: two_sample_p(0, n, reference_hits, reference_questions) <= level
+    )
     return counts[index] if index < len(counts) else None
 
 

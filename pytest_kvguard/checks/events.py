@@ -25,16 +25,20 @@ def check(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
             progress = f"had {len(done.tokens)} outputs" if done.name in scheduled else "was never scheduled"
             return finding(
                 "request-finishes",
-                f"{described} {progress} after {trace.step_limit} steps. max_model_len is {sizes.max_model_len}, "
+                f"{described} {progress} after {trace.step_limit} steps. "
+                f"max_model_len is {sizes.max_model_len}, "
                 f"and the pool has {sizes.usable_blocks} usable blocks of {sizes.block_size}.",
             )
         wanted = min(asked[done.name], sizes.max_model_len - len(done.prompt))
         if done.finished and len(done.tokens) != wanted:
-            return finding("request-finishes", f"{described} ended with {len(done.tokens)} of {wanted} tokens.")
+            return finding(
+                "request-finishes", f"{described} ended with {len(done.tokens)} of {wanted} tokens."
+            )
     if missing := sorted(set(workload.events) - observed(trace, sizes)):
         return finding(
             "event-happened",
-            f"The workload aims at {' and '.join(missing)}, which did not happen in {len(trace.steps)} steps, "
+            f"The workload aims at {' and '.join(missing)}, "
+            f"which did not happen in {len(trace.steps)} steps, "
             "so it tested nothing there.",
         )
     return []
@@ -78,15 +82,23 @@ def _own_events(done: Completion, shares: list[Scheduled], sizes: Sizes) -> Iter
     # A step yields one token, and one more for each accepted draft.
     sampling = [share for share in shares if share.computed + share.tokens >= len(done.prompt)]
     drafts = sum(share.drafts for share in sampling)
-    if drafts and len(done.tokens) > len(sampling) - 1 and any(
-        later.computed - earlier.computed > 1 for earlier, later in itertools.pairwise(sampling) if earlier.drafts
+    if (
+        drafts
+        and len(done.tokens) > len(sampling) - 1
+        and any(
+            later.computed - earlier.computed > 1
+            for earlier, later in itertools.pairwise(sampling)
+            if earlier.drafts
+        )
     ):
         yield "draft-accepted"
     if drafts and len(done.tokens) < len(sampling) + drafts:
         yield "draft-rejected"
 
 
-def _cache_events(completions: dict[str, Completion], history: dict[str, list[Scheduled]], sizes: Sizes) -> Iterator[str]:
+def _cache_events(
+    completions: dict[str, Completion], history: dict[str, list[Scheduled]], sizes: Sizes
+) -> Iterator[str]:
     earlier: list[list[int]] = []
     handed_out: set[int] = set()
     reused = False

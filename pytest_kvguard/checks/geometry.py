@@ -51,10 +51,18 @@ def _block_sizes(history: History, group: Group, core: CoreState) -> Iterator[Fi
 
     if group.block_size % group.kernel_block_size:
         yield disagree([kernel, truth], "A block cannot be split into kernel blocks of that size.")
-    copies = group.copies + (core.block_sizes[group.index : group.index + 1] if group.context_parallel == 1 else [])
-    for unit, expected in (("block", truth), ("kernel-block", kernel if kernel.value != truth.value else truth)):
+    copies = group.copies + (
+        core.block_sizes[group.index : group.index + 1] if group.context_parallel == 1 else []
+    )
+    for unit, expected in (
+        ("block", truth),
+        ("kernel-block", kernel if kernel.value != truth.value else truth),
+    ):
         if wrong := [copy for copy in copies if copy.unit == unit and copy.value != expected.value]:
-            why = f"Slots are computed for {wrong[0].value}-token blocks and stored in {expected.value}-token blocks."
+            why = (
+                f"Slots are computed for {wrong[0].value}-token blocks and stored in "
+                f"{expected.value}-token blocks."
+            )
             yield disagree([*map(Side.of, wrong), expected], why)
     for builder in group.builders:
         caches = [cache for cache in group.caches if cache.layer in builder.layers]
@@ -64,16 +72,27 @@ def _block_sizes(history: History, group: Group, core: CoreState) -> Iterator[Fi
             if group.block_size % cache.tokens_per_block:
                 yield disagree([stored, own], "The group's blocks cannot be split into this tensor's.")
             elif wrong := [copy for copy in builder.copies if copy.value != cache.tokens_per_block]:
-                why = f"{builder.name} addresses {wrong[0].value}-token blocks in a tensor of {stored.value}-token blocks."
+                why = (
+                    f"{builder.name} addresses {wrong[0].value}-token blocks in a tensor of "
+                    f"{stored.value}-token blocks."
+                )
                 yield disagree([*map(Side.of, wrong), stored], why)
 
 
 def _builder(history: History, group: Group, builder: Builder) -> Iterator[Finding]:
     state, size = history.final, builder.kernel_block_size
     if size not in builder.supported_sizes and all(size % base for base in builder.supported_multiples):
-        supported = [*map(str, builder.supported_sizes), *(f"multiples of {base}" for base in builder.supported_multiples)]
-        sides = [Side("kernel block", size, builder.copies[0].where), Side("supported", ", ".join(supported), builder.where)]
-        yield history.finding("kernel-block-supported", sides, f"{builder.backend} has no kernel for that size.", group)
+        supported = [
+            *map(str, builder.supported_sizes),
+            *(f"multiples of {base}" for base in builder.supported_multiples),
+        ]
+        sides = [
+            Side("kernel block", size, builder.copies[0].where),
+            Side("supported", ", ".join(supported), builder.where),
+        ]
+        yield history.finding(
+            "kernel-block-supported", sides, f"{builder.backend} has no kernel for that size.", group
+        )
 
     tables = [table for table in state.tables if table.group == group.index]
     for buffer in builder.buffers if tables else ():
@@ -98,27 +117,45 @@ def _tables(history: History, group: Group) -> Iterator[Finding]:
     refitted = any(stage.stage == snapshot.REFIT for stage in history.stages)
     for table in {table.width: table for table in reversed(tables)}.values():
         covered = table.width * table.tokens_per_column * group.context_parallel
-        sides = [Side("block table", table.width, table.where, f", covering {covered} tokens"), _length(state)]
+        sides = [
+            Side("block table", table.width, table.where, f", covering {covered} tokens"),
+            _length(state),
+        ]
         slack = math.lcm(TABLE_ALIGNMENT, group.block_size) * group.context_parallel
         if covered < state.max_model_len:
-            yield history.finding("table-covers-length", sides, "A long request runs off the end of its row.", group)
+            yield history.finding(
+                "table-covers-length", sides, "A long request runs off the end of its row.", group
+            )
         elif covered >= state.max_model_len + slack and history.length_changed and not refitted:
-            why = "The table is still sized for the old length. That is harmless until a consumer copies whole rows."
+            why = (
+                "The table is still sized for the old length. "
+                "That is harmless until a consumer copies whole rows."
+            )
             yield history.finding("table-covers-length", sides, why, group, "warning")
 
 
 def _lengths(history: History, core: CoreState) -> Iterator[Finding]:
     state = history.final
     for copy in state.lengths + core.lengths:
-        if copy.value == state.max_model_len or (copy.use == "own-limit" and copy.value < state.max_model_len):
+        if copy.value == state.max_model_len or (
+            copy.use == "own-limit" and copy.value < state.max_model_len
+        ):
             continue
         sides = [Side.of(copy), _length(state)]
         if copy.value < state.max_model_len:
             yield history.finding("length-agrees", sides, "This copy is shorter than a request may be.")
         elif copy.use == "read" or (copy.use == "graphs" and state.graphs):
-            yield history.finding("length-agrees", sides, "This copy is stale, and vLLM sizes or admits work by it.")
+            yield history.finding(
+                "length-agrees", sides, "This copy is stale, and vLLM sizes or admits work by it."
+            )
         else:
-            yield history.finding("length-agrees", sides, "This copy is stale, but is not known to be read here.", None, "warning")
+            yield history.finding(
+                "length-agrees",
+                sides,
+                "This copy is stale, but is not known to be read here.",
+                None,
+                "warning",
+            )
 
 
 def _pool(history: History, core: CoreState) -> Iterator[Finding]:
@@ -128,15 +165,23 @@ def _pool(history: History, core: CoreState) -> Iterator[Finding]:
     pool = Side.of(state.block_counts[0])
     for copy in core.block_counts:
         if copy.value > state.num_blocks:
-            yield history.finding("cache-holds-pool", [Side.of(copy), pool], "The scheduler hands out blocks that do not exist.")
+            yield history.finding(
+                "cache-holds-pool", [Side.of(copy), pool], "The scheduler hands out blocks that do not exist."
+            )
     usable = min(copy.value for copy in state.block_counts + core.block_counts) - 1
     needed = sum(
-        -(-min(state.max_model_len, group.sliding_window or state.max_model_len) // (group.block_size * group.context_parallel))
+        -(
+            -min(state.max_model_len, group.sliding_window or state.max_model_len)
+            // (group.block_size * group.context_parallel)
+        )
         for group in state.groups
         if group.addresses_tokens and group.caches
     )
     if usable < needed:
-        why = f"A full-length request needs {needed} blocks. Less the null block there are {usable}, so it waits for ever."
+        why = (
+            f"A full-length request needs {needed} blocks. Less the null block there are {usable}, "
+            "so it waits for ever."
+        )
         yield history.finding("pool-holds-request", [pool, _length(state)], why)
 
 
@@ -151,7 +196,9 @@ def _batch_buffers(history: History) -> Iterator[Finding]:
         limit = limits[buffer.holds]
         if buffer.size < int(str(limit.value)):
             sides = [Side("buffer", buffer.size, buffer.where), limit]
-            yield history.finding("buffers-cover-batch", sides, "The scheduler may send more than this holds.")
+            yield history.finding(
+                "buffers-cover-batch", sides, "The scheduler may send more than this holds."
+            )
 
 
 def _span(cache: Cache, first_axis: int = 0) -> int:
@@ -166,12 +213,23 @@ def _caches(history: History, group: Group) -> Iterator[Finding]:
         slots = cache.blocks * cache.tokens_per_block
         if slots < (state.num_blocks or 0) * group.block_size:
             sides = [_cache_side(cache, f"{slots} slots"), Side.of(state.block_counts[0])]
-            yield history.finding("cache-holds-pool", sides, f"The pool's last blocks of {group.block_size} lie outside this tensor.", group)
+            yield history.finding(
+                "cache-holds-pool",
+                sides,
+                f"The pool's last blocks of {group.block_size} lie outside this tensor.",
+                group,
+            )
         elif cache.offset + _span(cache) > cache.storage_bytes:
-            sides = [_cache_side(cache, cache.offset + _span(cache)), Side("storage", cache.storage_bytes, "bytes")]
+            sides = [
+                _cache_side(cache, cache.offset + _span(cache)),
+                Side("storage", cache.storage_bytes, "bytes"),
+            ]
             yield history.finding("cache-holds-pool", sides, "The view reaches past its storage.", group)
         elif cache.item_bytes != cache.spec_item_bytes:
-            sides = [_cache_side(cache, cache.dtype), Side("spec", f"{cache.spec_item_bytes}-byte items", f"groups[{group.index}]")]
+            sides = [
+                _cache_side(cache, cache.dtype),
+                Side("spec", f"{cache.spec_item_bytes}-byte items", f"groups[{group.index}]"),
+            ]
             yield history.finding("cache-dtype-agrees", sides, "Pages were sized for another dtype.", group)
         else:
             continue
@@ -187,15 +245,26 @@ def _disjoint_views(history: History) -> Iterator[Finding]:
             if cache.shared or not is_dense or cache.blocks != cache.shape[0]:
                 continue  # interleaved views can only be told apart byte by byte
             pages = max(group.block_size // cache.tokens_per_block, 1)
-            is_packed = pages > 1 and cache.strides[0] * cache.item_bytes * cache.blocks >= cache.storage_bytes
+            is_packed = (
+                pages > 1 and cache.strides[0] * cache.item_bytes * cache.blocks >= cache.storage_bytes
+            )
             for page in {0, 1, cache.blocks - 1} if pages == 1 else () if is_packed else {0, pages}:
                 start = cache.offset + page * cache.strides[0] * cache.item_bytes
                 extents.append((cache.storage, start, start + _span(cache, 1), page // pages, group, cache))
     extents.sort(key=lambda extent: extent[:3])
     for first, second in itertools.pairwise(extents):
-        if first[0] == second[0] and second[1] < first[2] and (first[3] != second[3] or first[4] is second[4]):
-            sides = [_cache_side(cache, f"block {block}, bytes {start}-{end}") for _, start, end, block, _, cache in (first, second)]
-            yield history.finding("views-disjoint", sides, "These share memory, so one overwrites the other.", first[4])
+        if (
+            first[0] == second[0]
+            and second[1] < first[2]
+            and (first[3] != second[3] or first[4] is second[4])
+        ):
+            sides = [
+                _cache_side(cache, f"block {block}, bytes {start}-{end}")
+                for _, start, end, block, _, cache in (first, second)
+            ]
+            yield history.finding(
+                "views-disjoint", sides, "These share memory, so one overwrites the other.", first[4]
+            )
             return
 
 
@@ -216,4 +285,6 @@ def _ranks_agree(histories: list[History]) -> Iterator[Finding]:
                 for where in differing[:3]
                 for rank, values in ((history.final.rank, own), (histories[0].final.rank, first))
             ]
-            yield history.finding("ranks-agree", sides, "All ranks follow one schedule, so they need one geometry.")
+            yield history.finding(
+                "ranks-agree", sides, "All ranks follow one schedule, so they need one geometry."
+            )

@@ -32,13 +32,18 @@ class History:
     ) -> Finding:
         label_width = max(len(side.label) for side in sides)
         value_width = max(len(str(side.value)) for side in sides)
-        lines = [f"{side.label:{label_width}}   {side.value!s:{value_width}}   {side.where}{side.detail}" for side in sides]
+        lines = [
+            f"{side.label:{label_width}}   {side.value!s:{value_width}}   {side.where}{side.detail}"
+            for side in sides
+        ]
         lines.append(why)
         settled = [self._settled(side.where) for side in sides if side.where in self._values[-1]]
         if settled:
             since = f"; the {sides[0].label} has had its value since {self.stages[settled[0]].stage}"
             is_older = sides[0].where in self._values[-1] and settled[0] < max(settled)
-            lines.append(f"They parted at stage {self.stages[max(settled)].stage}{since if is_older else ''}.")
+            lines.append(
+                f"They parted at stage {self.stages[max(settled)].stage}{since if is_older else ''}."
+            )
         lines += [
             f"{name} went from {earlier[name]} to {later[name]} at stage {stage.stage}."
             for name in ("block_size", "max_model_len")

@@ -22,10 +22,11 @@ _TRAMPLED = 1
 def chain_terms(tokens: Ints, first_position: int) -> Ints:
     """splitmix64 of each token and its position. Their running sum is the chain."""
     positions = np.arange(first_position + 1, first_position + 1 + len(tokens), dtype=np.uint64)
-    mixed = (positions << np.uint64(32)) + tokens.astype(np.uint64)
+    mixed: Ints = (positions << np.uint64(32)) + tokens.astype(np.uint64)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
-    return mixed ^ (mixed >> np.uint64(31))
+    mixed ^= mixed >> np.uint64(31)
+    return mixed
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,9 @@ class _Shadow:
         self.rows[new] = np.arange(self._used, self._used + len(new))
         self._used += len(new)
         if self._used * self.block_size > len(self.entries):
-            self.entries = np.concatenate([self.entries, np.zeros(self._used * self.block_size, dtype=_ENTRY)])
+            self.entries = np.concatenate(
+                [self.entries, np.zeros(self._used * self.block_size, dtype=_ENTRY)]
+            )
 
 
 class Ledger:
@@ -103,7 +106,9 @@ class Ledger:
 
     def admit(self, request: str, known_tokens: list[int], name: str | None = None) -> None:
         prompt = np.array(known_tokens, dtype=np.int64)
-        self._requests[request] = _Request(len(self._names), name or request, prompt, chain_terms(prompt, 0).cumsum())
+        self._requests[request] = _Request(
+            len(self._names), name or request, prompt, chain_terms(prompt, 0).cumsum()
+        )
         self._names.append(name or request)
 
     def preempt(self, request: str) -> None:
@@ -137,7 +142,9 @@ class Ledger:
 
     def _follow_tokens(self, batch: Batch, spans: list[slice], states: list[_Request]) -> Iterator[Finding]:
         for request in batch.scheduled.keys() - set(batch.requests):
-            yield self._finding("scheduled-token-written", None, f"request {request!r} is scheduled, but not in the batch.")
+            yield self._finding(
+                "scheduled-token-written", None, f"request {request!r} is scheduled, but not in the batch."
+            )
         for request, span, state in zip(batch.requests, spans, states, strict=True):
             tokens, positions = batch.tokens[span], batch.positions[span]
             if len(tokens) != batch.scheduled.get(request):
@@ -147,14 +154,19 @@ class Ledger:
             first, end = int(positions[0]), int(positions[0]) + len(tokens)
             known = state.prompt[first:end]
             if not 0 <= first <= len(state.chain) or (positions != np.arange(first, end)).any():
-                runs = f"runs positions {first} to {positions[-1]} for {len(tokens)} tokens, knowing {len(state.chain)}"
+                runs = (
+                    f"runs positions {first} to {positions[-1]} for {len(tokens)} tokens, "
+                    f"knowing {len(state.chain)}"
+                )
                 yield self._finding("inputs-match-request", None, f"request {state.name!r} {runs}.")
             elif len(differing := np.flatnonzero(tokens[: len(known)] != known)):
                 at = differing[0]
                 runs = f"runs token {tokens[at]} at position {first + at}, where it has {known[at]}"
                 yield self._finding("inputs-match-request", None, f"request {state.name!r} {runs}.")
             elif end > len(state.prompt):  # rejected drafts are overwritten here
-                terms = chain_terms(tokens, first).cumsum() + (state.chain[first - 1] if first else np.uint64(0))
+                terms = chain_terms(tokens, first).cumsum() + (
+                    state.chain[first - 1] if first else np.uint64(0)
+                )
                 state.chain = np.concatenate([state.chain[:first], terms, state.chain[end:]])
             if state.inherited is None:
                 state.inherited = first
@@ -179,7 +191,11 @@ class Ledger:
             elif slots[at] < lane.block_size:
                 yield broken("null-block-untouched", at, f"is written to the null block, at slot {slots[at]}")
             else:
-                yield broken("index-in-bounds", at, f"is written to {_place(lane, slots[at])}, in a pool of {lane.blocks}")
+                yield broken(
+                    "index-in-bounds",
+                    at,
+                    f"is written to {_place(lane, slots[at])}, in a pool of {lane.blocks}",
+                )
             slots, written = slots[usable], written[usable]
 
         blocks = slots // lane.block_size
@@ -189,7 +205,9 @@ class Ledger:
         shadow.entries[index] = written
         if len(lost := np.flatnonzero(shadow.entries["chain"][index] != written["chain"])):
             other = self._last_write(shadow.entries[index[lost[0]]])
-            yield broken("write-is-exclusive", lost[0], f"shares {_place(lane, slots[lost[0]])} with a write {other}")
+            yield broken(
+                "write-is-exclusive", lost[0], f"shares {_place(lane, slots[lost[0]])} with a write {other}"
+            )
         changed = np.flatnonzero((before["chain"] != written["chain"]) & (before["chain"] != _NEVER))
         for holder in self._requests.values() if len(changed) else ():
             if (held := holder.holds.get(lane)) is not None:
@@ -197,7 +215,9 @@ class Ledger:
                 if len(taken := rivals[np.isin(slots[rivals], held)]):
                     place = f"{_place(lane, slots[taken[0]])}, which request {holder.name!r} is using"
                     last = self._last_write(before[taken[0]])
-                    yield broken("write-is-exclusive", taken[0], f"overwrites {place}. It was last written {last}")
+                    yield broken(
+                        "write-is-exclusive", taken[0], f"overwrites {place}. It was last written {last}"
+                    )
                     break
         self._trample_other_groups(lane, blocks, written)
 
@@ -226,7 +246,9 @@ class Ledger:
         if outside.any():
             at = int(np.argmax(outside))
             entry = f"table entry {access.table[row, columns[at]]}, outside a pool of {lane.blocks} blocks"
-            yield self._finding("index-in-bounds", lane, f"{request} reads position {first + at} through {entry}.")
+            yield self._finding(
+                "index-in-bounds", lane, f"{request} reads position {first + at} through {entry}."
+            )
             return
         slots = blocks * lane.block_size + pages * lane.page_size + offsets
         state.holds[lane] = slots[max(len(slots) - lane.window + 1, 0) :] if lane.window else slots
@@ -235,21 +257,33 @@ class Ledger:
         if len(wrong := np.flatnonzero(shadow.entries["chain"][index] != state.chain[first:end])):
             position, entry = first + int(wrong[0]), shadow.entries[index[wrong[0]]]
             is_hit = position < (state.inherited or 0)
-            holds = "was never written" if entry["chain"] == _NEVER else f"was last written {self._last_write(entry)}"
+            holds = (
+                "was never written"
+                if entry["chain"] == _NEVER
+                else f"was last written {self._last_write(entry)}"
+            )
             lines = [
                 f"{request} reads position {position} from {_place(lane, slots[wrong[0]])}, which {holds}.",
-                f"{len(wrong)} of its slots do not hold its tokens: positions {_runs(first + wrong)}; slots {_runs(slots[wrong])}.",
+                f"{len(wrong)} of its slots do not hold its tokens: positions {_runs(first + wrong)}; "
+                f"slots {_runs(slots[wrong])}.",
                 *([f"The prefix cache gave it its first {state.inherited} positions."] if is_hit else []),
             ]
-            yield self._finding("cache-hit-holds-chain" if is_hit else "read-holds-chain", lane, "\n".join(lines))
+            yield self._finding(
+                "cache-hit-holds-chain" if is_hit else "read-holds-chain", lane, "\n".join(lines)
+            )
 
     def _last_write(self, entry: Any) -> str:
         group = ", in another group" if entry["chain"] == _TRAMPLED else ""
-        return f"by request {self._names[entry['writer']]!r} for position {entry['position']} at step {entry['step']}{group}"
+        return (
+            f"by request {self._names[entry['writer']]!r} for position {entry['position']} at step "
+            f"{entry['step']}{group}"
+        )
 
     def _finding(self, rule: str, lane: Lane | None, what: str) -> Finding:
         message = f"Step {self.steps}{f', {lane.name}' if lane else ''}: {what}"
-        return Finding(check="ledger", rule=rule, message=message, rank=self.rank, group=lane.group if lane else None)
+        return Finding(
+            check="ledger", rule=rule, message=message, rank=self.rank, group=lane.group if lane else None
+        )
 
 
 def _place(lane: Lane, slot: Any) -> str:

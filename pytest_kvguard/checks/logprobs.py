@@ -31,10 +31,14 @@ class Deviation:
         return math.inf if math.isnan(error) else error
 
 
-def tolerance(dtype: str, *, noise: float = 0, cold_prefill: bool = False, quantised_cache: bool = False) -> float:
+def tolerance(
+    dtype: str, *, noise: float = 0, cold_prefill: bool = False, quantised_cache: bool = False
+) -> float:
     table = _COLD_PREFILL_TOLERANCES if cold_prefill else _TINY_TOLERANCES
     if dtype not in table or not math.isfinite(noise):
-        raise SetupError(f"No logprob tolerance can be derived for {dtype}. Set engine.dtype to bfloat16 or float32.")
+        raise SetupError(
+            f"No logprob tolerance can be derived for {dtype}. Set engine.dtype to bfloat16 or float32."
+        )
     return max(table[dtype], _NOISE_FACTOR * noise) + _QUANTISED_CACHE_ALLOWANCE * quantised_cache
 
 
@@ -43,28 +47,43 @@ def deviations(completions: list[Completion], references: list[Logprobs]) -> lis
     found = []
     for done, reference in zip(completions, references, strict=True):
         for index, sampled in enumerate(done.tokens):
-            ours, theirs = (steps[index] if index < len(steps) else {} for steps in (done.logprobs, reference))
+            ours, theirs = (
+                steps[index] if index < len(steps) else {} for steps in (done.logprobs, reference)
+            )
             position = len(done.prompt) + index
-            pairs = [Deviation(done.name, position, token, ours[token], theirs[token]) for token in ours if token in theirs]
+            pairs = [
+                Deviation(done.name, position, token, ours[token], theirs[token])
+                for token in ours
+                if token in theirs
+            ]
             nothing = Deviation(done.name, position, sampled, math.nan, math.nan)
             found.append(max(pairs, key=lambda pair: pair.error, default=nothing))
     return found
 
 
-def check(workload: str, found: list[Deviation], limit: float, block_size: int, reference: str) -> list[Finding]:
+def check(
+    workload: str, found: list[Deviation], limit: float, block_size: int, reference: str
+) -> list[Finding]:
     bad = [deviation for deviation in found if deviation.error > limit]
     if not bad:
         return []
     first = bad[0]
     message = (
         f"Request {first.request!r} first goes wrong at position {first.position} "
-        f"(block {first.position // block_size}, offset {first.position % block_size}), for token {first.token}:\n"
+        f"(block {first.position // block_size}, offset {first.position % block_size}), "
+        f"for token {first.token}:\n"
         f"engine {first.engine:.3f}, {reference} {first.reference:.3f}, tolerance {limit:.3f}.\n"
-        f"{len(bad)} of {len(found)} positions are out of tolerance, by up to {max(d.error for d in bad):.3f}."
+        f"{len(bad)} of {len(found)} positions are out of tolerance, "
+        f"by up to {max(d.error for d in bad):.3f}."
     )
     return [Finding(check="logprobs", rule="matches-reference", message=message, workload=workload)]
 
 
 def largest_difference(first: list[Logprobs], second: list[Logprobs]) -> float:
-    steps = [pair for ours, theirs in zip(first, second, strict=True) for pair in zip(ours, theirs, strict=True)]
-    return max((abs(ours[token] - theirs[token]) for ours, theirs in steps for token in ours.keys() & theirs), default=0.0)
+    steps = [
+        pair for ours, theirs in zip(first, second, strict=True) for pair in zip(ours, theirs, strict=True)
+    ]
+    return max(
+        (abs(ours[token] - theirs[token]) for ours, theirs in steps for token in ours.keys() & theirs),
+        default=0.0,
+    )

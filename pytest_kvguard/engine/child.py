@@ -40,7 +40,9 @@ def tail(log: Path, lines: int = 25) -> str:
 
 
 class Child:
-    def __init__(self, servers: Servers, spec: ServerSpec, service: str, environment: dict[str, str], log: Path) -> None:
+    def __init__(
+        self, servers: Servers, spec: ServerSpec, service: str, environment: dict[str, str], log: Path
+    ) -> None:
         self.log = log
         self._closed = False
         ours, theirs = socket.socketpair()

@@ -46,7 +46,12 @@ def visible_gpus() -> list[Gpu]:
     if visible is None:
         return gpus
     names = [name.strip() for name in visible.split(",")]
-    return [gpu for name in names for gpu in gpus if name == gpu.index or (name.startswith("GPU-") and gpu.uuid.startswith(name))]
+    return [
+        gpu
+        for name in names
+        for gpu in gpus
+        if name == gpu.index or (name.startswith("GPU-") and gpu.uuid.startswith(name))
+    ]
 
 
 def _query() -> list[Gpu]:
@@ -54,21 +59,34 @@ def _query() -> list[Gpu]:
     if not shutil.which("nvidia-smi") and not has_device:
         return []
     try:
-        answer = subprocess.run(["nvidia-smi", *_QUERY], capture_output=True, text=True, timeout=60, check=False)
+        answer = subprocess.run(
+            ["nvidia-smi", *_QUERY], capture_output=True, text=True, timeout=60, check=False
+        )
         said = (answer.stdout + answer.stderr).strip()
         # Images built for GPUs carry the tool onto machines that have none.
         if not has_device and ("No devices were found" in said or "couldn't communicate" in said):
             return []
         if answer.returncode:
             raise ValueError(said)
-        rows = [[field.strip() for field in line.split(",", 5)] for line in answer.stdout.splitlines() if line.strip()]
+        rows = [
+            [field.strip() for field in line.split(",", 5)]
+            for line in answer.stdout.splitlines()
+            if line.strip()
+        ]
         return [
-            Gpu(index, uuid, axes.capability(capability), not used.isdigit() or int(used) <= _IDLE_SHARE * int(total), name)
+            Gpu(
+                index,
+                uuid,
+                axes.capability(capability),
+                not used.isdigit() or int(used) <= _IDLE_SHARE * int(total),
+                name,
+            )
             for index, uuid, capability, used, total, name in rows
         ]
     except (OSError, ValueError, subprocess.TimeoutExpired) as error:
         raise SetupError(
-            f"A GPU is present but unusable: nvidia-smi says {str(error)!r}. Repair the driver, or pass --kvguard-device virtual."
+            f"A GPU is present but unusable: nvidia-smi says {str(error)!r}. Repair the driver, "
+            "or pass --kvguard-device virtual."
         ) from None
 
 
@@ -86,9 +104,14 @@ def place(case: Case, device: str, gpus: list[Gpu]) -> Placement:
             return Placement(False, "the local accelerator")
     if device == "real" or wanted is None:
         present = ", ".join(gpu.name for gpu in gpus) or "no GPU"
-        remedy = "leave out --kvguard-device real" if wanted else "name a GPU to simulate, as in --kvguard-gpu h100"
+        remedy = (
+            "leave out --kvguard-device real"
+            if wanted
+            else "name a GPU to simulate, as in --kvguard-gpu h100"
+        )
         raise SetupError(
-            f"{case.id} needs {case.tensor_parallel} real {case.gpu} GPU(s), and this machine offers {present}. "
+            f"{case.id} needs {case.tensor_parallel} real {case.gpu} GPU(s), "
+            f"and this machine offers {present}. "
             f"Run it where there is one, or {remedy}."
         )
     if case.needs_real_gpu or case.kv_cache_dtype != "auto":
@@ -97,7 +120,9 @@ def place(case: Case, device: str, gpus: list[Gpu]) -> Placement:
 
 
 @contextlib.contextmanager
-def lease(candidates: tuple[Gpu, ...], count: int, lock_seconds: float = 7200, memory_seconds: float = 120) -> Iterator[list[Gpu]]:
+def lease(
+    candidates: tuple[Gpu, ...], count: int, lock_seconds: float = 7200, memory_seconds: float = 120
+) -> Iterator[list[Gpu]]:
     """Takes all `count` or none, so that two cases never hold half of what each needs."""
     lock_deadline, memory_deadline = time.monotonic() + lock_seconds, None
     while True:
@@ -105,7 +130,9 @@ def lease(candidates: tuple[Gpu, ...], count: int, lock_seconds: float = 7200, m
             idle = {gpu.uuid for gpu in _query() if gpu.is_idle}
             held, occupied = [], []
             for gpu in candidates:
-                lock = FileLock(Path(tempfile.gettempdir(), f"kvguard-{gpu.uuid}.lock"), timeout=0, mode=0o666)
+                lock = FileLock(
+                    Path(tempfile.gettempdir(), f"kvguard-{gpu.uuid}.lock"), timeout=0, mode=0o666
+                )
                 with contextlib.suppress(Timeout):
                     lock.acquire()
                     if gpu.uuid in idle:
@@ -118,10 +145,17 @@ def lease(candidates: tuple[Gpu, ...], count: int, lock_seconds: float = 7200, m
                     yield held
                     return
         # Waiting for another run's lease is normal. Memory that no lease explains is a leak or a stranger.
-        memory_deadline = (memory_deadline or time.monotonic() + memory_seconds) if len(candidates) - len(occupied) < count else None
+        memory_deadline = (
+            (memory_deadline or time.monotonic() + memory_seconds)
+            if len(candidates) - len(occupied) < count
+            else None
+        )
         if memory_deadline and time.monotonic() > memory_deadline:
             indices = ", ".join(gpu.index for gpu in occupied)
-            raise SetupError(f"The memory of GPU {indices} is still in use. End what holds it, or set CUDA_VISIBLE_DEVICES.")
+            raise SetupError(
+                f"The memory of GPU {indices} is still in use. End what holds it, "
+                "or set CUDA_VISIBLE_DEVICES."
+            )
         if time.monotonic() > lock_deadline:
             raise SetupError(f"No GPU came free in {lock_seconds:g} s. Another kvguard run holds the lease.")
         time.sleep(0.5)

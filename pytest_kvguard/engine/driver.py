@@ -27,15 +27,26 @@ class Driver:
         try:
             return list(self._llm.collective_rpc("kvguard", args=command))
         except NotImplementedError:
-            raise SetupError("kvguard's probe did not load in vLLM's workers. Install pytest-kvguard beside vLLM.") from None
+            raise SetupError(
+                "kvguard's probe did not load in vLLM's workers. Install pytest-kvguard beside vLLM."
+            ) from None
 
     def run(self, workload: Workload, with_ledger: bool) -> Trace:
         self._begin(with_ledger)
         started, completions, limit = time.monotonic(), dict[str, Completion](), 0
-        for _, requests in itertools.groupby(sorted(workload.requests, key=lambda r: r.wave), key=lambda r: r.wave):
+        for _, requests in itertools.groupby(
+            sorted(workload.requests, key=lambda r: r.wave), key=lambda r: r.wave
+        ):
             wave = {request.name: request for request in requests}
-            completions |= {name: Completion(name, self._prompt(request, completions)) for name, request in wave.items()}
-            limit = self._step_limit([(len(completions[name].prompt), request.max_tokens + request.step) for name, request in wave.items()])
+            completions |= {
+                name: Completion(name, self._prompt(request, completions)) for name, request in wave.items()
+            }
+            limit = self._step_limit(
+                [
+                    (len(completions[name].prompt), request.max_tokens + request.step)
+                    for name, request in wave.items()
+                ]
+            )
             if not self._run_wave(wave, completions, limit):
                 break
         seconds = time.monotonic() - started
@@ -55,7 +66,9 @@ class Driver:
             if done.tokens:
                 sampling = {"max_tokens": 1, "logprobs": 20, "prompt_logprobs": 20, "detokenize": False}
                 (output,) = self._generate([done.prompt + done.tokens[:-1]], False, **sampling)
-                scored[-1] = _plain([*output.prompt_logprobs[len(done.prompt) :], *output.outputs[0].logprobs])
+                scored[-1] = _plain(
+                    [*output.prompt_logprobs[len(done.prompt) :], *output.outputs[0].logprobs]
+                )
         return scored
 
     def _begin(self, with_ledger: bool) -> None:
@@ -65,7 +78,9 @@ class Driver:
                 return
             # An asynchronous step may still hold the blocks of a request that has ended.
             self._engine.step() if self._shares_core else time.sleep(0.1)
-        raise NotDrainedError("The prefix cache cannot be reset: blocks are still held, with no request running.")
+        raise NotDrainedError(
+            "The prefix cache cannot be reset: blocks are still held, with no request running."
+        )
 
     def _prompt(self, request: Request, earlier: dict[str, Completion]) -> list[int]:
         if request.follows is None:
@@ -102,7 +117,9 @@ class Driver:
         for step in range(limit):
             if arrivals := [request for request in wave.values() if request.step == step]:
                 with self._together():
-                    live |= {self._submit(request, completions[request.name]): request for request in arrivals}
+                    live |= {
+                        self._submit(request, completions[request.name]): request for request in arrivals
+                    }
             if not live and all(request.step <= step for request in wave.values()):
                 return True
             for output in self._step() if live else ():
@@ -112,7 +129,11 @@ class Driver:
                     done.text, done.finished = latest.text, output.finished
             for request_id, request in list(live.items()):
                 done = completions[request.name]
-                if not done.finished and request.abort_after is not None and len(done.tokens) >= request.abort_after:
+                if (
+                    not done.finished
+                    and request.abort_after is not None
+                    and len(done.tokens) >= request.abort_after
+                ):
                     done.aborted = True
                     self._engine.abort_request([request_id])
                 if done.finished or done.aborted:

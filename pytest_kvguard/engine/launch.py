@@ -55,7 +55,9 @@ def launch(case: Case, model_folder: Path, virtual: bool) -> Launch:
         "seed": 0,
         # Small steps, so that prompts of any length are cut into chunks.
         "max_num_seqs": 8 if is_tiny else 64,
-        "max_num_batched_tokens": (128 if (case.named_length or tiny.LENGTH) >= 512 else 32) if is_tiny else 512,
+        "max_num_batched_tokens": (128 if (case.named_length or tiny.LENGTH) >= 512 else 32)
+        if is_tiny
+        else 512,
         "skip_tokenizer_init": is_tiny,
     }
     if case.backend != "auto":
@@ -73,7 +75,9 @@ def launch(case: Case, model_folder: Path, virtual: bool) -> Launch:
     return Launch(merge(arguments, case.engine), virtual, case.length_kind == "refit", not is_tiny)
 
 
-def environment(case: Case, folder: Path, virtual: bool, fault: str | None, fault_rank: int | None) -> dict[str, str]:
+def environment(
+    case: Case, folder: Path, virtual: bool, fault: str | None, fault_rank: int | None
+) -> dict[str, str]:
     sizes_pool = not _POOL_ARGUMENTS & case.engine.keys()
     spare_tokens = 3 * tiny.LENGTH if case.model in tiny.CONFIGS else 24_576 if virtual else None
     config = ProbeConfig(

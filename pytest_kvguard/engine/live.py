@@ -53,12 +53,19 @@ class LiveEngine:
         environment = launch.environment(case, self._folder, virtual, settings.fault, settings.fault_rank)
         environment["KVGUARD_THREADS"] = str(max(len(os.sched_getaffinity(0)) // settings.workers, 1))
         if self.placement.candidates:
-            gpus = self._resources.enter_context(devices.lease(self.placement.candidates, case.tensor_parallel))
-            environment |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(gpu.index for gpu in gpus)}
+            gpus = self._resources.enter_context(
+                devices.lease(self.placement.candidates, case.tensor_parallel)
+            )
+            environment |= {
+                "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+                "CUDA_VISIBLE_DEVICES": ",".join(gpu.index for gpu in gpus),
+            }
         spec = self._runtime.server_for(case, virtual)
         self._child = Child(self._runtime.servers, spec, _SERVICE, environment, self.log)
         self._resources.callback(self._child.close)
-        resolved: dict[str, Any] = self.call("start", plan, patience=_STEP_SECONDS if virtual else _REAL_START_SECONDS)
+        resolved: dict[str, Any] = self.call(
+            "start", plan, patience=_STEP_SECONDS if virtual else _REAL_START_SECONDS
+        )
         self.has_started = True
         return resolved
 
@@ -68,7 +75,9 @@ class LiveEngine:
             raise self._failure
         assert self._child is not None
         try:
-            return self._child.call(method, *args, timeout=self._runtime.settings.timeout or self._case.timeout or patience)
+            return self._child.call(
+                method, *args, timeout=self._runtime.settings.timeout or self._case.timeout or patience
+            )
         except ChildRaisedError as error:
             failure = self._explain(self.journal.first_raised() or error.raised)
             if self.has_started and not self.journal.first_raised() and "SetupError" in error.raised.types:
@@ -77,7 +86,9 @@ class LiveEngine:
             if not error.hung and (raised := self.journal.first_raised()):
                 failure = self._explain(raised)
             else:
-                failure = self._down("no-hang" if error.hung else "no-crash", f"The engine {error}.", log_lines=60)
+                failure = self._down(
+                    "no-hang" if error.hung else "no-crash", f"The engine {error}.", log_lines=60
+                )
         self._failure = failure
         self._resources.close()
         raise failure
@@ -88,17 +99,40 @@ class LiveEngine:
             return RefusedError(reason)
         if blame := diagnosis.not_vllms_fault(raised, self.placement.virtual):
             return blame
-        is_users_config = self._case.engine or self._case.model not in tiny.CONFIGS or self._case.named_length or self._case.speculation != "none"
-        if is_users_config and not self.journal.ranks() and any(function == "create_engine_config" for _, function in raised.frames):
-            return SetupError(f"vLLM rejects this case's settings; correct them in the suite. It says:\n{raised.message}")
+        is_users_config = (
+            self._case.engine
+            or self._case.model not in tiny.CONFIGS
+            or self._case.named_length
+            or self._case.speculation != "none"
+        )
+        if (
+            is_users_config
+            and not self.journal.ranks()
+            and any(function == "create_engine_config" for _, function in raised.frames)
+        ):
+            return SetupError(
+                f"vLLM rejects this case's settings; correct them in the suite. It says:\n{raised.message}"
+            )
         trace = "\n".join(raised.text.splitlines()[-30:])
         return self._down("no-crash", f"{raised.types[0]}: {raised.message}\n{trace}", log_lines=0)
 
     def _down(self, rule: str, what: str, log_lines: int) -> EngineDownError:
         stages = [stages[-1].stage for stages in self.journal.ranks()]
-        when = "While serving" if self.has_started else f"While starting, after stage {stages[0]}" if stages else "While starting"
-        log = tail(self.log, log_lines) if log_lines else tail(self.log, 400).partition("Traceback (most recent")[0][-1500:]
-        return EngineDownError(Finding(check="engine", rule=rule, message=f"{when}: {what}\nIts log ends:\n{log}"))
+        when = (
+            "While serving"
+            if self.has_started
+            else f"While starting, after stage {stages[0]}"
+            if stages
+            else "While starting"
+        )
+        log = (
+            tail(self.log, log_lines)
+            if log_lines
+            else tail(self.log, 400).partition("Traceback (most recent")[0][-1500:]
+        )
+        return EngineDownError(
+            Finding(check="engine", rule=rule, message=f"{when}: {what}\nIts log ends:\n{log}")
+        )
 
     def close(self) -> None:
         # Killed outright, vLLM's other processes would leave shared memory behind.

@@ -17,7 +17,12 @@ from pytest_kvguard.workloads.schedule import Completion, Logprobs
 _WARM = "pytest_kvguard.engine.warm"
 _REFERENCE_SERVER = ServerSpec(
     preload=(f"{_WARM}:references",),
-    environment=(*launch.PRIVATE.items(), ("CUDA_VISIBLE_DEVICES", ""), ("OMP_NUM_THREADS", "1"), ("OPENBLAS_NUM_THREADS", "1")),
+    environment=(
+        *launch.PRIVATE.items(),
+        ("CUDA_VISIBLE_DEVICES", ""),
+        ("OMP_NUM_THREADS", "1"),
+        ("OPENBLAS_NUM_THREADS", "1"),
+    ),
 )
 _REFERENCE_SECONDS = 1800
 
@@ -55,7 +60,9 @@ class Runtime:
         if not virtual:  # importing FlashInfer initialises CUDA, which does not survive a fork
             return ServerSpec(environment=tuple(launch.PRIVATE.items()))
         environment = {**launch.PRIVATE, **case.env, **virtual_gpu.ENVIRONMENT}
-        return ServerSpec(axes.capability(case.gpu), (f"{_WARM}:engines",), tuple(sorted(environment.items())))
+        return ServerSpec(
+            axes.capability(case.gpu), (f"{_WARM}:engines",), tuple(sorted(environment.items()))
+        )
 
     def warm_up(self, specs: list[ServerSpec], reference: bool) -> None:
         """Lets the servers that will be needed first import side by side."""
@@ -64,13 +71,18 @@ class Runtime:
 
     def reference(self, model: Path, completions: list[Completion], dtype: str = "float32") -> list[Logprobs]:
         service = "pytest_kvguard.models.reference:Reference"
-        self._reference = self._reference or Child(self.servers, _REFERENCE_SERVER, service, {}, self.folder / "reference.log")
+        self._reference = self._reference or Child(
+            self.servers, _REFERENCE_SERVER, service, {}, self.folder / "reference.log"
+        )
         try:
-            scored: list[Logprobs] = self._reference.call("score", str(model), completions, dtype, timeout=_REFERENCE_SECONDS)
+            scored: list[Logprobs] = self._reference.call(
+                "score", str(model), completions, dtype, timeout=_REFERENCE_SECONDS
+            )
         except (ChildLostError, ChildRaisedError) as error:
             self.close()
             raise SetupError(
-                f'The transformers reference failed. Set reference = "cold-prefill" to do without it.\n{str(error)[-2000:]}'
+                'The transformers reference failed. Set reference = "cold-prefill" to do without it.\n'
+                f"{str(error)[-2000:]}"
             ) from None
         return scored
 

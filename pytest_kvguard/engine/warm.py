@@ -42,4 +42,6 @@ def engines() -> None:
 
 def references() -> None:
     kinds = [config["model_type"] for config in tiny.CONFIGS.values()]
-    _import("pytest_kvguard.models.reference", *(f"transformers.models.{kind}.modeling_{kind}" for kind in kinds))
+    _import(
+        "pytest_kvguard.models.reference", *(f"transformers.models.{kind}.modeling_{kind}" for kind in kinds)
+    )

@@ -21,7 +21,9 @@ def into_scheduler(config: ProbeConfig, scheduler: Any) -> None:
 
 
 def _apply(config: ProbeConfig, modules: tuple[Any, ...], target: Any, writer: str) -> None:
-    fired: Callable[[], None] = functools.cache(lambda: journal.write(config.folder, writer, Entry(fault_fired=True)))
+    fired: Callable[[], None] = functools.cache(
+        lambda: journal.write(config.folder, writer, Entry(fault_fired=True))
+    )
     for module in modules if config.fault else ():
         if fault := getattr(module, str(config.fault).replace("-", "_"), None):
             fault(target, fired)

@@ -11,7 +11,9 @@ def _top(logprobs: dict[int, float]) -> list[int]:
     return sorted(logprobs, key=logprobs.__getitem__, reverse=True)[:_TOP]
 
 
-def _first_differences(completions: list[Completion], references: list[Logprobs]) -> Iterator[tuple[int, list[int], list[int]]]:
+def _first_differences(
+    completions: list[Completion], references: list[Logprobs]
+) -> Iterator[tuple[int, list[int], list[int]]]:
     """Up to a request's first differing token, the reference has decoded the same context greedily."""
     for done, reference in zip(completions, references, strict=True):
         for token, ours, theirs in zip(done.tokens, done.logprobs, reference, strict=False):
@@ -26,4 +28,7 @@ def greedy_tokens_differ(completions: list[Completion], references: list[Logprob
 
 def top_five_rule_fails(completions: list[Completion], references: list[Logprobs]) -> bool:
     """vLLM's own tests: at the first difference, each side's token must be in the other's top five."""
-    return any(token not in theirs or theirs[0] not in ours for token, ours, theirs in _first_differences(completions, references))
+    return any(
+        token not in theirs or theirs[0] not in ours
+        for token, ours, theirs in _first_differences(completions, references)
+    )

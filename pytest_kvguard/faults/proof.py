@@ -15,15 +15,29 @@ from pytest_kvguard.faults import catalogue, peers
 from pytest_kvguard.findings import errors
 from pytest_kvguard.matrix.case import DEFAULT_CHECKS, Case
 
-_COLUMNS = ("Fault", "Kind", "geometry", "ledger", "logprobs", "Crash or stall", "Equal greedy tokens", "Top-5 rule")
+_COLUMNS = (
+    "Fault",
+    "Kind",
+    "geometry",
+    "ledger",
+    "logprobs",
+    "Crash or stall",
+    "Equal greedy tokens",
+    "Top-5 rule",
+)
 _MISSED = "-"
 
 
 def print_table(names: list[str], device: str, runner: str) -> bool:
     """Whether every fault was caught, and the healthy cases were left alone."""
-    faults = {name: catalogue.FAULTS[name] for name in [catalogue.parse(name)[0] for name in names] or catalogue.FAULTS}
+    faults = {
+        name: catalogue.FAULTS[name]
+        for name in [catalogue.parse(name)[0] for name in names] or catalogue.FAULTS
+    }
     cases = {name: dataclasses.replace(fault.case, runner=runner) for name, fault in faults.items()}
-    rows: list[tuple[str | None, str, Case]] = [(name, fault.kind, cases[name]) for name, fault in faults.items()]
+    rows: list[tuple[str | None, str, Case]] = [
+        (name, fault.kind, cases[name]) for name, fault in faults.items()
+    ]
     rows[:0] = [(None, f"`{case.id}`", case) for case in {case.id: case for case in cases.values()}.values()]
     runtime = Runtime(Path(tempfile.mkdtemp(prefix="kvguard-")), Settings(device=device))
     is_sound, devices = True, set()
@@ -63,15 +77,26 @@ def _cells(examiner: Examiner) -> list[str]:
     """Times count from the engine's start to the end of the workload that showed the fault."""
     findings, timings = errors(examiner.record.findings), examiner.record.timings
     elapsed: dict[str | None, float] = {None: timings["start"]}
-    for name, run in examiner.runs.items():
-        elapsed[name] = max(elapsed.values()) + (run.trace.seconds if run.trace else 0)
+    for run in examiner.runs.values():
+        elapsed[run.workload.name] = max(elapsed.values()) + (run.trace.seconds if run.trace else 0)
     cells = []
     for checks in (("geometry",), ("ledger",), ("logprobs",), ("engine", "workload")):
         first = next((finding for finding in findings if finding.check in checks), None)
-        seconds = max(elapsed.values()) if first and first.check == "engine" else elapsed[first and first.workload]
+        seconds = (
+            max(elapsed.values())
+            if first and first.check == "engine"
+            else elapsed[first.workload if first else None]
+        )
         cells.append(f"{first.rule}, {seconds:.1f} s" if first else _MISSED)
     for peer in (peers.greedy_tokens_differ, peers.top_five_rule_fails):
-        name = next((name for name, run in examiner.runs.items() if run.references and peer(run.completions, run.references)), None)
+        name = next(
+            (
+                name
+                for name, run in examiner.runs.items()
+                if run.references and peer(run.completions, run.references)
+            ),
+            None,
+        )
         cells.append(f"fails, {elapsed[name]:.1f} s" if name else _MISSED)
     return cells
 

@@ -23,7 +23,9 @@ def _requests(common: Any) -> Iterator[tuple[int, int, range]]:
 
 
 def _victim_tokens(common: Any) -> list[int]:
-    return [start + run.index(_VICTIM) for _, start, run in _requests(common) if _VICTIM in run and len(run) > 1][:1]
+    return [
+        start + run.index(_VICTIM) for _, start, run in _requests(common) if _VICTIM in run and len(run) > 1
+    ][:1]
 
 
 def _change_table(tap: Tap, fired: Fired, change: Callable[[Any, Any, Lane], None]) -> None:
@@ -92,7 +94,10 @@ def dropped_kernel_write(tap: Tap, fired: Fired) -> None:
         is_mapping = [isinstance(arg, torch.Tensor) and arg.dtype == torch.int64 for arg in args]
         if victims and any(is_mapping):
             fired()
-            args = tuple(arg.index_fill(0, arg.new_tensor(victims), -1) if hit else arg for arg, hit in zip(args, is_mapping, strict=True))
+            args = tuple(
+                arg.index_fill(0, arg.new_tensor(victims), -1) if hit else arg
+                for arg, hit in zip(args, is_mapping, strict=True)
+            )
         return original(*args, **kwargs)
 
     def wrap_kernels() -> None:

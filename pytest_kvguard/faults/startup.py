@@ -12,7 +12,10 @@ from pytest_kvguard.probe.tap import Tap
 
 Fired = Callable[[], None]
 _PLACEHOLDER = 16
-_TABLE_CLASSES = (("vllm.v1.worker.gpu.block_table", "BlockTables"), ("vllm.v1.worker.block_table", "MultiGroupBlockTable"))
+_TABLE_CLASSES = (
+    ("vllm.v1.worker.gpu.block_table", "BlockTables"),
+    ("vllm.v1.worker.block_table", "MultiGroupBlockTable"),
+)
 _WIDTH_ARGUMENTS = ("max_num_blocks_per_group", "max_num_blocks")
 
 
@@ -35,7 +38,9 @@ def block_size_mismatch(_tap: Tap, fired: Fired) -> None:
         sizes = arguments["block_sizes"]
         if any(size > _PLACEHOLDER for size in sizes):
             fired()
-            arguments[widths] = [-(-width * size // _PLACEHOLDER) for width, size in zip(arguments[widths], sizes, strict=True)]
+            arguments[widths] = [
+                -(-width * size // _PLACEHOLDER) for width, size in zip(arguments[widths], sizes, strict=True)
+            ]
             for name in {"block_sizes", "kernel_block_sizes"} & arguments.keys():
                 arguments[name] = [_PLACEHOLDER] * len(sizes)
 

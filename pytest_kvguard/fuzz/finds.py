@@ -22,7 +22,13 @@ class Find(Strict):
 
 def save(folder: Path, case: Case, workload: Workload, finding: Finding) -> Path:
     settings = {**case.axis_values(), "engine": case.engine, "env": case.env}
-    find = Find(schema=1, vllm=installation.version("vllm"), finding=str(finding), case=settings, requests=list(workload.requests))
+    find = Find(
+        schema=1,
+        vllm=installation.version("vllm"),
+        finding=str(finding),
+        case=settings,
+        requests=list(workload.requests),
+    )
     path = folder / f"{case.id}-{finding.rule}.json"
     files.write_atomically(path, find.model_dump_json(by_alias=True, exclude_defaults=True) + "\n")
     return path

@@ -53,7 +53,9 @@ def block_size(value: Any) -> int | None:
 def length(value: Any) -> str:
     match = re.fullmatch(r"full|(reduced|autofit|refit)(?::([0-9]{1,9}))?", str(value).strip().lower())
     if not match:
-        raise ValueError(f"unknown length {value!r}; use full, reduced, autofit or refit, or a size as in reduced:1088")
+        raise ValueError(
+            f"unknown length {value!r}; use full, reduced, autofit or refit, or a size as in reduced:1088"
+        )
     if match[2] and not _SHORTEST <= int(match[2]) <= _LONGEST:
         raise ValueError(f"the length in {value!r} must be from {_SHORTEST} to {_LONGEST}")
     return f"{match[1]}:{int(match[2])}" if match[2] else match[0]

@@ -14,7 +14,10 @@ from pytest_kvguard.matrix.suite import Block
 MAX_CASES = 10_000
 Point = dict[str, Any]
 _DEFAULTS = Case().axis_values()
-_COPIED = ("engine", "env", "checks", "workloads", "needs_real_gpu", "refused", "token_budget", "timeout", "reference", "gsm8k", "fuzz")  # fmt: skip
+_COPIED = (
+    "engine", "env", "checks", "workloads", "needs_real_gpu", "refused",
+    "token_budget", "timeout", "reference", "gsm8k", "fuzz",
+)  # fmt: skip
 
 
 def expand(
@@ -31,7 +34,9 @@ def expand(
         for block, grid in zip(blocks, grids, strict=True)
     )
     if size > MAX_CASES:
-        raise SetupError(f"The matrix has {size:,} cases, over the limit of {MAX_CASES:,}. Split it, or narrow an axis.")
+        raise SetupError(
+            f"The matrix has {size:,} cases, over the limit of {MAX_CASES:,}. Split it, or narrow an axis."
+        )
 
     cases: dict[str, Case] = {}
     for block, grid in zip(blocks, grids, strict=True):
@@ -59,8 +64,14 @@ def _merged(first: Case, second: Case) -> Case:
 
 def _cases(block: Block, grid: dict[str, list[Any]], runners: Sequence[str], seed: int) -> Iterator[Case]:
     grid = {**grid, "runner": _available(grid.get("runner", ["auto"]), runners)}
-    points = [{**_DEFAULTS, **dict(zip(grid, values, strict=True))} for values in itertools.product(*grid.values())]
-    points = [point for point in points if not any(rule.matches(_as_typed(point, runners)) for rule in block.exclude)]
+    points = [
+        {**_DEFAULTS, **dict(zip(grid, values, strict=True))} for values in itertools.product(*grid.values())
+    ]
+    points = [
+        point
+        for point in points
+        if not any(rule.matches(_as_typed(point, runners)) for rule in block.exclude)
+    ]
     shared = {name: getattr(block, name) for name in _COPIED}
     own_axes = {axis: values for axis, values in block.named_axes().items() if axis != "runner"}
     for point in _pairwise(points, list(grid)) if block.pairwise else points:

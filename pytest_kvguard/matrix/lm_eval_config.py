@@ -58,7 +58,9 @@ def as_block(path: Path) -> dict[str, Any]:
     if not isinstance(data, dict):
         raise SetupError(f"{path} is not an lm-eval-harness config: it needs model_name and tasks.")
     if unsupported := [str(key) for key in data if key not in Config.model_fields]:
-        raise SetupError(f"{path}: the key {', '.join(map(repr, unsupported))} is not supported ({_SUPPORTED}).")
+        raise SetupError(
+            f"{path}: the key {', '.join(map(repr, unsupported))} is not supported ({_SUPPORTED})."
+        )
     config = files.parse(Config, data, path)
     questions = min(config.limit or Gsm8k().questions, Gsm8k().questions)
     protocol = {"questions": questions, "shots": config.num_fewshot}

@@ -3,15 +3,17 @@
 from typing import Annotated, Literal, Self
 
 from packaging.specifiers import SpecifierSet
-from pydantic import AfterValidator, BaseModel, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
 Scoring = Literal["strict-match", "flexible-extract"]
 
 
-class Strict(BaseModel, extra="forbid", frozen=True):
+class Strict(BaseModel):
     """A misspelt key must not quietly switch a check off."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 class Published(Strict):

@@ -119,7 +119,9 @@ def load(name: str, beside: Path = Path(), including: tuple[Path, ...] = ()) -> 
     """A shipped suite by name, or a file with whatever it includes."""
     path = shipped().get(name.strip().lower(), beside / name)
     if not path.is_file():
-        raise SetupError(f"Unknown suite {name!r}. Use {', '.join(shipped())}, or the path of a TOML or YAML file.")
+        raise SetupError(
+            f"Unknown suite {name!r}. Use {', '.join(shipped())}, or the path of a TOML or YAML file."
+        )
     if path.resolve() in including:
         raise SetupError(f"{path} includes itself. Remove the circular include.")
     if path.suffix.lower() in (".yaml", ".yml"):

@@ -30,7 +30,11 @@ class Reference:
                 self._remembered.clear()
             self._remembered[key] = _last_logprobs(*key)
         return [
-            {token: row[token].item() for token in (*seen, *row.topk(_TOP).indices.tolist()) if token < len(row)}
+            {
+                token: row[token].item()
+                for token in (*seen, *row.topk(_TOP).indices.tolist())
+                if token < len(row)
+            }
             for row, seen in zip(self._remembered[key], done.logprobs, strict=False)
         ]
 
@@ -43,5 +47,7 @@ def _model(folder: str, dtype: str) -> Any:
 
 def _last_logprobs(folder: str, dtype: str, sequence: tuple[int, ...], count: int) -> torch.Tensor:
     with torch.no_grad():
-        logits: torch.Tensor = _model(folder, dtype)(torch.tensor([sequence]), use_cache=False, logits_to_keep=count).logits
+        logits: torch.Tensor = _model(folder, dtype)(
+            torch.tensor([sequence]), use_cache=False, logits_to_keep=count
+        ).logits
     return logits[0].float().log_softmax(-1)

@@ -17,10 +17,13 @@ def require_exists(model: str) -> None:
     if model in tiny.CONFIGS or Path(model, "config.json").is_file():
         return
     if Path(model).exists():
-        raise SetupError(f"The model folder {model!r} has no config.json. Point at a Hugging Face model folder.")
+        raise SetupError(
+            f"The model folder {model!r} has no config.json. Point at a Hugging Face model folder."
+        )
     if model.count("/") != 1 or model.startswith((".", "/")):
         raise SetupError(
-            f"Unknown model {model!r}. Use {', '.join(tiny.CONFIGS)}, a folder, or a hub name such as owner/model."
+            f"Unknown model {model!r}. Use {', '.join(tiny.CONFIGS)}, a folder, "
+            "or a hub name such as owner/model."
         )
     _download(model, ("config.json",))
 
@@ -38,7 +41,11 @@ def _download(model: str, patterns: tuple[str, ...]) -> Path:
 
     disable_progress_bars()
     try:
-        return Path(str(huggingface_hub.snapshot_download(model, allow_patterns=list(patterns), ignore_patterns="*/*")))
+        return Path(
+            str(
+                huggingface_hub.snapshot_download(model, allow_patterns=list(patterns), ignore_patterns="*/*")
+            )
+        )
     except Exception as error:  # the hub's errors come from several libraries
         cause = str(error).strip().partition("\n")[0]
         raise SetupError(
@@ -63,8 +70,12 @@ def _generated(model: str) -> Path:
                 draft = target.with_suffix(".draft")
                 draft.mkdir(exist_ok=True)
                 (draft / "config.json").write_text(config)
-                save_file(weights.generate(tiny.CONFIGS[model]), draft / "model.safetensors", {"format": "pt"})
+                save_file(
+                    weights.generate(tiny.CONFIGS[model]), draft / "model.safetensors", {"format": "pt"}
+                )
                 draft.rename(target)
     except OSError as error:
-        raise SetupError(f"Cannot write {target}: {error.strerror}. Point KVGUARD_CACHE at a writable folder.") from None
+        raise SetupError(
+            f"Cannot write {target}: {error.strerror}. Point KVGUARD_CACHE at a writable folder."
+        ) from None
     return target

@@ -18,7 +18,9 @@ def generate(config: dict[str, Any]) -> Weights:
     random = np.random.RandomState(_SEED)
     weights: Weights = {}
     for name, shape in _shapes(config).items():
-        values = random.normal(0, _SPREAD, shape) if len(shape) == 2 else np.full(shape, name.endswith("weight"))
+        values = (
+            random.normal(0, _SPREAD, shape) if len(shape) == 2 else np.full(shape, name.endswith("weight"))
+        )
         is_query = name.endswith((".q_proj.weight", ".q_b_proj.weight"))
         weights[name] = (values * (_QUERY_SCALE if is_query else 1)).astype(np.float32)
     if "index_topk" in config:
@@ -83,7 +85,9 @@ def _attention_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     }
 
 
-def _align_indexer_with_attention(weights: Weights, config: dict[str, Any], random: np.random.RandomState) -> None:
+def _align_indexer_with_attention(
+    weights: Weights, config: dict[str, Any], random: np.random.RandomState
+) -> None:
     """Makes the indexer favour the tokens that attention weighs most, as training would.
 
     fp8 rounding swaps tokens at the edge of the top-k. With random weights those count as much as
@@ -97,7 +101,11 @@ def _align_indexer_with_attention(weights: Weights, config: dict[str, Any], rand
     weights["lm_head.weight"] *= 0.5
     for layer in range(config["num_hidden_layers"]):
         prefix = f"model.layers.{layer}."
-        own = {name.removeprefix(prefix).removeprefix("self_attn."): w for name, w in weights.items() if prefix in name}
+        own = {
+            name.removeprefix(prefix).removeprefix("self_attn."): w
+            for name, w in weights.items()
+            if prefix in name
+        }
         for output, scale in (("o_proj.weight", 0.5), ("mlp.down_proj.weight", 0.25)):
             own[output] *= scale
             own[output][[_SALIENCE, _CONSTANT]] = 0
@@ -110,7 +118,11 @@ def _align_indexer_with_attention(weights: Weights, config: dict[str, Any], rand
         _route(own["indexer.wk.weight"][-1], _SALIENCE, 1.5)
         own["indexer.k_norm.bias"][-1] = 1
         own["indexer.wq_b.weight"] *= 0.1
-        _route(own["indexer.wq_b.weight"].reshape(config["index_n_heads"], -1, config["q_lora_rank"])[:, -1], 0, 1)
+        _route(
+            own["indexer.wq_b.weight"].reshape(config["index_n_heads"], -1, config["q_lora_rank"])[:, -1],
+            0,
+            1,
+        )
         _route(own["indexer.weights_proj.weight"], _CONSTANT, 1)
 
 
@@ -125,7 +137,9 @@ def _add_drafter(weights: Weights, config: dict[str, Any]) -> None:
     first = {name.removeprefix("model.layers.0."): w for name, w in weights.items() if ".layers.0." in name}
     drafter = {
         **first,
-        **dict.fromkeys(("enorm.weight", "hnorm.weight", "shared_head.norm.weight"), weights["model.norm.weight"]),
+        **dict.fromkeys(
+            ("enorm.weight", "hnorm.weight", "shared_head.norm.weight"), weights["model.norm.weight"]
+        ),
         "eh_proj.weight": np.eye(hidden, 2 * hidden, dtype=np.float32),
         "embed_tokens.weight": weights["model.embed_tokens.weight"],
         "shared_head.head.weight": weights["lm_head.weight"],

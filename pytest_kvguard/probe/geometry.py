@@ -8,9 +8,8 @@ from pytest_kvguard.probe import groups, runners
 from pytest_kvguard.snapshot import Copy, LengthCopy, State
 
 # How vLLM uses each holder's copy of the length. Holders not named here are taken for unread.
-_LENGTH_USES: dict[str, Literal["read", "graphs", "own-limit"]] = {
+_LENGTH_USES: dict[str, Literal["read", "graphs", "unread", "own-limit"]] = {
     "runner": "read",
-    "runner.req_states": "read",
     "runner.model_config": "read",
     "runner.model_state": "graphs",
     "runner.drafter": "own-limit",
@@ -45,7 +44,9 @@ def read(worker: Any, stage: str, has_cache: bool) -> State:
         tables=tables,
         buffers=adapter.buffers(),
         groups=groups.read(runner, config, adapter, tables) if has_cache else [],
-        early_copies=[] if has_cache else [copy for table in tables for copy in adapter.block_sizes(table.group)],
+        early_copies=[]
+        if has_cache
+        else [copy for table in tables for copy in adapter.block_sizes(table.group)],
     )
 
 

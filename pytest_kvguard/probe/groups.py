@@ -71,11 +71,17 @@ def read(runner: Any, config: Any, adapter: Adapter, tables: list[Table]) -> lis
             block_size=size,
             kernel_block_size=kernel_sizes[number],
             table_width=table.width * table.tokens_per_column // size,
-            context_parallel=config.parallel_config.decode_context_parallel_size if getattr(group, "dcp_sharded", True) else 1,
+            context_parallel=config.parallel_config.decode_context_parallel_size
+            if getattr(group, "dcp_sharded", True)
+            else 1,
             copies=adapter.block_sizes(number),
         )
         if entry.kind == "sliding":
-            owner = group.manager_config.params if hasattr(group, "manager_config") else next(iter(specs.values()))
+            owner = (
+                group.manager_config.params
+                if hasattr(group, "manager_config")
+                else next(iter(specs.values()))
+            )
             entry.sliding_window = need(owner, "sliding_window")
         for where, own_index, attention, builder in builders(runner) if entry.addresses_tokens else ():
             if own_index == index:
@@ -131,7 +137,9 @@ def _builder(where: str, attention: Any, builder: Any, config: Any) -> Builder:
     from vllm.config import set_current_vllm_config
 
     sizes = {"kv_cache_spec.block_size": need(builder, "kv_cache_spec.block_size")}
-    sizes |= {name: size for name in ("block_size", "page_size") if type(size := vars(builder).get(name)) is int}
+    sizes |= {
+        name: size for name in ("block_size", "page_size") if type(size := vars(builder).get(name)) is int
+    }
     ask = need(attention.backend, "get_supported_kernel_block_sizes")
     with set_current_vllm_config(config):
         supported = ask(*[attention.kv_cache_spec][: len(inspect.signature(ask).parameters)])

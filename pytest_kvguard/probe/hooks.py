@@ -34,7 +34,11 @@ def install(config_json: str) -> None:
     faulthandler.register(signal.SIGUSR1)
 
     def init_device(original: Callable[..., Any], wrapper: Any) -> Any:
-        probe = WorkerProbe(need(wrapper, "worker"), config)
+        worker = need(wrapper, "worker")
+        if isinstance(getattr(worker, "distributed_init_method", None), str):
+            # torch's TCP rendezvous listens on every interface, whatever address it is given.
+            worker.distributed_init_method = (config.folder / "rendezvous").as_uri()
+        probe = WorkerProbe(worker, config)
         inject.into_worker(config, probe.tap)
         return original(wrapper)
 
@@ -54,9 +58,16 @@ def _read_scheduler(scheduler: Any) -> CoreState:
     length = need(scheduler, "max_model_len")
     return CoreState(
         lengths=[LengthCopy(label="scheduler", where="scheduler.max_model_len", value=length, use="read")],
-        block_counts=[Copy(label="scheduler's blocks", where="scheduler.block_pool.num_gpu_blocks", value=blocks)],
+        block_counts=[
+            Copy(label="scheduler's blocks", where="scheduler.block_pool.num_gpu_blocks", value=blocks)
+        ],
         block_sizes=[
-            BlockSizeCopy(label="scheduler", where=f"scheduler.managers[{index}].block_size", value=need(manager, "block_size"), unit="block")
+            BlockSizeCopy(
+                label="scheduler",
+                where=f"scheduler.managers[{index}].block_size",
+                value=need(manager, "block_size"),
+                unit="block",
+            )
             for index, manager in enumerate(managers)
         ],
     )

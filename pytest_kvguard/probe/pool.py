@@ -24,14 +24,18 @@ def has_second_fit() -> bool:
 def install(config: ProbeConfig) -> None:
     from vllm.v1.engine import core
 
-    def plan(original: Callable[..., Any], vllm_config: Any, layers: Any, memory: list[int], *rest: Any) -> Any:
+    def plan(
+        original: Callable[..., Any], vllm_config: Any, layers: Any, memory: list[int], *rest: Any
+    ) -> Any:
         specs = [getattr(layer, "spec", layer) for layer in layers[0].values()]
         block = max(need(spec, "block_size") for spec in specs)
         token_bytes = sum(need(spec, "page_size_bytes") / spec.block_size for spec in specs)
         own_length = vllm_config.model_config.max_model_len
 
         def trial(budget: int) -> tuple[int, int]:
-            return _try_plan(vllm_config, lambda scratch: original(scratch, layers, [budget] * len(memory), *rest))
+            return _try_plan(
+                vllm_config, lambda scratch: original(scratch, layers, [budget] * len(memory), *rest)
+            )
 
         def least_memory(length: int) -> int:
             # The search asks vLLM, because what a length costs depends on the model and the release.
@@ -41,9 +45,14 @@ def install(config: ProbeConfig) -> None:
             return budgets[min(index, len(budgets) - 1)]
 
         if config.fit:
-            length = config.fit_length or 2 * block * max(min(FITTED_LENGTH, own_length // 2) // (2 * block), 1)
+            length = config.fit_length or 2 * block * max(
+                min(FITTED_LENGTH, own_length // 2) // (2 * block), 1
+            )
             if length >= own_length:
-                raise SetupError(f"Cannot fit down to {length}: the model's own length is {own_length}. Name a shorter one.")
+                raise SetupError(
+                    f"Cannot fit down to {length}: the model's own length is {own_length}. "
+                    "Name a shorter one."
+                )
             limit = least_memory(length)
             if config.refit:
                 _limit_second_fit(core, blocks=trial(limit)[1])
@@ -74,7 +83,9 @@ def _try_plan(vllm_config: Any, plan: Callable[[Any], Any]) -> tuple[int, int]:
 def _limit_second_fit(core: Any, blocks: int) -> None:
     def finalize(original: Callable[..., Any], *args: Any) -> Any:
         *others, measurements = args
-        lowered = [each._replace(num_kv_blocks=min(need(each, "num_kv_blocks"), blocks)) for each in measurements]
+        lowered = [
+            each._replace(num_kv_blocks=min(need(each, "num_kv_blocks"), blocks)) for each in measurements
+        ]
         return original(*others, lowered)
 
     around(core, _SECOND_FIT, finalize)

@@ -41,7 +41,9 @@ class FirstGeneration:
         whole = size * owner.blocks_per_kv_block
         return [
             BlockSizeCopy(label="block table", where=where, value=size, unit="kernel-block"),
-            BlockSizeCopy(label="block table", where=f"{where} x blocks_per_kv_block", value=whole, unit="block"),
+            BlockSizeCopy(
+                label="block table", where=f"{where} x blocks_per_kv_block", value=whole, unit="block"
+            ),
         ]
 
     def kernel_block_sizes(self) -> list[int]:
@@ -53,7 +55,11 @@ class FirstGeneration:
         found = [
             Buffer(where="runner.input_batch.token_ids_cpu rows", size=tokens.shape[0], holds="requests"),
             Buffer(where="runner.input_batch.token_ids_cpu", size=tokens.shape[1], holds="request-tokens"),
-            Buffer(where="runner.input_ids", size=len(_on_device(need(runner, "input_ids"))), holds="batch-tokens"),
+            Buffer(
+                where="runner.input_ids",
+                size=len(_on_device(need(runner, "input_ids"))),
+                holds="batch-tokens",
+            ),
         ]
         for index, table in enumerate(self._tables()):
             slots = len(_on_device(need(table, "slot_mapping")))

@@ -25,20 +25,37 @@ class SecondGeneration:
         owner = need(self._runner, "block_tables")
         sizes = need(owner, "kernel_block_sizes", "block_sizes")
         return [
-            Table(where=f"{_TABLES}.{name}[{index}]", group=groups[index], width=getattr(table, "gpu", table).shape[1], tokens_per_column=sizes[index])
+            Table(
+                where=f"{_TABLES}.{name}[{index}]",
+                group=groups[index],
+                width=getattr(table, "gpu", table).shape[1],
+                tokens_per_column=sizes[index],
+            )
             for name in ("block_tables", "input_block_tables")
             for index, table in enumerate(need(owner, name))
         ]
 
     def block_sizes(self, table: int) -> list[BlockSizeCopy]:
         owner = self._runner.block_tables
-        units: dict[str, Literal["block", "kernel-block"]] = {"block_sizes": "block", "block_sizes_tensor": "block"}
+        units: dict[str, Literal["block", "kernel-block"]] = {
+            "block_sizes": "block",
+            "block_sizes_tensor": "block",
+        }
         if self._splits_blocks():
             # The slot kernel reads the kernel's size from a tensor of its own, or else from this one.
-            tensor = "kernel_block_sizes_tensor" if hasattr(owner, "kernel_block_sizes_tensor") else "block_sizes_tensor"
+            tensor = (
+                "kernel_block_sizes_tensor"
+                if hasattr(owner, "kernel_block_sizes_tensor")
+                else "block_sizes_tensor"
+            )
             units |= {"kernel_block_sizes": "kernel-block", tensor: "kernel-block"}
         return [
-            BlockSizeCopy(label="block table", where=f"{_TABLES}.{name}[{table}]", value=int(getattr(owner, name)[table]), unit=unit)
+            BlockSizeCopy(
+                label="block table",
+                where=f"{_TABLES}.{name}[{table}]",
+                value=int(getattr(owner, name)[table]),
+                unit=unit,
+            )
             for name, unit in units.items()
             if name == "block_sizes" or hasattr(owner, name)
         ]
@@ -52,8 +69,16 @@ class SecondGeneration:
         found = [
             Buffer(where="runner.req_states.all_token_ids rows", size=tokens.shape[0], holds="requests"),
             Buffer(where="runner.req_states.all_token_ids", size=tokens.shape[1], holds="request-tokens"),
-            Buffer(where="runner.input_buffers.input_ids", size=len(need(runner, "input_buffers.input_ids")), holds="batch-tokens"),
-            Buffer(where="runner.input_buffers.seq_lens", size=len(need(runner, "input_buffers.seq_lens")), holds="requests"),
+            Buffer(
+                where="runner.input_buffers.input_ids",
+                size=len(need(runner, "input_buffers.input_ids")),
+                holds="batch-tokens",
+            ),
+            Buffer(
+                where="runner.input_buffers.seq_lens",
+                size=len(need(runner, "input_buffers.seq_lens")),
+                holds="requests",
+            ),
         ]
         if tables := getattr(runner, "block_tables", None):
             slots = need(tables, "slot_mappings").shape[1]

@@ -45,19 +45,35 @@ class Tap:
         for _, index, attention, builder in groups.builders(runner):
             if (group := by_index.get(index)) is None:
                 continue
-            tensors = [tensor for name in attention.layer_names if (tensor := groups.tensor_of(layers[name])) is not None]
-            is_compressed = any(getattr(attention.kv_cache_spec, name, 1) != 1 for name in ("tokens_per_state", "compress_ratio"))
+            tensors = [
+                tensor
+                for name in attention.layer_names
+                if (tensor := groups.tensor_of(layers[name])) is not None
+            ]
+            is_compressed = any(
+                getattr(attention.kv_cache_spec, name, 1) != 1
+                for name in ("tokens_per_state", "compress_ratio")
+            )
             if not group.addresses_tokens or group.context_parallel > 1 or is_compressed:
                 kind = "context-parallel or compressed" if group.addresses_tokens else group.kind
-                self._write(Entry(not_covered=f"ledger: group {index} is of a kind it cannot follow ({kind})"))
+                self._write(
+                    Entry(not_covered=f"ledger: group {index} is of a kind it cannot follow ({kind})")
+                )
                 continue
             # The tensor decides which slot a table entry leads to, whatever the builder believes.
-            page = next((cache.tokens_per_block for cache in group.caches if cache.layer in attention.layer_names), group.kernel_block_size)
+            page = next(
+                (cache.tokens_per_block for cache in group.caches if cache.layer in attention.layer_names),
+                group.kernel_block_size,
+            )
             stride = getattr(attention, "kernel_block_stride", 0) or max(group.block_size // page, 1)
             name = groups.backend_name(attention.backend)
-            self._lanes[builder] = Lane(name, index, group.block_size, page, stride, state.num_blocks or 0, group.sliding_window)
+            self._lanes[builder] = Lane(
+                name, index, group.block_size, page, stride, state.num_blocks or 0, group.sliding_window
+            )
             self._caches += [
-                tensor.movedim(groups.block_axes(attention.backend, tensor)[0], 0)[: (state.num_blocks or 0) * stride]
+                tensor.movedim(groups.block_axes(attention.backend, tensor)[0], 0)[
+                    : (state.num_blocks or 0) * stride
+                ]
                 for tensor in tensors
             ]
             around(builder, "build", functools.partial(self._build, builder))
@@ -82,7 +98,9 @@ class Tap:
             if cache.element_size() == 1:
                 cache.view(torch.uint8).fill_(_JUNK_BYTE)
             else:
-                cache.copy_((4 * torch.randn(cache.shape[1:], generator=generator)).to(cache.device, cache.dtype))
+                cache.copy_(
+                    (4 * torch.randn(cache.shape[1:], generator=generator)).to(cache.device, cache.dtype)
+                )
 
     def end(self) -> tuple[list[Any], int]:
         """The steps as plain lists, and how many of them the ledger checked."""
@@ -139,11 +157,15 @@ class Tap:
 
     def _build(self, builder: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._accesses is not None:
-            common = self._building = kwargs["common_attn_metadata"] if "common_attn_metadata" in kwargs else args[1]
+            common = self._building = (
+                kwargs["common_attn_metadata"] if "common_attn_metadata" in kwargs else args[1]
+            )
             self._capture(self._lanes[builder], common, common.block_table_tensor, common.slot_mapping)
         return original(*args, **kwargs)
 
-    def _rebuild(self, builder: Any, original: Callable[..., Any], metadata: Any, table: Any, slots: Any) -> Any:
+    def _rebuild(
+        self, builder: Any, original: Callable[..., Any], metadata: Any, table: Any, slots: Any
+    ) -> Any:
         """A group that reuses another's metadata, with its own table and slots."""
         if self._accesses is not None and self._building is not None:
             self._capture(self._lanes[builder], self._building, table, slots)
@@ -159,7 +181,9 @@ class Tap:
         if not self._accesses:
             requests, tokens, positions = self._inputs()
             self._step_inputs = (requests, _host(tokens[: len(slots)]), _host(positions[: len(slots)]))
-        self._accesses[lane] = Access(lane, *map(_host, (table, slots, common.query_start_loc, common.seq_lens)))
+        self._accesses[lane] = Access(
+            lane, *map(_host, (table, slots, common.query_start_loc, common.seq_lens))
+        )
 
 
 def _host(tensor: torch.Tensor) -> Any:

@@ -37,7 +37,9 @@ def _reduce(examiner: Examiner, run: Run, finding: Finding) -> list[Finding]:
         failures.extend(same)
         return bool(same)
 
-    smallest = shrink(run.workload, still_fails) if run.trace else run.workload  # a crash leaves no engine to ask
+    smallest = (
+        shrink(run.workload, still_fails) if run.trace else run.workload
+    )  # a crash leaves no engine to ask
     path = finds.save(examiner.runtime.settings.finds, examiner.case, smallest, failures[-1])
     lines = [
         failures[-1].message,

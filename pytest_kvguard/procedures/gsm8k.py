@@ -21,7 +21,9 @@ def gsm8k(examiner: Examiner) -> list[Finding]:
     if not settings.update_baselines:
         if case.gsm8k.baseline or settings.needs_baselines or path.exists():
             command = f"{record.rerun} --kvguard-update-baselines"
-            judge = dataclasses.replace(judge, baseline=baseline.load(path, protocol, evaluation.prompt_hashes, command))
+            judge = dataclasses.replace(
+                judge, baseline=baseline.load(path, protocol, evaluation.prompt_hashes, command)
+            )
         judge.require_power()
 
     for count in judge.looks():
@@ -37,7 +39,9 @@ def gsm8k(examiner: Examiner) -> list[Finding]:
         "gsm8k_flexible_accuracy": sum(answer.correct_flexibly for answer in answers) / len(answers),
         "gsm8k_answer_rate": sum(answer.answered for answer in answers) / len(answers),
     }
-    record.notes += [f"gsm8k {'FAILS' if verdict.failed else 'passes'}: {verdict.line}" for verdict in verdicts]
+    record.notes += [
+        f"gsm8k {'FAILS' if verdict.failed else 'passes'}: {verdict.line}" for verdict in verdicts
+    ]
     findings += examiner.ledger_findings("gsm8k")
     if settings.update_baselines and not errors(findings):
         origin = f"{case.id}, {record.device}, vLLM {installation.version('vllm')}"

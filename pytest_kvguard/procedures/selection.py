@@ -26,9 +26,19 @@ def selection(examiner: Examiner) -> list[Finding]:
         examiner.pending_files[str(settings.baselines / name)] = pick.model_dump_json(by_alias=True) + "\n"
         return []
     command = f"{record.rerun} --kvguard-update-baselines"
-    path = next((folder / name for folder in (settings.baselines, installation.suites_folder()) if (folder / name).exists()), None)
+    path = next(
+        (
+            folder / name
+            for folder in (settings.baselines, installation.suites_folder())
+            if (folder / name).exists()
+        ),
+        None,
+    )
     if path is None:
-        raise NotRunError(f"vLLM {release} has no reviewed pick. It picks {pick.backend} with block size {pick.block_size}; record that with: {command}")
+        raise NotRunError(
+            f"vLLM {release} has no reviewed pick. "
+            f"It picks {pick.backend} with block size {pick.block_size}; record that with: {command}"
+        )
     reviewed = files.parse(Pick, files.read_text(path), path)
     if reviewed == pick:
         return []

@@ -15,5 +15,7 @@ def throughput(examiner: Examiner) -> list[Finding]:
     if run.trace:
         rate = sum(len(done.tokens) for done in run.completions) / run.trace.seconds
         examiner.record.metrics["output_tokens_per_second"] = round(rate, 1)
-        examiner.record.notes.append(f"{rate:.0f} output tokens a second on {examiner.record.device}, with top logprobs on")
+        examiner.record.notes.append(
+            f"{rate:.0f} output tokens a second on {examiner.record.device}, with top logprobs on"
+        )
     return run.findings

@@ -16,11 +16,17 @@ def merge(shards: list[Report]) -> Report:
     for shard, (_, count) in zip(shards, parts, strict=True):
         ours = (shard.matrix, count, shard.fault, shard.environment.get("vllm"))
         if ours != (first.matrix, parts[0][1], first.fault, first.environment.get("vllm")):
-            raise SetupError("These reports are not shards of one run: their cases, shard count, fault or vLLM differ.")
+            raise SetupError(
+                "These reports are not shards of one run: their cases, shard count, fault or vLLM differ."
+            )
     for part, count in parts:
         if parts.count((part, count)) > 1:
             raise SetupError(f"Shard {part}/{count} is given twice. Name each report once.")
-    missing = [f"Shard {part}/{parts[0][1]} is missing." for part in range(1, parts[0][1] + 1) if (part, parts[0][1]) not in parts]
+    missing = [
+        f"Shard {part}/{parts[0][1]} is missing."
+        for part in range(1, parts[0][1] + 1)
+        if (part, parts[0][1]) not in parts
+    ]
     problems = list(dict.fromkeys(problem for shard in shards for problem in shard.problems))
     if any(NO_ENGINE_RAN not in shard.problems for shard in shards):
         problems = [problem for problem in problems if problem != NO_ENGINE_RAN]
@@ -44,20 +50,29 @@ def compare(before: Report, after: Report) -> Comparison:
     old, new = ({case.id: case for case in report.cases} for report in (before, after))
     was = {case_id: case.outcome for case_id, case in old.items()}
     failing = [
-        f"{case.label}: {was.get(case.id, 'absent')} -> {case.outcome}: {(case.reason or '').partition(chr(10))[0]}"
+        f"{case.label}: {was.get(case.id, 'absent')} -> {case.outcome}: "
+        f"{(case.reason or '').partition(chr(10))[0]}"
         for case in new.values()
-        if case.outcome in RED and (was.get(case.id) not in RED or _broken_rules(case) - _broken_rules(old[case.id]))
+        if case.outcome in RED
+        and (was.get(case.id) not in RED or _broken_rules(case) - _broken_rules(old[case.id]))
     ]
     unchecked = [
         f"{case.label}: {case.outcome} -> {new[case.id].outcome if case.id in new else 'absent'}"
         for case in old.values()
-        if case.outcome in _CHECKED and (case.id not in new or new[case.id].outcome in ("unsupported", "not-run"))
+        if case.outcome in _CHECKED
+        and (case.id not in new or new[case.id].outcome in ("unsupported", "not-run"))
     ]
     sections = {
         "Newly failing": failing,
         "No longer checked": unchecked,
-        "Fixed": [case.label for case in new.values() if case.outcome == "passed" and was.get(case.id) in (*RED, "known-failure")],
-        "Geometry changed": [line for case in new.values() if case.id in old for line in _changes(old[case.id], case)],
+        "Fixed": [
+            case.label
+            for case in new.values()
+            if case.outcome == "passed" and was.get(case.id) in (*RED, "known-failure")
+        ],
+        "Geometry changed": [
+            line for case in new.values() if case.id in old for line in _changes(old[case.id], case)
+        ],
     }
     lines = [f"before: {before.totals}; {before.setting}", f"after:  {after.totals}; {after.setting}"]
     for title, entries in sections.items():
@@ -74,4 +89,6 @@ def _changes(before: CaseRecord, after: CaseRecord) -> Iterator[str]:
     differing = [where for where in {**old, **new} if old.get(where) != new.get(where)]
     if old and new and differing:
         yield after.label
-        yield from (f"  {where}: {old.get(where, 'absent')} -> {new.get(where, 'absent')}" for where in differing)
+        yield from (
+            f"  {where}: {old.get(where, 'absent')} -> {new.get(where, 'absent')}" for where in differing
+        )

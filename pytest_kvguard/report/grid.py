@@ -24,7 +24,9 @@ def grids(cases: list[CaseRecord]) -> list[Grid]:
     for case in cases:
         axes = {**_DEFAULTS, **case.axes}
         device = "" if case.virtual is None else " [virtual, eager]" if case.virtual else f" [{case.device}]"
-        title = f"{axes['gpu']} {model_label(str(axes['model']))}{device}" if case.axes else "lost with a worker"
+        title = (
+            f"{axes['gpu']} {model_label(str(axes['model']))}{device}" if case.axes else "lost with a worker"
+        )
         column = str(axes["block_size"] or "auto")
         # The rest of the id: the length, and any further axes.
         row = (str(axes["backend"]), case.id.rpartition(f"-bs{column}-")[2])

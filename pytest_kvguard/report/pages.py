@@ -41,7 +41,12 @@ def _chart(case: CaseRecord) -> Chart | None:
 
     return Chart(
         points=[
-            (across(position), _height_of(error), error is None or error > tolerance, f"position {position}: {'NaN' if error is None else error}")
+            (
+                across(position),
+                _height_of(error),
+                error is None or error > tolerance,
+                f"position {position}: {'NaN' if error is None else error}",
+            )
             for position, error in sorted(errors.items())
         ],
         boundaries=[across(position) for position in range(block, last + 1, block)[:256]],
@@ -84,6 +89,12 @@ def render(suffix: str, report: Report) -> str:
     )
     environment.filters |= {"text": _markdown_text, "code_block": _code_block}
     page = environment.get_template(f"report.{suffix}.jinja").render(
-        report=report, grids=grids(report.cases), red=RED, chart_of=_chart, stage_table=_stage_table, width=_WIDTH, height=_HEIGHT
+        report=report,
+        grids=grids(report.cases),
+        red=RED,
+        chart_of=_chart,
+        stage_table=_stage_table,
+        width=_WIDTH,
+        height=_HEIGHT,
     )
     return _CONTROL.sub("\ufffd", page)

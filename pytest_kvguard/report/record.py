@@ -1,5 +1,6 @@
 """report.json."""
 
+import collections
 import platform
 from collections.abc import Iterable
 from pathlib import Path
@@ -59,7 +60,9 @@ class CaseRecord(BaseModel):
 
     def geometry(self) -> dict[str, str]:
         """Rank 0's final values."""
-        return {where: value for stage in self.stages if stage.rank == 0 for where, value in stage.values.items()}
+        return {
+            where: value for stage in self.stages if stage.rank == 0 for where, value in stage.values.items()
+        }
 
 
 class Report(BaseModel, serialize_by_alias=True):
@@ -83,14 +86,20 @@ class Report(BaseModel, serialize_by_alias=True):
 
     @property
     def totals(self) -> str:
-        counts = {outcome: sum(case.outcome == outcome for case in self.cases) for outcome in OUTCOMES}
-        counts_text = [f"{count} {name}" for name, count in {**counts, "unfinished": len(self.unfinished)}.items() if count]
-        return ", ".join(counts_text) or "no cases"
+        counts = collections.Counter(
+            [*(case.outcome for case in self.cases), *["unfinished"] * len(self.unfinished)]
+        )
+        return (
+            ", ".join(f"{counts[name]} {name}" for name in (*OUTCOMES, "unfinished") if counts[name])
+            or "no cases"
+        )
 
     @property
     def setting(self) -> str:
         """The release and the devices, in one line."""
-        untested = "" if self.environment.get("vllm_tested", True) else " (a release that kvguard is untested on)"
+        untested = (
+            "" if self.environment.get("vllm_tested", True) else " (a release that kvguard is untested on)"
+        )
         devices = sorted({case.device for case in self.cases if case.device})
         fault = f", with the fault {self.fault} injected" if self.fault else ""
         return f"vLLM {self.environment.get('vllm')}{untested} on {', '.join(devices) or 'no device'}{fault}"

@@ -20,7 +20,10 @@ from pytest_kvguard.matrix.suite import Block
 from pytest_kvguard.session import preflight
 from pytest_kvguard.session.request import RunRequest
 
-_NO_MATRIX = "uses kvguard's fixtures without a matrix. Give it @pytest.mark.kvguard(model=...), or pass --kvguard-suite."
+_NO_MATRIX = (
+    "uses kvguard's fixtures without a matrix. Give it @pytest.mark.kvguard(model=...), "
+    "or pass --kvguard-suite."
+)
 
 
 class Plan(BaseModel):
@@ -69,13 +72,19 @@ class Collection:
     def suite_items(self, session: pytest.Session) -> list[pytest.Item]:
         self._is_suite = True
         shipped, suite = installation.suites_folder(), self.request.suite
-        matrix_tests = [shipped / "test_matrix.py"] if suite.blocks and "replay" not in self.request.given else []
+        matrix_tests = (
+            [shipped / "test_matrix.py"] if suite.blocks and "replay" not in self.request.given else []
+        )
         items: list[pytest.Item] = []
         for path in dict.fromkeys([*matrix_tests, *suite.tests]):
             if path.resolve().parent == shipped.resolve():
-                module: pytest.Module = _ShippedModule.from_parent(session, path=path, nodeid=f"kvguard/{path.name}")
+                module: pytest.Module = _ShippedModule.from_parent(
+                    session, path=path, nodeid=f"kvguard/{path.name}"
+                )
             else:
-                module = pytest.Module.from_parent(session, path=path, nodeid=os.path.relpath(path, self._config.rootpath))
+                module = pytest.Module.from_parent(
+                    session, path=path, nodeid=os.path.relpath(path, self._config.rootpath)
+                )
             items += session.genitems(module)
         return items
 
@@ -87,7 +96,8 @@ class Collection:
     def parametrize(self, metafunc: pytest.Metafunc) -> None:
         # Closer markers override farther ones.
         markers = reversed(list(metafunc.definition.iter_markers("kvguard")))
-        arguments, problem = {}, None
+        arguments: dict[str, Any] = {}
+        problem = None
         for marker in markers:
             arguments |= marker.kwargs
             problem = "@pytest.mark.kvguard takes keyword arguments only." if marker.args else problem
@@ -100,7 +110,9 @@ class Collection:
             pytest.fail(f"{metafunc.definition.name}: {problem}", pytrace=False)
         cases = [case for case in cases if check is None or check in case.checks]
         # pytest would skip a test with no case; this placeholder is dropped instead.
-        metafunc.parametrize("kv_case", cases or [None], ids=[case.id for case in cases] or ["no-case"], indirect=True)
+        metafunc.parametrize(
+            "kv_case", cases or [None], ids=[case.id for case in cases] or ["no-case"], indirect=True
+        )
 
     @staticmethod
     def without_placeholders(items: list[Any]) -> list[Any]:
@@ -115,9 +127,13 @@ class Collection:
         """An axis option narrows an axis that the marker names, and sets one that it leaves open."""
         block = files.parse(Block, arguments, "@pytest.mark.kvguard")
         named, overrides = block.named_axes(), self.request.overrides
-        cases = self.request.expand((block,), {axis: values for axis, values in overrides.items() if axis not in named})
+        cases = self.request.expand(
+            (block,), {axis: values for axis, values in overrides.items() if axis not in named}
+        )
         preflight.check_names(cases)
-        return [case for case in cases if all(getattr(case, axis) in values for axis, values in overrides.items())]
+        return [
+            case for case in cases if all(getattr(case, axis) in values for axis, values in overrides.items())
+        ]
 
     def arrange(self, items: list[pytest.Item]) -> None:
         by_case: dict[str, list[pytest.Item]] = {}
@@ -147,11 +163,15 @@ class Collection:
 
     def _choose(self, ids: list[str]) -> list[str]:
         if len(ids) > MAX_CASES:
-            raise SetupError(f"The tests have {len(ids):,} cases, over the limit of {MAX_CASES:,}. Run fewer at once.")
+            raise SetupError(
+                f"The tests have {len(ids):,} cases, over the limit of {MAX_CASES:,}. Run fewer at once."
+            )
         if (wanted := self.request.given.get("case")) is not None:
             if wanted not in ids:
                 close = difflib.get_close_matches(wanted, ids, n=3, cutoff=0)
-                raise SetupError(f"There is no case {wanted!r} in this run. The closest are: {', '.join(close) or 'none'}.")
+                raise SetupError(
+                    f"There is no case {wanted!r} in this run. The closest are: {', '.join(close) or 'none'}."
+                )
             ids = [wanted]
         mine = self.request.shard.select(ids) if self.request.shard else set(ids)
         return [case_id for case_id in ids if case_id in mine]
@@ -161,7 +181,10 @@ class Collection:
         first, *rest = (case for item in items if (case := case_of(item)))
         for other in rest:
             if other.model != first.model:
-                raise SetupError(f"{first.model} and {other.model} both give the case {first.id}. Rename a folder, or run them apart.")
+                raise SetupError(
+                    f"{first.model} and {other.model} both give the case {first.id}. Rename a folder, "
+                    "or run them apart."
+                )
         return first
 
 

@@ -29,7 +29,9 @@ class Engines:
         for case in cases:
             with contextlib.suppress(NotRunError):
                 specs.append(self._runtime.server_for(case, self._runtime.place(case).virtual))
-        self._runtime.warm_up(specs, reference=bool(specs) and any("logprobs" in case.checks for case in cases))
+        self._runtime.warm_up(
+            specs, reference=bool(specs) and any("logprobs" in case.checks for case in cases)
+        )
 
     def _examiner_of(self, case: Case) -> Examiner:
         if self._examiner is None or self._is_closed or self._examiner.case.id != case.id:
@@ -64,13 +66,17 @@ class Engines:
             raise failure
         if case.refused and self._is_built:
             message = f"vLLM should refuse this case, but built it with {examiner.record.resolved}."
-            raise FindingsError(examiner.note([Finding(check="geometry", rule="refused-as-expected", message=message)]))
+            raise FindingsError(
+                examiner.note([Finding(check="geometry", rule="refused-as-expected", message=message)])
+            )
         # A test must not pass on some other engine than its id describes.
         if wrong := [finding for finding in examiner.record.findings if finding.rule.endswith("-as-asked")]:
             raise FindingsError(wrong + errors(examiner.record.findings))
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> Generator[None, None, None]:
+    def pytest_runtest_teardown(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> Generator[None, None, None]:
         try:
             return (yield)
         finally:
@@ -80,10 +86,14 @@ class Engines:
                 self._close_case()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[Any]) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[Any]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if case := case_of(item):
-            examiner = self._examiner if call.when == "teardown" and self._examiner else self._examiner_of(case)
+            examiner = (
+                self._examiner if call.when == "teardown" and self._examiner else self._examiner_of(case)
+            )
             outcomes.annotate(report, call, case, examiner)
         return report
 

@@ -31,7 +31,9 @@ class Note(BaseModel):
 def annotate(report: pytest.TestReport, call: pytest.CallInfo[Any], case: Case, examiner: Examiner) -> None:
     note = Note()
     if report.when == "call" or not report.passed:
-        note.outcome, note.reason = _judge(report, call.excinfo.value if call.excinfo else None, case, examiner)
+        note.outcome, note.reason = _judge(
+            report, call.excinfo.value if call.excinfo else None, case, examiner
+        )
         _restate(report, note, examiner.record)
     if report.when == "teardown":
         note.record, note.pending_files = examiner.record, examiner.pending_files
@@ -47,14 +49,18 @@ def annotate(report: pytest.TestReport, call: pytest.CallInfo[Any], case: Case, 
     setattr(report, ATTRIBUTE, note.model_dump_json())
 
 
-def _judge(report: pytest.TestReport, error: BaseException | None, case: Case, examiner: Examiner) -> tuple[Outcome, str | None]:
+def _judge(
+    report: pytest.TestReport, error: BaseException | None, case: Case, examiner: Examiner
+) -> tuple[Outcome, str | None]:
     known = _known_failures(case, report.nodeid)
     if isinstance(error, EngineDownError):
         error = FindingsError(examiner.note([error.finding]))
     if isinstance(error, FindingsError):
         links = {bug.rule: bug.link for bug in known}
         if all(finding.rule in links for finding in error.findings):
-            return "known-failure", ", ".join(dict.fromkeys(links[finding.rule] for finding in error.findings))
+            return "known-failure", ", ".join(
+                dict.fromkeys(links[finding.rule] for finding in error.findings)
+            )
         return "failed", str(error)
     if isinstance(error, SetupError):
         return "error", str(error)
@@ -69,7 +75,11 @@ def _judge(report: pytest.TestReport, error: BaseException | None, case: Case, e
         return "failed" if report.when == "call" else "error", None
     # A random search may miss a bug that is still there.
     if known and "fuzz" not in case.checks:
-        return "failed", f"The known failure {known[0].link} no longer breaks {known[0].rule}. If it is fixed, end its version range."
+        return (
+            "failed",
+            f"The known failure {known[0].link} no longer breaks {known[0].rule}. If it is fixed, "
+            "end its version range.",
+        )
     return "passed", None
 
 
@@ -86,7 +96,10 @@ def _known_failures(case: Case, nodeid: str) -> list[KnownFailure]:
 
 def _restate(report: pytest.TestReport, note: Note, record: CaseRecord) -> None:
     if note.outcome in ("unsupported", "not-run"):
-        report.outcome, report.longrepr = "skipped", (report.location[0], report.location[1] or 0, f"{note.outcome}: {note.reason}")
+        report.outcome, report.longrepr = (
+            "skipped",
+            (report.location[0], report.location[1] or 0, f"{note.outcome}: {note.reason}"),
+        )
     elif note.outcome == "known-failure":
         report.outcome, report.wasxfail = "skipped", f"known failure: {note.reason}"
         report.longrepr = report.wasxfail
@@ -98,7 +111,9 @@ def _restate(report: pytest.TestReport, note: Note, record: CaseRecord) -> None:
             note.outcome = "known-failure"
             return
         report.outcome = "failed"
-        report.longrepr = f"{str(note.outcome).upper()} {record.label}\n{note.reason}\n  rerun: {record.rerun}"
+        report.longrepr = (
+            f"{str(note.outcome).upper()} {record.label}\n{note.reason}\n  rerun: {record.rerun}"
+        )
     elif note.outcome != "passed":
         note.reason = report.longreprtext[-4000:]
         report.sections.append(("kvguard", f"{record.label}\nrerun: {record.rerun}"))

@@ -12,9 +12,16 @@ from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.models import store, tiny
 
 # Shipped suites name these. On a release without one, its cases are not run.
-_NEWER_BACKENDS = frozenset({
-    "B12X", "FLASH_ATTN_MLA_SPARSE", "FLASH_ATTN_MLA_SPARSE_FA4", "FLASHINFER_MLA_SPARSE_SM90", "HPC_ATTN", "ULTRAQUANT",
-})  # fmt: skip
+_NEWER_BACKENDS = frozenset(
+    {
+        "B12X",
+        "FLASH_ATTN_MLA_SPARSE",
+        "FLASH_ATTN_MLA_SPARSE_FA4",
+        "FLASHINFER_MLA_SPARSE_SM90",
+        "HPC_ATTN",
+        "ULTRAQUANT",
+    }
+)
 
 
 def check_names(cases: Iterable[Case]) -> None:
@@ -22,7 +29,10 @@ def check_names(cases: Iterable[Case]) -> None:
     for backend in {case.backend for case in cases} - {"auto", *_NEWER_BACKENDS} if known else ():
         if known and backend not in known:
             close = difflib.get_close_matches(backend, known, n=3) or sorted(known)
-            raise SetupError(f"vLLM {installation.version('vllm')} has no backend {backend!r}. Use auto, or one such as {', '.join(close)}.")
+            raise SetupError(
+                f"vLLM {installation.version('vllm')} has no backend {backend!r}. Use auto, "
+                f"or one such as {', '.join(close)}."
+            )
 
 
 def check(cases: list[Case], settings: Settings) -> None:
@@ -30,10 +40,14 @@ def check(cases: list[Case], settings: Settings) -> None:
     if settings.gsm8k_data:
         scores.read_rows(settings.gsm8k_data)
     gpus = [] if settings.device == "virtual" else devices.visible_gpus()
-    models, any_virtual = {}, False
+    models: dict[str, None] = {}
+    any_virtual = False
     for case in cases:
         if "gsm8k" in case.checks and case.model in tiny.CONFIGS:
-            raise SetupError(f"{case.model} has random weights and no tokenizer, so GSM8K means nothing on it. Use a trained model.")
+            raise SetupError(
+                f"{case.model} has random weights and no tokenizer, so GSM8K means nothing on it. "
+                "Use a trained model."
+            )
         try:
             any_virtual |= devices.place(case, settings.device, gpus).virtual
         except NotRunError:

@@ -38,16 +38,28 @@ class RunRequest:
     def with_suite(self, chosen: Suite) -> "RunRequest":
         cases = self.expand(chosen.blocks, self.overrides)
         if chosen.blocks and not cases:
-            raise SetupError("The suite excludes every one of its cases. Widen an axis, or drop an exclusion.")
+            raise SetupError(
+                "The suite excludes every one of its cases. Widen an axis, or drop an exclusion."
+            )
         gsm8k_cases = max(sum("gsm8k" in case.checks for case in cases), 1)
-        return dataclasses.replace(self, suite=chosen, cases=cases, settings=dataclasses.replace(self.settings, gsm8k_cases=gsm8k_cases))
+        return dataclasses.replace(
+            self,
+            suite=chosen,
+            cases=cases,
+            settings=dataclasses.replace(self.settings, gsm8k_cases=gsm8k_cases),
+        )
 
     def named_suite(self, name: str) -> "RunRequest":
         return dataclasses.replace(self, given={"suite": name, **self.given}).with_suite(suite.load(name))
 
     def rerun(self, case_id: str, paths: list[str]) -> str:
-        kept = {**{name: value for name, value in self.given.items() if name not in _NOT_IN_RERUN}, "case": case_id}
-        words = [word for name, value in kept.items() for word in (f"--kvguard-{name.replace('_', '-')}", value)]
+        kept = {
+            **{name: value for name, value in self.given.items() if name not in _NOT_IN_RERUN},
+            "case": case_id,
+        }
+        words = [
+            word for name, value in kept.items() for word in (f"--kvguard-{name.replace('_', '-')}", value)
+        ]
         return shlex.join(["pytest", "-p", "kvguard", *paths, *words])
 
 
@@ -60,8 +72,12 @@ def read(config: pytest.Config) -> RunRequest:
     request = RunRequest(given, _settings(config, given, report), overrides, Suite(), [], shard, report)
     if "replay" in given:
         if given.keys() & {"suite", *options.AXES}:
-            raise SetupError("--kvguard-replay takes its case from the file. Leave out the suite and the axes.")
-        block = files.parse(Block, {**finds.load(Path(given["replay"])).case, "required": True}, given["replay"])
+            raise SetupError(
+                "--kvguard-replay takes its case from the file. Leave out the suite and the axes."
+            )
+        block = files.parse(
+            Block, {**finds.load(Path(given["replay"])).case, "required": True}, given["replay"]
+        )
         return request.with_suite(Suite((block,), (installation.suites_folder() / "test_replay.py",)))
     if "suite" in given:
         return request.named_suite(given["suite"])
@@ -98,7 +114,9 @@ def _settings(config: pytest.Config, given: dict[str, str], report: Path | None)
     )
 
 
-def _number(given: dict[str, str], name: str, kind: type[int] | type[float], least: float, most: float) -> float | None:
+def _number(
+    given: dict[str, str], name: str, kind: type[int] | type[float], least: float, most: float
+) -> float | None:
     if name not in given:
         return None
     try:

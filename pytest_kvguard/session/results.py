@@ -47,7 +47,9 @@ class Results:
         else:  # xdist made this report up, for a worker that died
             note = Note(outcome="error", reason=report.longreprtext)
         if note.outcome:
-            self._judgements[case_id].append((report.nodeid.rpartition("::")[2].replace(f"[{case_id}]", ""), note.outcome, note.reason))
+            self._judgements[case_id].append(
+                (report.nodeid.rpartition("::")[2].replace(f"[{case_id}]", ""), note.outcome, note.reason)
+            )
         if note.record:
             self._last_notes[case_id] = note
         if report.when not in ("setup", "call"):
@@ -60,15 +62,22 @@ class Results:
 
     def _finish(self, case_id: str) -> CaseRecord:
         judgements = self._judgements[case_id]
-        case = self._last_notes.get(case_id, Note()).record or CaseRecord(id=case_id, rerun=self._plan.reruns[case_id])
+        case = self._last_notes.get(case_id, Note()).record or CaseRecord(
+            id=case_id, rerun=self._plan.reruns[case_id]
+        )
         case.outcome = record.worst(outcome for _, outcome, _ in judgements)
         case.reason = next((reason for _, outcome, reason in judgements if outcome == case.outcome), None)
-        case.tests = {test: record.worst(outcome for name, outcome, _ in judgements if name == test) for test, _, _ in judgements}
+        case.tests = {
+            test: record.worst(outcome for name, outcome, _ in judgements if name == test)
+            for test, _, _ in judgements
+        }
         self._finished[case_id] = case
         return case
 
     def _save(self, final: bool = False) -> None:
-        self.report.cases = [self._finished[case_id] for case_id in self.report.planned if case_id in self._finished]
+        self.report.cases = [
+            self._finished[case_id] for case_id in self.report.planned if case_id in self._finished
+        ]
         self._next_save = time.monotonic() + 1
         try:
             if self._folder:

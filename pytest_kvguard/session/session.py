@@ -44,11 +44,16 @@ class Session:
         self._results: Results | None = None
         if options.runs_own_tests(config):
             config.args = []
-        if (report := self.collection.request.report) and not self._worker and not config.getoption("collectonly"):
+        if (
+            (report := self.collection.request.report)
+            and not self._worker
+            and not config.getoption("collectonly")
+        ):
             folder.clear(report)
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_collection_finish(self) -> None:
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self.collection.arrange(session.items)  # only now has every other plugin chosen and ordered them
         plan = self.collection.plan
         if plan.problem and not self._worker:
             raise pytest.UsageError(f"kvguard: {plan.problem}")
@@ -87,7 +92,10 @@ class Session:
         self._results = Results(self._config, self.collection.request, plan)
         self._config.pluginmanager.register(self._results)
         # CI systems cancel a job with SIGTERM. Its report should still be written.
-        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        if (
+            threading.current_thread() is threading.main_thread()
+            and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+        ):
             signal.signal(signal.SIGTERM, _interrupt)
             self._config.add_cleanup(self._restore_sigterm)
 

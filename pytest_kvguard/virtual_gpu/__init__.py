@@ -20,7 +20,15 @@ ENVIRONMENT = {
 def install(capability: tuple[int, int]) -> None:
     """Turn this process into a machine with such GPUs. It must not have imported torch or vLLM."""
     os.environ.update(ENVIRONMENT)
-    from pytest_kvguard.virtual_gpu import device, extensions, interpreter, kernels, platform, shortcuts, tensors
+    from pytest_kvguard.virtual_gpu import (
+        device,
+        extensions,
+        interpreter,
+        kernels,
+        platform,
+        shortcuts,
+        tensors,
+    )
 
     device.install(capability)
     del os.environ["CUDA_VISIBLE_DEVICES"]  # real GPUs are hidden by now, and vLLM parses this

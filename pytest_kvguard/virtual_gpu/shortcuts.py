@@ -20,7 +20,10 @@ from pytest_kvguard.patching import around, returns
 # On these types numpy promotes and broadcasts just as Triton does.
 _FAMILIES = {"int32": int, "int64": int, "fp32": float, "int1": bool}
 _OPERATORS: dict[str, tuple[Callable[[Any, Any], Any], tuple[type, ...]]] = {
-    **{name: (getattr(operator, name), (int, float)) for name in ("add", "sub", "mul", "lt", "le", "gt", "ge")},
+    **{
+        name: (getattr(operator, name), (int, float))
+        for name in ("add", "sub", "mul", "lt", "le", "gt", "ge")
+    },
     "and": (operator.and_, (int, bool)),
     "or": (operator.or_, (int, bool)),
     "mod": (np.fmod, (int,)),
@@ -51,12 +54,15 @@ def install() -> None:
 
 def _keep_language_patched() -> None:
     """It patches the language around each call, but no kernel is ever compiled here."""
-    patch_language, patched = interpreter._patch_lang, set()
+    patch_language = interpreter._patch_lang
+    patched: set[frozenset[str]] = set()
     kept = types.SimpleNamespace(restore=returns())
 
     @functools.cache
     def patch_once(kernel: Any) -> Any:
-        modules = frozenset(value.__name__ for value in kernel.__globals__.values() if value is tl or value is tl.core)
+        modules = frozenset(
+            value.__name__ for value in kernel.__globals__.values() if value is tl or value is tl.core
+        )
         if modules not in patched:
             patch_language(kernel)
             for name, (compute, families) in _OPERATORS.items() if not patched else ():
@@ -69,8 +75,9 @@ def _keep_language_patched() -> None:
 
 
 def _remember_types() -> None:
-    def remember_fields(kind: type, key: Callable[..., Any], own: str | None = None) -> None:
-        build, known = kind.__init__, {}  # type: ignore[misc]
+    def remember_fields(kind: Any, key: Callable[..., Any], own: str | None = None) -> None:
+        build = kind.__init__
+        known: dict[Any, dict[str, Any]] = {}
 
         def quick_build(self: Any, first: Any, second: Any) -> None:
             fields = known.get(name := key(first, second))
@@ -82,10 +89,13 @@ def _remember_types() -> None:
                 if own:
                     setattr(self, own, first)
 
-        kind.__init__ = functools.wraps(build)(quick_build)  # type: ignore[misc]
+        kind.__init__ = functools.wraps(build)(quick_build)
 
     remember_fields(tl.tensor, lambda _handle, type: type.name, own="handle")
-    remember_fields(tl.block_type, lambda element, shape: (element.name, *(getattr(size, "value", size) for size in shape)))
+    remember_fields(
+        tl.block_type,
+        lambda element, shape: (element.name, *(getattr(size, "value", size) for size in shape)),
+    )
     numpy_types: dict[str, Any] = {}
 
     def numpy_type(original: Callable[[Any], Any], triton_type: Any) -> Any:
@@ -120,7 +130,11 @@ def _shortcut(method: str, compute: Callable[[Any, Any], Any], families: tuple[t
             return tl.tensor(interpreter.TensorHandle(data, result_type.scalar), result_type)
         result = checked(self, other, **semantic)
         if self.dtype.is_ptr() and method == "__add__" and family is int:
-            known[self.type.name, kind] = (result.type, None, max(self.dtype.element_ty.primitive_bitwidth // 8, 1))
+            known[self.type.name, kind] = (
+                result.type,
+                None,
+                max(self.dtype.element_ty.primitive_bitwidth // 8, 1),
+            )
         elif family in families and family is _FAMILIES.get(self.dtype.name):
             known[self.type.name, kind] = (result.type, interpreter._get_np_dtype(result.dtype), 0)
         return result

@@ -70,4 +70,4 @@ def install() -> None:
         around(torch, name, _place_on_cpu)
     around(torch.nn.functional, "linear", _linear)
     around(torch, "bmm", _bmm)
-    _Redirect().__enter__()
+    _Redirect().__enter__()  # type: ignore[no-untyped-call]

@@ -37,7 +37,9 @@ class Draft:
 
     def needs_tight_pool(self) -> None:
         longest = -(-self.sizes.max_model_len // self.sizes.block_size)
-        self.needs(self.sizes.usable_blocks <= self.sizes.groups * (longest + 2), "a tight pool, as autofit leaves")
+        self.needs(
+            self.sizes.usable_blocks <= self.sizes.groups * (longest + 2), "a tight pool, as autofit leaves"
+        )
 
     def finish(self) -> Workload:
         return Workload(self.name, self.requests, self.events)
@@ -45,7 +47,11 @@ class Draft:
 
 def block_boundaries(draft: Draft) -> None:
     sizes = draft.sizes
-    edges = {sizes.kernel_block_size, sizes.block_size, *([2 * sizes.block_size] if sizes.block_size <= 16 else [])}
+    edges = {
+        sizes.kernel_block_size,
+        sizes.block_size,
+        *([2 * sizes.block_size] if sizes.block_size <= 16 else []),
+    }
     lengths = sorted({edge + offset for edge in edges for offset in (-1, 0, 1)} - {0})
     for length in lengths:
         draft.add(f"prompt-{length}", draft.tokens(length))
@@ -59,12 +65,17 @@ def decode_across_boundary(draft: Draft) -> None:
 
 def chunked_prefill(draft: Draft) -> None:
     sizes = draft.sizes
-    draft.needs(sizes.chunked_prefill and sizes.max_num_seqs >= 3, "chunked prefill and three requests at once")
+    draft.needs(
+        sizes.chunked_prefill and sizes.max_num_seqs >= 3, "chunked prefill and three requests at once"
+    )
     draft.add("decoding-a", draft.tokens(3), 4 + 2 * sizes.drafts)
     draft.add("decoding-b", draft.tokens(7), 5 + 2 * sizes.drafts)
     draft.add("chunked", draft.tokens(min(2 * sizes.step_tokens + 9, sizes.max_model_len - 2)))
     draft.needs(sizes.max_model_len > sizes.step_tokens, "a length above one step's tokens")
-    draft.needs(sizes.usable_blocks >= sizes.groups * (3 + (2 * sizes.step_tokens + 11) // sizes.block_size), "a larger pool")
+    draft.needs(
+        sizes.usable_blocks >= sizes.groups * (3 + (2 * sizes.step_tokens + 11) // sizes.block_size),
+        "a larger pool",
+    )
     draft.events += ["chunk-beside-decode"]
 
 
@@ -72,7 +83,9 @@ def several_chunks(draft: Draft) -> None:
     sizes = draft.sizes
     length = sizes.step_tokens * 5 // 4 + 1
     draft.needs(sizes.chunked_prefill and sizes.max_num_seqs >= 2, "chunked prefill and two requests at once")
-    draft.needs(sizes.usable_blocks >= 2 * sizes.groups * -(-(length + 8) // sizes.block_size), "a larger pool")
+    draft.needs(
+        sizes.usable_blocks >= 2 * sizes.groups * -(-(length + 8) // sizes.block_size), "a larger pool"
+    )
     draft.add("first", draft.tokens(length))
     draft.add("second", draft.tokens(length + 2))
     draft.events += ["several-chunks"]
@@ -149,7 +162,9 @@ def preemption(draft: Draft) -> None:
     sizes = draft.sizes
     draft.needs_tight_pool()
     block, slack = sizes.block_size, 3 + 2 * sizes.drafts
-    draft.needs(block > slack and sizes.usable_blocks >= 2 * sizes.groups and sizes.max_num_seqs >= 2, "a larger pool")
+    draft.needs(
+        block > slack and sizes.usable_blocks >= 2 * sizes.groups and sizes.max_num_seqs >= 2, "a larger pool"
+    )
     if sizes.groups == 1:
         first = min(sizes.usable_blocks - 1, sizes.max_model_len // block - 1)
         shares, new_tokens = [first, sizes.usable_blocks - first], slack + 3
@@ -160,7 +175,9 @@ def preemption(draft: Draft) -> None:
         shares = [sizes.usable_blocks // (count * sizes.groups)] * count
         windows = (sizes.groups - 1) * ((sizes.sliding_window or 0) // block)
         needed = max(sizes.usable_blocks // count + 1 - windows, shares[0] + 1)
-        new_tokens = slack + 3 + (needed - 1 - shares[0]) * block + count * shares[0] * block // sizes.step_tokens
+        new_tokens = (
+            slack + 3 + (needed - 1 - shares[0]) * block + count * shares[0] * block // sizes.step_tokens
+        )
     for index, blocks in enumerate(shares):
         draft.add(f"rival-{index}", draft.tokens(blocks * block - slack), new_tokens)
     # A victim's blocks may be cached wrongly without harming the victim itself.
@@ -175,7 +192,12 @@ def speculation(draft: Draft) -> None:
     if sizes.drafter == "ngram":  # random prompts never make it draft, so these repeat themselves
         same, other = draft.tokens(1), draft.tokens(1)
         draft.add("accepted", draft.tokens(length - 6) + same * 6, 9, allowed_token_ids=same)
-        draft.add("rejected", draft.tokens(length - 9) + (same * 2 + other) * 2 + same * 2, 6, allowed_token_ids=same)
+        draft.add(
+            "rejected",
+            draft.tokens(length - 9) + (same * 2 + other) * 2 + same * 2,
+            6,
+            allowed_token_ids=same,
+        )
     else:
         for index in range(3):
             draft.add(f"free-{index}", draft.tokens(length + index), 16)
@@ -185,10 +207,20 @@ def speculation(draft: Draft) -> None:
 GENERAL: dict[str, Callable[[Draft], None]] = {
     build.__name__.replace("_", "-"): build
     for build in (
-        block_boundaries, decode_across_boundary, chunked_prefill, several_chunks, full_length, one_token_prompts,
-        prefix_hits, shared_blocks, aborts, eviction, preemption, speculation,
+        block_boundaries,
+        decode_across_boundary,
+        chunked_prefill,
+        several_chunks,
+        full_length,
+        one_token_prompts,
+        prefix_hits,
+        shared_blocks,
+        aborts,
+        eviction,
+        preemption,
+        speculation,
     )
-}  # fmt: skip
+}
 
 
 def build(name: str, sizes: Sizes, seed: int) -> Workload:

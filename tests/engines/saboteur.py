@@ -4,7 +4,15 @@ import os
 import signal
 import time
 
-STAGES = ["init_device", "load_model", "determine_available_memory", "update_max_model_len", "initialize_from_config", "compile_or_warm_up_model", "execute_model"]
+STAGES = [
+    "init_device",
+    "load_model",
+    "determine_available_memory",
+    "update_max_model_len",
+    "initialize_from_config",
+    "compile_or_warm_up_model",
+    "execute_model",
+]
 STOPPED, HUNG, RAISES, MISSING_KERNEL, SUPPLIED_KERNEL = range(101, 106)
 
 

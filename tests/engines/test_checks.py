@@ -8,11 +8,20 @@ from xml.etree import ElementTree
 from pytest_kvguard import installation
 from pytest_kvguard.faults.catalogue import FAULTS
 
-MLA = ["--kvguard-gpu=b200", "--kvguard-model=tiny-mla", "--kvguard-backend=FLASHINFER_MLA", "--kvguard-block-size=32"]
+MLA = [
+    "--kvguard-gpu=b200",
+    "--kvguard-model=tiny-mla",
+    "--kvguard-backend=FLASHINFER_MLA",
+    "--kvguard-block-size=32",
+]
 
 
 def rules(case, check):
-    return {finding["rule"] for finding in case["findings"] if finding["check"] == check and finding["severity"] == "error"}
+    return {
+        finding["rule"]
+        for finding in case["findings"]
+        if finding["check"] == check and finding["severity"] == "error"
+    }
 
 
 def test_smoke_is_green_and_runs_every_workload(kvguard):
@@ -23,35 +32,67 @@ def test_smoke_is_green_and_runs_every_workload(kvguard):
     assert (ran.status, {case["outcome"] for case in cases}) == (0, {"passed"}), ran.text
     assert len(cases) >= 16
     assert all(case["virtual"] and len(case["tests"]) == 3 and not case["findings"] for case in cases)
-    assert {name for case in cases for name, status in case["workloads"].items() if status == "ran"} == set(GENERAL)
+    assert {name for case in cases for name, status in case["workloads"].items() if status == "ran"} == set(
+        GENERAL
+    )
     assert any(case["resolved"]["kernel_block_size"] < case["resolved"]["block_size"] for case in cases)
     refit = next(case for case in cases if case["axes"]["length"] == "refit")
-    assert [stage["values"]["max_model_len"] for stage in refit["stages"] if "max_model_len" in stage["values"]] == ["2048", "1536", "1024"]
+    assert [
+        stage["values"]["max_model_len"] for stage in refit["stages"] if "max_model_len" in stage["values"]
+    ] == ["2048", "1536", "1024"]
     for case in cases:  # each engine was built once
-        assert (ran.folder / "cases" / case["id"] / "engine.log").read_text().count("Initializing a V1 LLM engine") == 1
+        assert (ran.folder / "cases" / case["id"] / "engine.log").read_text().count(
+            "Initializing a V1 LLM engine"
+        ) == 1
 
 
 def test_the_block_size_bug_fails_geometry_and_logprobs_each_on_its_own(kvguard, pytester):
-    ran = kvguard(*MLA, "--kvguard-length=reduced:200", "--kvguard-fault=block-size-mismatch", "--junitxml=junit.xml")
+    ran = kvguard(
+        *MLA, "--kvguard-length=reduced:200", "--kvguard-fault=block-size-mismatch", "--junitxml=junit.xml"
+    )
     (case,) = ran.cases.values()
     assert (ran.status, case["outcome"]) == (1, "failed")
-    assert (rules(case, "geometry"), rules(case, "logprobs")) == ({"block-size-agrees"}, {"matches-reference"})
-    ran.result.stdout.fnmatch_lines(["FAILED b200-*[[]virtual]", "geometry: block-size-agrees (rank 0, group 0)", "  block table   16 *", "  KV cache      32 *"])
-    assert "block-size-agrees" in ElementTree.tostring(ElementTree.parse(pytester.path / "junit.xml").getroot(), "unicode")
+    assert (rules(case, "geometry"), rules(case, "logprobs")) == (
+        {"block-size-agrees"},
+        {"matches-reference"},
+    )
+    ran.result.stdout.fnmatch_lines(
+        [
+            "FAILED b200-*[[]virtual]",
+            "geometry: block-size-agrees (rank 0, group 0)",
+            "  block table   16 *",
+            "  KV cache      32 *",
+        ]
+    )
+    assert "block-size-agrees" in ElementTree.tostring(
+        ElementTree.parse(pytester.path / "junit.xml").getroot(), "unicode"
+    )
     rerun = pytester.runpytest_subprocess(*shlex.split(case["rerun"])[1:], "--collect-only", "-q")
     assert rerun.stdout.str().count(case["id"]) == 3
 
 
 def test_every_fault_is_caught_and_its_healthy_twin_is_not(kvguard):
-    table = subprocess.run([sys.executable, "-m", "pytest_kvguard", "faults"], capture_output=True, text=True, check=False)
+    table = subprocess.run(
+        [sys.executable, "-m", "pytest_kvguard", "faults"], capture_output=True, text=True, check=False
+    )
     assert table.returncode == 0, table.stdout + table.stderr
     assert all(f"| `{name}` |" in table.stdout for name in FAULTS)
 
 
 def test_a_fault_on_one_rank_is_reported_as_that_ranks(kvguard, pytester):
-    pytester.makefile(".toml", suite='[[matrix]]\nbackend = "FLASH_ATTN"\nblock_size = [16, 32]\nlength = "reduced:200"\ntensor_parallel = 2\nworkloads = "block-boundaries"')
-    untouched, broken = kvguard("--kvguard-suite=suite.toml", "--kvguard-fault=block-size-mismatch@1").cases.values()
-    assert {finding["rank"] for finding in broken["findings"] if finding["check"] in ("geometry", "ledger")} == {1}
+    pytester.makefile(
+        ".toml",
+        suite=(
+            '[[matrix]]\nbackend = "FLASH_ATTN"\nblock_size = [16, 32]\nlength = "reduced:200"\n'
+            'tensor_parallel = 2\nworkloads = "block-boundaries"'
+        ),
+    )
+    untouched, broken = kvguard(
+        "--kvguard-suite=suite.toml", "--kvguard-fault=block-size-mismatch@1"
+    ).cases.values()
+    assert {
+        finding["rank"] for finding in broken["findings"] if finding["check"] in ("geometry", "ledger")
+    } == {1}
     assert rules(broken, "geometry") == {"block-size-agrees", "ranks-agree"}
     assert (untouched["outcome"], untouched["findings"], untouched["resolved"]["ranks"]) == ("error", [], 2)
     assert "changed nothing" in untouched["reason"]
@@ -61,7 +102,8 @@ def test_one_wrong_table_entry_fails_logprobs_on_every_backend(kvguard, pytester
     pytester.makefile(
         ".toml",
         suite="".join(
-            f'[[matrix]]\ngpu = "{gpu}"\nmodel = "{model}"\nbackend = {backends}\nlength = "reduced:200"\nworkloads = "decode-across-boundary"\nchecks = "logprobs"\n'
+            f'[[matrix]]\ngpu = "{gpu}"\nmodel = "{model}"\nbackend = {backends}\n'
+            'length = "reduced:200"\nworkloads = "decode-across-boundary"\nchecks = "logprobs"\n'
             for gpu, model, backends in (
                 ("h100", "tiny-gqa", ["FLASH_ATTN", "FLASHINFER", "FLEX_ATTENTION", "TRITON_ATTN"]),
                 ("h100", "tiny-mla", ["FLASH_ATTN_MLA", "FLASHMLA", "TRITON_MLA"]),
@@ -72,7 +114,9 @@ def test_one_wrong_table_entry_fails_logprobs_on_every_backend(kvguard, pytester
             )
         ),
     )
-    assert {case["outcome"] for case in kvguard("--kvguard-suite=suite.toml", "-n2").cases.values()} == {"passed"}
+    assert {case["outcome"] for case in kvguard("--kvguard-suite=suite.toml", "-n2").cases.values()} == {
+        "passed"
+    }
     broken = kvguard("--kvguard-suite=suite.toml", "-n2", "--kvguard-fault=wrong-table-entry").cases.values()
     assert len({case["resolved"]["backend"] for case in broken}) == 11
     assert all(rules(case, "logprobs") == {"matches-reference"} for case in broken)
@@ -97,10 +141,12 @@ BUG = {"rule": "table-covers-length", "vllm": ">=0.1", "link": "https://example.
 @case(block_size=32, length="autofit")
 def test_snapshot(kv_case, kv_snapshot):
     assert kv_case.block_size == 32
-    assert [group.table_width * group.block_size for group in kv_snapshot.groups] == [kv_snapshot.max_model_len] == [1024]
+    (group,) = kv_snapshot.groups
+    assert group.table_width * group.block_size == kv_snapshot.max_model_len == 1024
     assert len(kv_snapshot.ranks) == 1
     assert [stage.stage for stage in kv_snapshot.stages] == [
-        "runner-created", "model-loaded", "block-size-chosen", "auto-fit", "kv-initialised", "warmed-up", "ready"
+        "runner-created", "model-loaded", "block-size-chosen", "auto-fit",
+        "kv-initialised", "warmed-up", "ready",
     ]
 
 @case(block_size=16, reference="cold-prefill")
@@ -157,12 +203,17 @@ def test_a_users_tests_get_the_same_outcomes_serially_and_under_xdist(kvguard, p
     }
     for workers in ("-n0", "-n2"):
         cases = {case["axes"]["block_size"]: case for case in kvguard(workers).cases.values()}
-        assert {size: case["outcome"] for size, case in cases.items()} == {size: pair[0] for size, pair in expected.items()}
+        assert {size: case["outcome"] for size, case in cases.items()} == {
+            size: pair[0] for size, pair in expected.items()
+        }
         assert all(expected[size][1] in (case["reason"] or "") for size, case in cases.items())
 
 
 def test_the_fuzzer_reduces_a_find_that_one_command_replays(kvguard, pytester):
-    pytester.makefile(".toml", suite='[[matrix]]\nbackend = "FLASH_ATTN"\nchecks = "fuzz"\nfuzz = { engines = 1, seconds = 60 }')
+    pytester.makefile(
+        ".toml",
+        suite='[[matrix]]\nbackend = "FLASH_ATTN"\nchecks = "fuzz"\nfuzz = { engines = 1, seconds = 60 }',
+    )
     ran = kvguard("--kvguard-suite=suite.toml", "--kvguard-fault=dropped-write")
     assert "requests to 1." in ran.text
     (find,) = (ran.folder / "finds").iterdir()
@@ -171,10 +222,14 @@ def test_the_fuzzer_reduces_a_find_that_one_command_replays(kvguard, pytester):
 
 
 def test_a_pick_that_differs_from_the_reviewed_one_fails(kvguard, pytester):
-    pytester.makefile(".toml", suite='[[matrix]]\nlength = ["reduced:200", "reduced:201"]\nchecks = "selection"')
+    pytester.makefile(
+        ".toml", suite='[[matrix]]\nlength = ["reduced:200", "reduced:201"]\nchecks = "selection"'
+    )
     reviewed = pytester.path / "kvguard-baselines/selection" / installation.version("vllm")
     reviewed.mkdir(parents=True)
-    (reviewed / "h100-tiny-gqa-auto-bsauto-reduced200.json").write_text('{"schema": 1, "backend": "TRITON_ATTN", "block_size": 16}')
+    (reviewed / "h100-tiny-gqa-auto-bsauto-reduced200.json").write_text(
+        '{"schema": 1, "backend": "TRITON_ATTN", "block_size": 16}'
+    )
     changed, unreviewed = kvguard("--kvguard-suite=suite.toml").cases.values()
     assert rules(changed, "selection") == {"pick-as-reviewed"}
     assert unreviewed["outcome"] == "not-run"

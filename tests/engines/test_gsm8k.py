@@ -48,7 +48,8 @@ manager = TaskManager(include_path=str(Path(lm_eval.__file__).parent / "tasks/gs
 stock = lm_eval.simple_evaluate(Stock(), tasks=["gsm8k"], limit=100, task_manager=manager)["results"]["gsm8k"]
 tokenizer = types.SimpleNamespace(encode=list, decode=lambda ids: "<eos>", eos_token_id=0)
 complete = lambda prompts, **sampling: [answer("ours", "".join(prompt)) for prompt in prompts]
-evaluator = harness.Evaluator(Gsm8k(questions=100), folder and scores.read_rows(folder), tokenizer, 10**6, complete)
+rows = folder and scores.read_rows(folder)
+evaluator = harness.Evaluator(Gsm8k(questions=100), rows, tokenizer, 10**6, complete)
 evaluator.evaluate(32)
 answers = evaluator.evaluate(100).answers
 print(json.dumps({
@@ -61,7 +62,12 @@ print(json.dumps({
 
 def test_prompts_and_scores_equal_stock_lm_evals(kvguard, gsm8k_data, monkeypatch):
     monkeypatch.setenv("HF_UPDATE_DOWNLOAD_COUNTS", "0")
-    run = subprocess.run([sys.executable, "-c", PARITY, *[gsm8k_data] * bool(gsm8k_data)], capture_output=True, text=True, check=False)
+    run = subprocess.run(
+        [sys.executable, "-c", PARITY, *[gsm8k_data] * bool(gsm8k_data)],
+        capture_output=True,
+        text=True,
+        check=False,
+    )
     assert run.returncode == 0, run.stderr
     result = json.loads(run.stdout.splitlines()[-1])
     assert result["same_prompts"]
@@ -72,7 +78,9 @@ def test_prompts_and_scores_equal_stock_lm_evals(kvguard, gsm8k_data, monkeypatc
 def test_a_baseline_is_recorded_from_a_clean_case_and_garbage_fails(kvguard, pytester, gsm8k_data):
     pytester.makefile(".toml", suite=SUITE)
     options = ["--kvguard-suite=suite.toml", *[f"--kvguard-gsm8k-data={gsm8k_data}"] * bool(gsm8k_data)]
-    healthy, too_short = kvguard(*options, "--kvguard-update-baselines", "--kvguard-length=reduced,reduced:200", "-n2").cases.values()
+    healthy, too_short = kvguard(
+        *options, "--kvguard-update-baselines", "--kvguard-length=reduced,reduced:200", "-n2"
+    ).cases.values()
     assert (healthy["outcome"], healthy["logprobs"]["reference"]) == ("passed", "cold prefill")
     assert too_short["outcome"] == "error"
     assert "prompts are never cut" in too_short["reason"]
@@ -81,5 +89,10 @@ def test_a_baseline_is_recorded_from_a_clean_case_and_garbage_fails(kvguard, pyt
 
     (broken,) = kvguard(*options, "--kvguard-fault=block-size-mismatch").cases.values()
     assert set(broken["tests"].values()) == {"failed"}
-    assert "output: " in next(finding for finding in broken["findings"] if finding["rule"] == "answer-rate-floor")["message"]
+    assert (
+        "output: "
+        in next(finding for finding in broken["findings"] if finding["rule"] == "answer-rate-floor")[
+            "message"
+        ]
+    )
     assert any("baseline" in note and "powerless" in note for note in broken["notes"])

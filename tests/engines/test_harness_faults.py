@@ -16,7 +16,10 @@ from filelock import FileLock
 
 from pytest_kvguard import installation
 
-QUICK = 'backend = "FLASH_ATTN"\nlength = "autofit:128"\nworkloads = "one-token-prompts"\nchecks = ["geometry", "ledger", "logprobs"]\n'
+QUICK = (
+    'backend = "FLASH_ATTN"\nlength = "autofit:128"\nworkloads = "one-token-prompts"\n'
+    'checks = ["geometry", "ledger", "logprobs"]\n'
+)
 WAITING = """
 import pathlib, time, pytest
 pytestmark = pytest.mark.kvguard(backend="FLASH_ATTN", length="reduced:200")
@@ -36,12 +39,19 @@ def test_a_crash_or_hang_at_any_stage_fails_its_case_and_the_run_goes_on(kvguard
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
     monkeypatch.setenv("KVGUARD_KERNELS", "saboteur:register")
     seeds = [*range(1, len(saboteur.STAGES) + 1), *range(saboteur.STOPPED, saboteur.SUPPLIED_KERNEL + 1)]
-    pytester.makefile(".toml", suite="".join(f"[[matrix]]\n{QUICK}timeout = 12\nengine = {{ seed = {seed} }}\n" for seed in seeds))
+    pytester.makefile(
+        ".toml",
+        suite="".join(f"[[matrix]]\n{QUICK}timeout = 12\nengine = {{ seed = {seed} }}\n" for seed in seeds),
+    )
     ran = kvguard("--kvguard-suite=suite.toml", "-n2")
     *killed, stopped, hung, raised, missing, supplied = ran.cases.values()
     assert all(case["outcome"] == "failed" and "ended by SIGKILL" in case["reason"] for case in killed)
     assert [len(case["stages"]) for case in killed] == [0, 1, 3, 3, 4, 5, 7]  # snapshots survive
-    assert killed[-1]["tests"] == {"test_geometry": "passed", "test_ledger": "failed", "test_logprobs": "failed"}
+    assert killed[-1]["tests"] == {
+        "test_geometry": "passed",
+        "test_ledger": "failed",
+        "test_logprobs": "failed",
+    }
     for case in (stopped, hung):
         assert "no progress for 12 s" in case["reason"]
         assert "in sabotage" in case["reason"]  # the stack dump
@@ -51,16 +61,27 @@ def test_a_crash_or_hang_at_any_stage_fails_its_case_and_the_run_goes_on(kvguard
     assert "KVGUARD_KERNELS" in missing["reason"]
 
 
-@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
-def test_an_interrupted_run_keeps_its_finished_cases_and_its_baselines(kvguard, pytester, monkeypatch, signal_number):
+@pytest.mark.parametrize(
+    "signal_number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name
+)
+def test_an_interrupted_run_keeps_its_finished_cases_and_its_baselines(
+    kvguard, pytester, monkeypatch, signal_number
+):
     pytester.makepyfile(WAITING)
     monkeypatch.setenv("TMPDIR", str(pytester.mkdir("tmp")))
-    stored = pytester.path / "kvguard-baselines/selection" / installation.version("vllm") / "h100-tiny-gqa-FLASH_ATTN-bs16-reduced200.json"
+    stored = (
+        pytester.path
+        / "kvguard-baselines/selection"
+        / installation.version("vllm")
+        / "h100-tiny-gqa-FLASH_ATTN-bs16-reduced200.json"
+    )
     stored.parent.mkdir(parents=True)
     stored.write_text("as it was")
     command = [sys.executable, "-m", "pytest", "--kvguard-report=report", "--kvguard-update-baselines"]
     # A shell starts background jobs with SIGINT ignored, which children would inherit.
-    run = subprocess.Popen(command, stdout=subprocess.DEVNULL, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    run = subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    )
     deadline = time.monotonic() + 300
     while not Path("waiting").exists() and run.poll() is None and time.monotonic() < deadline:
         time.sleep(0.2)
@@ -98,13 +119,21 @@ def test_a_killed_fork_server_is_replaced_and_a_killed_xdist_worker_is_an_error(
         """
     )
     ran = kvguard("-n1")
-    assert (ran.status, [case["outcome"] for case in ran.cases.values()]) == (1, ["passed", "error", "passed"])
+    assert (ran.status, [case["outcome"] for case in ran.cases.values()]) == (
+        1,
+        ["passed", "error", "passed"],
+    )
 
 
 def test_two_runs_share_one_empty_cache(kvguard, pytester, monkeypatch):
     monkeypatch.setenv("KVGUARD_CACHE", str(pytester.path / "cache"))
     pytester.makefile(".toml", suite=f"[[matrix]]\n{QUICK}")
-    runs = [subprocess.Popen([sys.executable, "-m", "pytest", "--kvguard-suite=suite.toml"], stdout=subprocess.DEVNULL) for _ in range(2)]
+    runs = [
+        subprocess.Popen(
+            [sys.executable, "-m", "pytest", "--kvguard-suite=suite.toml"], stdout=subprocess.DEVNULL
+        )
+        for _ in range(2)
+    ]
     assert [run.wait(300) for run in runs] == [0, 0]
     (model,) = Path("cache/models").glob("*/model.safetensors")
     with FileLock(model.parent.with_suffix(".lock"), timeout=0):

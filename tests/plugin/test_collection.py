@@ -51,7 +51,9 @@ def test_axes_collect_only_kvguards_tests_and_import_no_torch(kvguard, pytester,
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", autoload)
     pytester.makepyfile(test_other="raise RuntimeError('collected')")
     pytester.makeconftest("import sys\ndef pytest_unconfigure(): assert 'torch' not in sys.modules")
-    ran = kvguard("--collect-only", "-q", "--kvguard-backend", "flash_attn", "--kvguard-block-size", "16, auto,")
+    ran = kvguard(
+        "--collect-only", "-q", "--kvguard-backend", "flash_attn", "--kvguard-block-size", "16, auto,"
+    )
     assert ran.status == 0
     assert collected(ran) == [
         f"kvguard/test_matrix.py::test_{check}[h100-tiny-gqa-FLASH_ATTN-bs{size}-full]"
@@ -63,13 +65,19 @@ def test_axes_collect_only_kvguards_tests_and_import_no_torch(kvguard, pytester,
 def test_a_cases_tests_run_side_by_side_and_options_narrow_a_marker(kvguard, pytester):
     path = pytester.makepyfile(test_mine=MARKED)
     names = [line.partition("::")[2] for line in collected(kvguard("--collect-only", "-q"))]
-    assert names == ["test_plain", *(f"test_{test}[{CASE.format(size)}]" for size in (32, 64) for test in ("first", "second"))]
+    assert names == [
+        "test_plain",
+        *(f"test_{test}[{CASE.format(size)}]" for size in (32, 64) for test in ("first", "second")),
+    ]
     assert len(collected(kvguard("--collect-only", "-q", path, "--kvguard-block-size=64"))) == 3
     assert len(collected(kvguard("--collect-only", "-q", f"--kvguard-case={CASE.format(32)}"))) == 3
 
 
 def test_shards_split_cases_and_not_tests(kvguard):
-    shards = [collected(kvguard("--collect-only", "-q", "--kvguard-suite=smoke", f"--kvguard-shard={part}/2")) for part in (1, 2)]
+    shards = [
+        collected(kvguard("--collect-only", "-q", "--kvguard-suite=smoke", f"--kvguard-shard={part}/2"))
+        for part in (1, 2)
+    ]
     first, second = ({line.partition("[")[2] for line in shard} for shard in shards)
     assert len(first) == len(second) >= 8
     assert not first & second
@@ -94,7 +102,10 @@ def test_shards_split_cases_and_not_tests(kvguard):
         (["--kvguard-suite=gsm8k", "--kvguard-gsm8k-data=nowhere"], "nowhere does not exist"),
         (["--kvguard-suite=gsm8k", "--kvguard-model=tiny-gqa"], "Use a trained model"),
         (["--kvguard-replay=broken.toml"], "broken.toml: Invalid JSON"),
-        (["--kvguard-block-size=" + ",".join(map(str, range(1, 5002))), "--kvguard-gpu=h100,b200"], "over the limit of 10,000"),
+        (
+            ["--kvguard-block-size=" + ",".join(map(str, range(1, 5002))), "--kvguard-gpu=h100,b200"],
+            "over the limit of 10,000",
+        ),
     ],
 )
 def test_bad_input_gets_one_message_and_no_traceback(kvguard, pytester, monkeypatch, arguments, message):
@@ -121,7 +132,10 @@ def test_a_missing_vllm_is_named(kvguard, pytester, monkeypatch):
     assert "vLLM is not installed" in ran.text
 
 
-@pytest.mark.parametrize(("marker", "message"), [("@pytest.mark.kvguard(blocksize=1)", "unknown key 'blocksize'"), ("", "without a matrix")])
+@pytest.mark.parametrize(
+    ("marker", "message"),
+    [("@pytest.mark.kvguard(blocksize=1)", "unknown key 'blocksize'"), ("", "without a matrix")],
+)
 def test_a_bad_marker_is_a_collection_error(kvguard, pytester, marker, message):
     pytester.makepyfile(f"import pytest\n{marker}\ndef test_it(kv_engine): pass")
     ran = kvguard()
@@ -129,7 +143,9 @@ def test_a_bad_marker_is_a_collection_error(kvguard, pytester, marker, message):
     assert message in ran.text
 
 
-@pytest.mark.parametrize(("required", "outcome"), [("false", "not-run"), ('"on-real-gpu"', "not-run"), ("true", "failed")])
+@pytest.mark.parametrize(
+    ("required", "outcome"), [("false", "not-run"), ('"on-real-gpu"', "not-run"), ("true", "failed")]
+)
 @pytest.mark.parametrize("workers", ["-n0", "-n2"])
 def test_a_run_in_which_no_engine_ran_is_red(kvguard, pytester, required, outcome, workers):
     pytester.makefile(".toml", suite=f"[[matrix]]\nneeds_real_gpu = true\nrequired = {required}")

@@ -20,14 +20,27 @@ def case(block_size, outcome="passed", width="32", **more):
         StageChanges(rank=0, stage="runner-created", values={"max_model_len": "2048", "table": width}),
         StageChanges(rank=0, stage="auto-fit", values={"max_model_len": "1024"}),
     ]
-    errors = LogprobErrors(reference="transformers", tolerance=0.03, by_position={15: 0.004, 33: 4.0, 70: None})
+    errors = LogprobErrors(
+        reference="transformers", tolerance=0.03, by_position={15: 0.004, 33: 4.0, 70: None}
+    )
     return CaseRecord(
-        id=axes.id, outcome=outcome, virtual=True, device="virtual h100", axes=axes.axis_values(), resolved={"block_size": block_size}, stages=stages, logprobs=errors, rerun=f"pytest --kvguard-case {axes.id}", **more
+        id=axes.id,
+        outcome=outcome,
+        virtual=True,
+        device="virtual h100",
+        axes=axes.axis_values(),
+        resolved={"block_size": block_size},
+        stages=stages,
+        logprobs=errors,
+        rerun=f"pytest --kvguard-case {axes.id}",
+        **more,
     )
 
 
 def write(path, *cases, **more):
-    report = Report(schema=1, environment=record.environment(), planned=[each.id for each in cases], cases=list(cases))
+    report = Report(
+        schema=1, environment=record.environment(), planned=[each.id for each in cases], cases=list(cases)
+    )
     folder.write(path, report.model_copy(update=more))
     return str(path)
 
@@ -56,7 +69,9 @@ def test_markdown_holds_the_grid_and_fences_the_findings(pages):
 def test_a_cell_of_the_page_opens_its_case(pages):
     from playwright.sync_api import sync_playwright
 
-    browser_path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    browser_path = (
+        shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    )
     if not browser_path:
         pytest.skip("no Chromium on PATH")
     with sync_playwright() as playwright:
@@ -94,9 +109,19 @@ def test_merging_needs_every_shard_once(tmp_path, capsys):
 def test_comparing_shows_new_failures_lost_cases_and_geometry(tmp_path, capsys):
     before = write(tmp_path / "before", case(16), case(32), case(64))
     assert cli.main(["compare", before, before]) == 0
-    assert cli.main(["compare", before, write(tmp_path / "after", case(16, width="64"), case(32, "failed"))]) == 1
+    assert (
+        cli.main(["compare", before, write(tmp_path / "after", case(16, width="64"), case(32, "failed"))])
+        == 1
+    )
     text = capsys.readouterr().out
-    assert all(line in text for line in ("bs32-full [virtual]: passed -> failed", "table: 32 -> 64", "bs64-full [virtual]: passed -> absent"))
+    assert all(
+        line in text
+        for line in (
+            "bs32-full [virtual]: passed -> failed",
+            "table: 32 -> 64",
+            "bs64-full [virtual]: passed -> absent",
+        )
+    )
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path, capsys):
@@ -112,4 +137,9 @@ def test_stored_files_of_schema_1_open_whole():
 
     for name, model in (("report", Report), ("baseline", Baseline), ("find", Find)):
         text = (Path(__file__).parents[1] / "formats" / f"{name}-1.json").read_text()
-        assert json.loads(files.parse(model, text, name).model_dump_json(by_alias=True, exclude_unset=True)).keys() == json.loads(text).keys()
+        assert (
+            json.loads(
+                files.parse(model, text, name).model_dump_json(by_alias=True, exclude_unset=True)
+            ).keys()
+            == json.loads(text).keys()
+        )

@@ -18,7 +18,10 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
 
     def set_up(*used, script=None):
-        rows = "".join(f"echo '{index}, GPU-{index}abc, 9.0, {mib}, 81559, NVIDIA H100'\n" for index, mib in enumerate(used))
+        rows = "".join(
+            f"echo '{index}, GPU-{index}abc, 9.0, {mib}, 81559, NVIDIA H100'\n"
+            for index, mib in enumerate(used)
+        )
         (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{script or rows}")
         (tmp_path / "nvidia-smi").chmod(0o755)
 
@@ -68,7 +71,10 @@ def test_a_gpu_whose_memory_is_not_free_is_not_leased(machine):
     gpus = tuple(devices.visible_gpus())
     with devices.lease(gpus, 1) as (gpu,):
         assert gpu.index == "1"
-    with pytest.raises(SetupError, match="memory of GPU 0 is still in use"), devices.lease(gpus, 2, memory_seconds=0):
+    with (
+        pytest.raises(SetupError, match="memory of GPU 0 is still in use"),
+        devices.lease(gpus, 2, memory_seconds=0),
+    ):
         pass
 
 
@@ -92,7 +98,9 @@ def test_only_a_refusal_of_what_was_asked_for_is_unsupported(block_size, error, 
 
 
 def test_a_missing_kernel_blames_the_virtual_gpu_and_nothing_else_does():
-    missing = raised("Could not run 'acme::decode' with arguments from the 'CPU' backend.", kind="NotImplementedError")
+    missing = raised(
+        "Could not run 'acme::decode' with arguments from the 'CPU' backend.", kind="NotImplementedError"
+    )
     blame = diagnosis.not_vllms_fault(missing, virtual=True)
     assert isinstance(blame, MissingKernelError)
     assert "acme::decode" in str(blame)

@@ -11,13 +11,24 @@ from pytest_kvguard.accuracy.scores import Answer, Evaluation
 from pytest_kvguard.errors import SetupError
 from pytest_kvguard.matrix.settings import Gsm8k
 
-PROTOCOL = Protocol(model="m", model_config_hash="c", dtype="bfloat16", kv_cache_dtype="auto", shots=5, max_new_tokens=256, add_bos_token=None, stop=["Q:"])
+PROTOCOL = Protocol(
+    model="m",
+    model_hash="c",
+    dtype="bfloat16",
+    kv_cache_dtype="auto",
+    shots=5,
+    max_new_tokens=256,
+    add_bos_token=None,
+    stop=["Q:"],
+)
 PUBLISHED = {"score": 0.671, "questions": 1000, "shots": 5, "floor": 0.617, "source": "CI"}
 
 
 def answers(correct, total, answered=None):
     answered = total if answered is None else answered
-    return [Answer(f"q{i}", f"h{i}", f"now {i}", i < answered, i < correct, i < correct) for i in range(total)]
+    return [
+        Answer(f"q{i}", f"h{i}", f"now {i}", i < answered, i < correct, i < correct) for i in range(total)
+    ]
 
 
 def recorded(correct, total):
@@ -30,7 +41,9 @@ def failed(judge, results):
 
 def test_the_tests_are_scipys_exact_ones():
     assert statistics.paired_p(15, 4) == pytest.approx(stats.binomtest(15, 19, alternative="greater").pvalue)
-    assert statistics.two_sample_p(50, 100, 671, 1000) == pytest.approx(stats.fisher_exact([[50, 50], [671, 329]], "less").pvalue)
+    assert statistics.two_sample_p(50, 100, 671, 1000) == pytest.approx(
+        stats.fisher_exact([[50, 50], [671, 329]], "less").pvalue
+    )
 
 
 def test_a_drop_of_three_and_a_half_points_is_seen_over_fifty_cases():
@@ -41,7 +54,10 @@ def test_a_drop_of_three_and_a_half_points_is_seen_over_fifty_cases():
 
 @pytest.mark.parametrize(("answered", "rules"), [(30, []), (29, ["answer-rate-floor"])])
 def test_floors(answered, rules):
-    assert failed(Gate(Gsm8k(questions=100, min_answer_rate=0.3, min_accuracy=0.1)), answers(10, 100, answered)) == rules
+    assert (
+        failed(Gate(Gsm8k(questions=100, min_answer_rate=0.3, min_accuracy=0.1)), answers(10, 100, answered))
+        == rules
+    )
 
 
 def test_a_baseline_failure_shows_both_outputs():
@@ -49,7 +65,10 @@ def test_a_baseline_failure_shows_both_outputs():
     assert failed(judge, answers(115, 200)) == []
     (finding,) = gate.findings(judge.verdicts(answers(100, 200)), answers(100, 200), 200)
     assert finding.rule == "accuracy-baseline"
-    assert all(text in finding.message for text in ("0.500", "baseline 0.600", "detects a drop of", "now 100", "then 100"))
+    assert all(
+        text in finding.message
+        for text in ("0.500", "baseline 0.600", "detects a drop of", "now 100", "then 100")
+    )
 
 
 def test_the_budget_is_shared_by_the_whole_matrix():
@@ -58,9 +77,14 @@ def test_the_budget_is_shared_by_the_whole_matrix():
     assert failed(dataclasses.replace(judge, cases=50), answers(110, 200)) == []
 
 
-@pytest.mark.parametrize(("correct", "cases", "fails"), [(650, 1, False), (616, 1, True), (616, 5000, True), (617, 5000, False)])
+@pytest.mark.parametrize(
+    ("correct", "cases", "fails"), [(650, 1, False), (616, 1, True), (616, 5000, True), (617, 5000, False)]
+)
 def test_a_published_score_is_never_gated_more_loosely_than_at_its_source(correct, cases, fails):
-    assert bool(failed(Gate(Gsm8k(questions=1000, published=[PUBLISHED]), cases=cases), answers(correct, 1000))) == fails
+    assert (
+        bool(failed(Gate(Gsm8k(questions=1000, published=[PUBLISHED]), cases=cases), answers(correct, 1000)))
+        == fails
+    )
 
 
 def test_a_published_score_needs_its_own_shots():
@@ -78,7 +102,9 @@ def test_only_garbage_stops_early():
 def test_a_gate_that_cannot_fail_says_how_many_questions_it_needs():
     results = [Result("h", "correct" if i < 2 else "unanswered", "") for i in range(16)]
     judge = Gate(Gsm8k(questions=16, min_accuracy=0), results)
-    assert all(verdict.powerless and "powerless" in verdict.line for verdict in judge.verdicts(answers(2, 16, 2)))
+    assert all(
+        verdict.powerless and "powerless" in verdict.line for verdict in judge.verdicts(answers(2, 16, 2))
+    )
     with pytest.raises(SetupError, match="at least 64 questions"):
         judge.require_power()
     with pytest.raises(SetupError, match="nothing to gate on"):
@@ -87,7 +113,10 @@ def test_a_gate_that_cannot_fail_says_how_many_questions_it_needs():
 
 @pytest.mark.parametrize(("bad", "severities"), [(0, []), (3, ["warning"]), (10, ["error"])])
 def test_looping_and_empty_outputs_are_flagged(bad, severities):
-    prose = "She sells 16 - 3 - 4 = 9 eggs a day. At $2 each, that makes 9 * 2 = $18 at the farmers' market every day.\n#### 18"
+    prose = (
+        "She sells 16 - 3 - 4 = 9 eggs a day. At $2 each, "
+        "that makes 9 * 2 = $18 at the farmers' market every day.\n#### 18"
+    )
     outputs = (["\n\n", "and so on, " * 40] * 5)[:bad] + [prose] * (10 - bad)
     results = [Answer("q", "h", output, False, False, False) for output in outputs]
     assert [finding.severity for finding in gate.findings([], results, 10)] == severities
@@ -102,13 +131,21 @@ def stored(tmp_path):
 
 def test_a_baseline_round_trips_and_serves_a_shorter_run(stored):
     stored.write_bytes(b"\xef\xbb\xbf" + stored.read_bytes().replace(b"\n", b"\r\n"))
-    assert [result.result for result in baseline.load(stored, PROTOCOL, ["h0", "h1", "h2"], "")] == ["correct", "wrong", "unanswered"]
+    assert [result.result for result in baseline.load(stored, PROTOCOL, ["h0", "h1", "h2"], "")] == [
+        "correct",
+        "wrong",
+        "unanswered",
+    ]
     assert len(baseline.load(stored, PROTOCOL, ["h0"], "")) == 1
 
 
 @pytest.mark.parametrize(
     ("protocol", "hashes", "message"),
-    [({"max_new_tokens": 9}, ["h0"], "max_new_tokens is 256"), ({}, ["h0", "other"], "prompts differ"), ({}, ["h0"] * 4, "3 questions, not 4")],
+    [
+        ({"max_new_tokens": 9}, ["h0"], "max_new_tokens is 256"),
+        ({}, ["h0", "other"], "prompts differ"),
+        ({}, ["h0"] * 4, "3 questions, not 4"),
+    ],
 )
 def test_a_mismatched_baseline_gives_the_command_to_record_one(stored, protocol, hashes, message):
     with pytest.raises(SetupError, match=f"(?s){message}.*pytest --record"):
@@ -125,7 +162,9 @@ def test_a_missing_or_damaged_baseline_does_too(stored, content):
 def test_data_files_may_have_a_bom_crlf_and_blank_lines(tmp_path):
     row = {"question": "one\u2028two", "answer": "#### 1"}
     for split in ("train", "test"):
-        (tmp_path / f"{split}.jsonl").write_bytes(f"\ufeff{json.dumps(row, ensure_ascii=False)}\r\n\r\n".encode())
+        (tmp_path / f"{split}.jsonl").write_bytes(
+            f"\ufeff{json.dumps(row, ensure_ascii=False)}\r\n\r\n".encode()
+        )
     assert scores.read_rows(tmp_path) == {"train": [row], "test": [row]}
     (tmp_path / "test.jsonl").write_text('\n{"question": "no answer"}')
     with pytest.raises(SetupError, match=r"test.jsonl, line 2"):

@@ -12,9 +12,11 @@ from pytest_kvguard.virtual_gpu import interpreter, shortcuts
 def mix(ints, wide, floats, out, scalar, N: tl.constexpr):
     i = tl.arange(0, N) + tl.program_id(0) * N
     a, b, x = tl.load(ints + i), tl.load(wide + i), tl.load(floats + i)
-    grid = (a[:, None] * 70000 * 70000 - b[None, :]) // 7 + (3 - a)[:, None] % 5 + 1000 // (a * a + 1)[None, :]
+    grid = (a[:, None] * 70000 * 70000 - b[None, :]) // 7
+    grid += (3 - a)[:, None] % 5 + 1000 // (a * a + 1)[None, :]
     keep = (a < scalar) & (b >= -3) | (x * 0.1 > 0.05)
-    tl.store(out + i, tl.sum(grid, 1) + tl.where(keep, a & 6, a // scalar) + (1000 * (x - 0.3) * x).to(tl.int64))
+    total = tl.sum(grid, 1) + tl.where(keep, a & 6, a // scalar)
+    tl.store(out + i, total + (1000 * (x - 0.3) * x).to(tl.int64))
 
 @triton.jit
 def halves(values, out):
@@ -31,7 +33,8 @@ if sys.argv[1:]:
     assert torch.equal(out, (x.float() @ x.float() + (x * x).float()).bfloat16())
 torch.manual_seed(0)
 out = torch.empty(256, dtype=torch.int64)
-mix[(32,)](torch.randint(-99, 99, (256,)).int(), torch.randint(-99, 99, (256,)), torch.randn(256), out, -4, N=8)
+ints, wide = torch.randint(-99, 99, (2, 256))
+mix[(32,)](ints.int(), wide, torch.randn(256), out, -4, N=8)
 print(out.tolist())
 """
 
@@ -39,7 +42,9 @@ print(out.tolist())
 def test_shortcuts_change_no_result_and_bfloat16_is_right(tmp_path):
     (tmp_path / "kernel.py").write_text(KERNEL)
     stock, tuned = (
-        subprocess.check_output([sys.executable, tmp_path / "kernel.py", *arguments], env={**os.environ, "TRITON_INTERPRET": "1"})
+        subprocess.check_output(
+            [sys.executable, tmp_path / "kernel.py", *arguments], env={**os.environ, "TRITON_INTERPRET": "1"}
+        )
         for arguments in ([], ["tuned"])
     )
     assert stock == tuned

@@ -17,7 +17,11 @@ def batch(*shares, lane=FULL):
     table = np.zeros((len(shares), 16 * lane.block_size // lane.page_size), dtype=np.int32)
     positions, slots = [], []
     for row, (_, tokens, first, blocks) in enumerate(shares):
-        pages = [block * lane.page_stride + page for block in blocks for page in range(lane.block_size // lane.page_size)]
+        pages = [
+            block * lane.page_stride + page
+            for block in blocks
+            for page in range(lane.block_size // lane.page_size)
+        ]
         table[row, : len(pages)] = pages
         own = range(first, first + len(tokens))
         positions += own
@@ -26,7 +30,13 @@ def batch(*shares, lane=FULL):
     lengths = np.array([share[2] + len(share[1]) for share in shares])
     access = Access(lane, table, np.array(slots), starts, lengths)
     tokens = np.concatenate([share[1] for share in shares])
-    return Batch([share[0] for share in shares], {share[0]: len(share[1]) for share in shares}, tokens, np.array(positions), [access])
+    return Batch(
+        [share[0] for share in shares],
+        {share[0]: len(share[1]) for share in shares},
+        tokens,
+        np.array(positions),
+        [access],
+    )
 
 
 def ledger_with(**prompts):
@@ -41,7 +51,11 @@ def rules(findings):
 
 
 @pytest.mark.parametrize("lane", [FULL, SPLIT, PACKED])
-@given(chunks=st.lists(st.integers(1, 9), min_size=1, max_size=4), blocks=st.permutations(range(1, 11)), data=st.data())
+@given(
+    chunks=st.lists(st.integers(1, 9), min_size=1, max_size=4),
+    blocks=st.permutations(range(1, 11)),
+    data=st.data(),
+)
 def test_any_honest_schedule_is_silent_and_any_misplaced_write_is_found(lane, chunks, blocks, data):
     def findings(misplaced):
         ledger, first, found = ledger_with(a=TOKENS[: chunks[0]]), 0, []
@@ -81,14 +95,18 @@ def test_the_batch_must_be_what_was_scheduled():
     short = batch(("a", TOKENS[:5], 0, [1, 2]))
     short.scheduled["a"] = 6
     assert rules(ledger_with(a=TOKENS[:6]).step(short)) == ["scheduled-token-written"]
-    assert rules(ledger_with(a=TOKENS[:6]).step(batch(("a", TOKENS[1:7], 0, [1, 2])))) == ["inputs-match-request"]
+    assert rules(ledger_with(a=TOKENS[:6]).step(batch(("a", TOKENS[1:7], 0, [1, 2])))) == [
+        "inputs-match-request"
+    ]
 
 
 def test_padding_must_not_write():
     for slot, expected in ((-1, []), (40, ["write-is-exclusive"])):
         step = batch(("a", TOKENS[:3], 0, [1]))
         access = step.accesses[0]
-        step.accesses[0] = Access(FULL, access.table, np.append(access.slots, slot), access.starts, access.lengths)
+        step.accesses[0] = Access(
+            FULL, access.table, np.append(access.slots, slot), access.starts, access.lengths
+        )
         assert rules(ledger_with(a=TOKENS[:3]).step(step)) == expected
 
 
@@ -100,7 +118,10 @@ def test_a_hit_needs_the_same_tokens_all_the_way_back():
     ledger.preempt("other")
     (finding,) = ledger.step(batch(("other", TOKENS[8:9], 8, [5, 2, 6])))
     assert finding.rule == "cache-hit-holds-chain"
-    assert "position 4 from slot 8 (block 2, offset 0), which was last written by request 'a' for position 4 at step 1" in finding.message
+    assert (
+        "position 4 from slot 8 (block 2, offset 0), "
+        "which was last written by request 'a' for position 4 at step 1" in finding.message
+    )
 
 
 def test_unwritten_slots_are_named():
@@ -110,7 +131,9 @@ def test_unwritten_slots_are_named():
     assert "positions 0-11; slots 4-11, 28-31" in finding.message
 
 
-@pytest.mark.parametrize(("release", "expected"), [("finish", []), ("preempt", []), (None, ["write-is-exclusive"])])
+@pytest.mark.parametrize(
+    ("release", "expected"), [("finish", []), ("preempt", []), (None, ["write-is-exclusive"])]
+)
 def test_a_block_may_be_reused_only_once_its_owner_lets_go(release, expected):
     ledger = ledger_with(a=TOKENS[:4], b=TOKENS[10:14])
     ledger.step(batch(("a", TOKENS[:4], 0, [1])))

@@ -12,7 +12,9 @@ from pytest_kvguard.matrix.expand import expand
 from pytest_kvguard.matrix.shards import Shard
 from pytest_kvguard.matrix.suite import Block
 
-SUITE = '[[matrix]]\ngpu = "b200"\nmodel = "tiny-mla"\nbackend = "FLASHINFER_MLA"\nblock_size = [32, "auto"]\n'
+SUITE = (
+    '[[matrix]]\ngpu = "b200"\nmodel = "tiny-mla"\nbackend = "FLASHINFER_MLA"\nblock_size = [32, "auto"]\n'
+)
 IDS = ["b200-tiny-mla-FLASHINFER_MLA-bs32-full", "b200-tiny-mla-FLASHINFER_MLA-bsauto-full"]
 LM_EVAL = """\
 model_name: "deepseek-ai/DeepSeek-V2-Lite-Chat"
@@ -40,7 +42,12 @@ def ids(cases):
 
 @pytest.mark.parametrize(
     "content",
-    [SUITE, "\ufeff" + SUITE, SUITE.replace("\n", "\r\n\r\n"), SUITE.replace("b200", " B200").replace("FLASHINFER_MLA", "flashinfer_mla").replace("auto", "Auto")],
+    [
+        SUITE,
+        "\ufeff" + SUITE,
+        SUITE.replace("\n", "\r\n\r\n"),
+        SUITE.replace("b200", " B200").replace("FLASHINFER_MLA", "flashinfer_mla").replace("auto", "Auto"),
+    ],
 )
 def test_a_suite_reads_the_same_however_it_was_saved(tmp_path, content):
     assert ids(load(tmp_path, content)) == IDS
@@ -81,9 +88,20 @@ def test_a_huge_matrix_is_refused_before_it_is_expanded():
 
 
 def test_ids_append_further_axes_and_a_stable_hash():
-    case = Case(gpu="12.0", model="org/A Model", length="autofit:512", runner="v1", tensor_parallel=2, engine={"b": 1, "a": 2})
+    case = Case(
+        gpu="12.0",
+        model="org/A Model",
+        length="autofit:512",
+        runner="v1",
+        tensor_parallel=2,
+        engine={"b": 1, "a": 2},
+    )
     assert case.id.startswith("sm120-A_Model-auto-bsauto-autofit512-runner1-tp2-")
-    assert Case(engine={"b": 1, "a": 2}).id == Case(engine={"a": 2, "b": 1}).id != Case(engine={"a": 3, "b": 1}).id
+    assert (
+        Case(engine={"b": 1, "a": 2}).id
+        == Case(engine={"a": 2, "b": 1}).id
+        != Case(engine={"a": 3, "b": 1}).id
+    )
     assert Case(env={"A": "1"}).id != Case().id == "h100-tiny-gqa-auto-bsauto-full"
 
 
@@ -93,7 +111,9 @@ def test_an_option_replaces_an_axis_and_only_the_suites_own_values_stay_required
 
 
 def test_tables_that_meet_under_an_option_keep_all_their_checks():
-    (case,) = expand([Block(block_size=16, checks="geometry"), Block(block_size=32, checks="ledger")], {"block_size": [64]})
+    (case,) = expand(
+        [Block(block_size=16, checks="geometry"), Block(block_size=32, checks="ledger")], {"block_size": [64]}
+    )
     assert case.checks == ("geometry", "ledger")
 
 
@@ -103,18 +123,30 @@ def test_exclusions(tmp_path):
 
 @pytest.mark.parametrize(
     ("asked", "present", "expected"),
-    [(["v1", "v2"], ["v1", "v2"], ["v1", "v2"]), (["v1", "v2"], ["v2"], ["auto"]), ("oldest", ["v1", "v2"], ["v1"]), ("v1", ["v2"], ["v1"])],
+    [
+        (["v1", "v2"], ["v1", "v2"], ["v1", "v2"]),
+        (["v1", "v2"], ["v2"], ["auto"]),
+        ("oldest", ["v1", "v2"], ["v1"]),
+        ("v1", ["v2"], ["v1"]),
+    ],
 )
 def test_the_runner_is_an_axis_where_a_release_has_both(asked, present, expected):
     assert [case.runner for case in expand([Block(runner=asked)], runners=present)] == expected
 
 
 def test_pairwise_covers_every_pair_with_fewer_cases():
-    values = {"gpu": ["h100", "b200"], "speculation": ["none", "ngram", "mtp"], "tensor_parallel": [1, 2], "kv_cache_dtype": ["auto", "fp8"]}
+    values = {
+        "gpu": ["h100", "b200"],
+        "speculation": ["none", "ngram", "mtp"],
+        "tensor_parallel": [1, 2],
+        "kv_cache_dtype": ["auto", "fp8"],
+    }
     cases = expand([Block(**values, pairwise=True)])
     assert len(cases) < 12
     for first, second in itertools.combinations(values, 2):
-        assert {(getattr(c, first), getattr(c, second)) for c in cases} == set(itertools.product(values[first], values[second]))
+        assert {(getattr(c, first), getattr(c, second)) for c in cases} == set(
+            itertools.product(values[first], values[second])
+        )
 
 
 @given(st.sets(st.text(min_size=1), max_size=60), st.integers(1, 9))
@@ -139,14 +171,25 @@ def test_the_gpu_suites_hold_all_eleven_backends_on_the_virtual_gpu():
 
 def test_an_lm_eval_config_is_crossed_with_the_axes(tmp_path):
     cases = load(tmp_path, LM_EVAL, "model.yaml", overrides={"gpu": ["b200"], "block_size": [32, 64]})
-    assert [(case.block_size, case.length, case.eager) for case in cases] == [(32, "reduced:4096", True), (64, "reduced:4096", True)]
+    assert [(case.block_size, case.length, case.eager) for case in cases] == [
+        (32, "reduced:4096", True),
+        (64, "reduced:4096", True),
+    ]
     assert cases[0].engine == {"trust_remote_code": True}
-    assert [(score.scoring, round(score.floor, 3)) for score in cases[0].gsm8k.published] == [("strict-match", 0.617), ("flexible-extract", 0.611)]
+    assert [(score.scoring, round(score.floor, 3)) for score in cases[0].gsm8k.published] == [
+        ("strict-match", 0.617),
+        ("flexible-extract", 0.611),
+    ]
 
 
 @pytest.mark.parametrize(
     ("content", "name"),
-    [(LM_EVAL.replace('"gsm8k"', "mmlu_pro"), "mmlu_pro"), (LM_EVAL + "gen_kwargs: x", "gen_kwargs"), (LM_EVAL + "backend: vllm-vlm", "backend"), ("- [", "YAML")],
+    [
+        (LM_EVAL.replace('"gsm8k"', "mmlu_pro"), "mmlu_pro"),
+        (LM_EVAL + "gen_kwargs: x", "gen_kwargs"),
+        (LM_EVAL + "backend: vllm-vlm", "backend"),
+        ("- [", "YAML"),
+    ],
 )
 def test_what_an_lm_eval_config_cannot_do_is_refused_by_name(tmp_path, content, name):
     with pytest.raises(SetupError, match=name):

@@ -18,9 +18,27 @@ from pytest_kvguard.workloads.schedule import Completion, Scheduled, Sizes, Step
 SIZES = Sizes(16, 16, 64, 4, 8, 32, 512)
 
 
-@given(block=st.sampled_from([16, 32, 48, 64, 256]), blocks=st.integers(2, 40), groups=st.integers(1, 2), drafter=st.sampled_from([None, "ngram", "mtp"]), seed=st.integers(0, 99))
+@given(
+    block=st.sampled_from([16, 32, 48, 64, 256]),
+    blocks=st.integers(2, 40),
+    groups=st.integers(1, 2),
+    drafter=st.sampled_from([None, "ngram", "mtp"]),
+    seed=st.integers(0, 99),
+)
 def test_every_workload_fits_the_engine_or_says_why_not(block, blocks, groups, drafter, seed):
-    sizes = Sizes(block, 16, block * blocks, blocks * groups, 8, 128, 512, drafts=3 * bool(drafter), drafter=drafter, groups=groups, sliding_window=40)
+    sizes = Sizes(
+        block,
+        16,
+        block * blocks,
+        blocks * groups,
+        8,
+        128,
+        512,
+        drafts=3 * bool(drafter),
+        drafter=drafter,
+        groups=groups,
+        sliding_window=40,
+    )
     workloads = [scenarios.schedule(sizes, str(seed))]
     for name in general.GENERAL:
         with contextlib.suppress(NotRunError):
@@ -33,7 +51,12 @@ def test_every_workload_fits_the_engine_or_says_why_not(block, blocks, groups, d
 
 @pytest.mark.parametrize(
     ("request_", "message"),
-    [({"prompt": []}, "empty"), ({"prompt": [1] * 63}, "does not fit"), ({"prompt": [512]}, "outside"), ({"prompt": [1], "follows": "a"}, "earlier wave")],
+    [
+        ({"prompt": []}, "empty"),
+        ({"prompt": [1] * 63}, "does not fit"),
+        ({"prompt": [512]}, "outside"),
+        ({"prompt": [1], "follows": "a"}, "earlier wave"),
+    ],
 )
 def test_a_mistaken_workload_is_not_blamed_on_vllm(request_, message):
     with pytest.raises(SetupError, match=message):
@@ -41,7 +64,13 @@ def test_a_mistaken_workload_is_not_blamed_on_vllm(request_, message):
 
 
 def trace(completions, *steps, preempted=()):
-    return Trace(completions, [Step([Scheduled(*share) for share in shares], preempted) for shares in steps], 50, len(steps), 0)
+    return Trace(
+        completions,
+        [Step([Scheduled(*share) for share in shares], preempted) for shares in steps],
+        50,
+        len(steps),
+        0,
+    )
 
 
 def done(name, prompt, outputs=1, **state):
@@ -55,12 +84,32 @@ FIRST = [("a", 0, 40, 0, True, [1, 2, 3])]
 @pytest.mark.parametrize(
     ("event", "happens", "twin"),
     [
-        ("whole-hit", trace([done("a", LONG), done("b", LONG)], FIRST, [("b", 32, 8, 0, True, [])]), trace([done("a", LONG), done("b", LONG)], FIRST, [("b", 0, 40, 0, True, [])])),
-        ("partial-hit", trace([done("a", LONG), done("b", LONG[:20])], FIRST, [("b", 16, 4, 0, True, [])]), trace([done("a", LONG)], FIRST)),
+        (
+            "whole-hit",
+            trace([done("a", LONG), done("b", LONG)], FIRST, [("b", 32, 8, 0, True, [])]),
+            trace([done("a", LONG), done("b", LONG)], FIRST, [("b", 0, 40, 0, True, [])]),
+        ),
+        (
+            "partial-hit",
+            trace([done("a", LONG), done("b", LONG[:20])], FIRST, [("b", 16, 4, 0, True, [])]),
+            trace([done("a", LONG)], FIRST),
+        ),
         ("abort", trace([done("a", LONG, aborted=True)], FIRST), trace([done("a", LONG, aborted=True)])),
-        ("preemption", trace([done("a", LONG)], FIRST, FIRST, preempted=["a"]), trace([done("a", LONG)], FIRST, preempted=["a"])),
-        ("last-position", trace([done("a", LONG)], [("a", 0, 63, 0, True, [])]), trace([done("a", LONG)], FIRST)),
-        ("decode-across-boundary", trace([done("a", LONG)], FIRST, [("a", 48, 1, 0, False, [])]), trace([done("a", LONG)], FIRST, [("a", 47, 1, 0, False, [])])),
+        (
+            "preemption",
+            trace([done("a", LONG)], FIRST, FIRST, preempted=["a"]),
+            trace([done("a", LONG)], FIRST, preempted=["a"]),
+        ),
+        (
+            "last-position",
+            trace([done("a", LONG)], [("a", 0, 63, 0, True, [])]),
+            trace([done("a", LONG)], FIRST),
+        ),
+        (
+            "decode-across-boundary",
+            trace([done("a", LONG)], FIRST, [("a", 48, 1, 0, False, [])]),
+            trace([done("a", LONG)], FIRST, [("a", 47, 1, 0, False, [])]),
+        ),
         (
             "draft-accepted",
             trace([done("a", LONG, 5)], FIRST, [("a", 40, 3, 2, False, [])], [("a", 43, 1, 0, False, [])]),
@@ -68,18 +117,34 @@ FIRST = [("a", 0, 40, 0, True, [1, 2, 3])]
         ),
         (
             "several-chunks",
-            trace([done("a", LONG), done("b", LONG)], [("a", 32, 8, 0, False, []), ("b", 0, 24, 0, True, [])]),
+            trace(
+                [done("a", LONG), done("b", LONG)], [("a", 32, 8, 0, False, []), ("b", 0, 24, 0, True, [])]
+            ),
             trace([done("a", LONG), done("b", LONG)], [*FIRST, ("b", 0, 24, 0, True, [])]),
         ),
         (
             "chunk-beside-decode",
-            trace([done("a", LONG), done("b", LONG)], [("a", 40, 1, 0, False, []), ("b", 0, 24, 0, True, [])]),
-            trace([done("a", LONG), done("b", LONG)], [("a", 40, 1, 0, False, []), ("b", 0, 40, 0, True, [])]),
+            trace(
+                [done("a", LONG), done("b", LONG)], [("a", 40, 1, 0, False, []), ("b", 0, 24, 0, True, [])]
+            ),
+            trace(
+                [done("a", LONG), done("b", LONG)], [("a", 40, 1, 0, False, []), ("b", 0, 40, 0, True, [])]
+            ),
         ),
         (
             "eviction",
-            trace([done("a", LONG), done("x", [9]), done("b", LONG)], FIRST, [("x", 0, 1, 0, True, [1])], [("b", 0, 40, 0, True, [])]),
-            trace([done("a", LONG), done("x", [9]), done("b", LONG)], FIRST, [("x", 0, 1, 0, True, [4])], [("b", 0, 40, 0, True, [])]),
+            trace(
+                [done("a", LONG), done("x", [9]), done("b", LONG)],
+                FIRST,
+                [("x", 0, 1, 0, True, [1])],
+                [("b", 0, 40, 0, True, [])],
+            ),
+            trace(
+                [done("a", LONG), done("x", [9]), done("b", LONG)],
+                FIRST,
+                [("x", 0, 1, 0, True, [4])],
+                [("b", 0, 40, 0, True, [])],
+            ),
         ),
     ],
 )
@@ -102,25 +167,37 @@ def test_a_workload_must_finish_and_prove_its_event(ran, aims, rules):
     assert [finding.rule for finding in events.check(workload, ran, SIZES)] == rules
 
 
-@pytest.mark.parametrize(("second", "fails"), [({5: -1.01}, False), ({5: -1.1}, True), ({5: math.nan}, True), ({6: -1.0}, True), ({}, True)])
+@pytest.mark.parametrize(
+    ("second", "fails"),
+    [({5: -1.01}, False), ({5: -1.1}, True), ({5: math.nan}, True), ({6: -1.0}, True), ({}, True)],
+)
 def test_logprobs_never_pass_on_what_they_could_not_compare(second, fails):
     completion = Completion("a", [0] * 31, [5, 5], [{5: -1.0}, second])
     found = logprobs.deviations([completion], [[{5: -1.0}, {5: -1.0}]])
     findings = logprobs.check("w", found, logprobs.tolerance("float16"), 16, "transformers")
-    assert ["'a' first goes wrong at position 32 (block 2, offset 0)" in finding.message for finding in findings] == [True] * fails
+    assert [
+        "'a' first goes wrong at position 32 (block 2, offset 0)" in finding.message for finding in findings
+    ] == [True] * fails
 
 
 def test_the_peers_look_only_at_the_first_difference():
     top = {token: -float(token) for token in range(1, 8)}
     swapped, far = {**top, 2: -0.5}, {**top, 7: -0.5}
     verdicts = [
-        [peer([Completion("a", [0], [max(ours, key=ours.get)], [ours])], [[top]]) for peer in (peers.greedy_tokens_differ, peers.top_five_rule_fails)]
+        [
+            peer([Completion("a", [0], [max(ours, key=ours.get)], [ours])], [[top]])
+            for peer in (peers.greedy_tokens_differ, peers.top_five_rule_fails)
+        ]
         for ours in (top, swapped, far)
     ]
     assert verdicts == [[False, False], [True, False], [True, True]]
 
 
 def test_shrinking_keeps_just_what_the_failure_needs():
-    workload = Workload("w", [Request(name=str(index), prompt=[1], max_tokens=5, step=index) for index in range(8)])
-    smallest = shrink(workload, lambda tried: {("2", 2), ("5", 5)} <= {(r.name, r.step) for r in tried.requests})
+    workload = Workload(
+        "w", [Request(name=str(index), prompt=[1], max_tokens=5, step=index) for index in range(8)]
+    )
+    smallest = shrink(
+        workload, lambda tried: {("2", 2), ("5", 5)} <= {(r.name, r.step) for r in tried.requests}
+    )
     assert [(r.name, r.step, r.max_tokens) for r in smallest.requests] == [("2", 2, 1), ("5", 5, 1)]

@@ -10,7 +10,13 @@ from pytest_kvguard.virtual_gpu.kernels.registry import Kernels
 
 
 def reshape_and_cache_flash(
-    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, dtype: str, *_scales: Any
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+    dtype: str,
+    *_scales: Any,
 ) -> None:
     paged.refuse_quantised("reshape_and_cache_flash", dtype)
     paged.write_slots("reshape_and_cache_flash", key_cache, slots, key)
@@ -25,7 +31,12 @@ def concat_and_cache_mla(
 
 
 def gather_cache(
-    cache: Tensor, out: Tensor, table: Tensor, cumulative: Tensor, _requests: int, starts: Tensor | None = None
+    cache: Tensor,
+    out: Tensor,
+    table: Tensor,
+    cumulative: Tensor,
+    _requests: int,
+    starts: Tensor | None = None,
 ) -> None:
     rows = paged.spans(cumulative)
     paged.require_within("gather_cache", "the workspace", len(out), (row.stop for row in rows))
@@ -50,7 +61,9 @@ def gather_and_maybe_dequant_cache(
     paged.refuse_quantised(kernel, dtype)
     owners = torch.repeat_interleave(cumulative.diff())
     paged.require(
-        token_to_request[:tokens].tolist() == owners.tolist(), kernel, "token_to_seq disagrees with cu_seq_lens"
+        token_to_request[:tokens].tolist() == owners.tolist(),
+        kernel,
+        "token_to_seq disagrees with cu_seq_lens",
     )
     gather_cache(cache, out, table, cumulative, len(cumulative) - 1, starts)
 

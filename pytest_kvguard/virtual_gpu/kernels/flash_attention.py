@@ -45,7 +45,9 @@ def flash_attn_varlen_func(
     paged.require_within(KERNEL, "max_seqlen_q", max_seqlen_q, (row.stop - row.start for row in rows))
 
     contexts: Iterable[tuple[Tensor, Tensor]]
-    if gather_kv_indices is not None and gather_kv_valid_length is not None:  # sparse: a list of rows per token
+    if (
+        gather_kv_indices is not None and gather_kv_valid_length is not None
+    ):  # sparse: a list of rows per token
         lengths = gather_kv_valid_length.tolist()
         chosen = [listed[:count] for listed, count in zip(gather_kv_indices, lengths, strict=True)]
         contexts = [(k[listed[listed >= 0]], v[listed[listed >= 0]]) for listed in chosen]

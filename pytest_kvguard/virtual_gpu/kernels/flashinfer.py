@@ -41,7 +41,9 @@ def _trtllm(
     paged.refuse_unknown(kernel, others, _UNIT_SCALES)
     halves, lengths = _keys_and_values(kv_cache, kv_layout), seq_lens.tolist()
     page_size = halves[0].shape[1]
-    paged.require(page_size >= 16 and page_size.bit_count() == 1, kernel, f"no kernel has pages of {page_size}")
+    paged.require(
+        page_size >= 16 and page_size.bit_count() == 1, kernel, f"no kernel has pages of {page_size}"
+    )
     paged.require_within(kernel, "the longest context", longest, lengths)
     keys, values = (paged.read_requests(kernel, half, block_tables, lengths) for half in halves)
     out = torch.zeros_like(query) if out is None else out
@@ -79,7 +81,9 @@ def trtllm_decode(
     """Also XQA, whose bit mask says which of a request's new tokens each of them sees."""
     kernel = "trtllm_batch_decode_with_kv_cache"
     starts = q_cu_seq_lens if cum_seq_lens_q is None else cum_seq_lens_q
-    rows = paged.even_rows(len(rest["seq_lens"]), q_len_per_req or 1) if starts is None else paged.spans(starts)
+    rows = (
+        paged.even_rows(len(rest["seq_lens"]), q_len_per_req or 1) if starts is None else paged.spans(starts)
+    )
     paged.require_within(kernel, "max_q_len", max_q_len, (row.stop - row.start for row in rows))
     if mask is not None:
         bits = mask.flatten(0, -2)[:, 0].int()
@@ -107,7 +111,9 @@ def trtllm_ragged(
 ) -> Tensor | tuple[Tensor, Tensor]:
     kernel, lengths = "trtllm_ragged_attention_deepseek", seq_lens.tolist()
     paged.refuse_unknown(kernel, others, _UNIT_SCALES)
-    paged.require(batch_size == len(lengths), kernel, f"batch_size is {batch_size} for {len(lengths)} requests")
+    paged.require(
+        batch_size == len(lengths), kernel, f"batch_size is {batch_size} for {len(lengths)} requests"
+    )
     paged.require_within(kernel, "max_q_len", max_q_len, cum_seq_lens_q.diff().tolist())
     paged.require_within(kernel, "max_kv_len", max_kv_len, lengths)
     contexts = [
@@ -144,7 +150,12 @@ class _Wrapper:
         paged.refuse_unknown(f"{type(self).__name__}.plan", others, {"pos_encoding_mode": "NONE"})
         self._rows, self._heads = rows, (num_qo_heads, num_kv_heads)
         # vLLM checks these against its own settings.
-        self._sm_scale, self._causal, self._window_left, self._logits_soft_cap = sm_scale, causal, window_left, 0.0
+        self._sm_scale, self._causal, self._window_left, self._logits_soft_cap = (
+            sm_scale,
+            causal,
+            window_left,
+            0.0,
+        )
 
     def _run(
         self,
@@ -159,7 +170,9 @@ class _Wrapper:
         heads = (q.shape[1], contexts[0][0].shape[1])
         paged.require(heads == self._heads, kernel, f"planned for heads {self._heads}, but run with {heads}")
         out = q.new_zeros(*q.shape[:2], contexts[0][1].shape[-1]) if out is None else out
-        log_totals = paged.attend_batch(q, self._rows, contexts, out, self._sm_scale, self._causal, self._window_left)
+        log_totals = paged.attend_batch(
+            q, self._rows, contexts, out, self._sm_scale, self._causal, self._window_left
+        )
         return (out, log_totals * _LOG2_E) if return_lse else out
 
 
@@ -186,9 +199,13 @@ class PagedPrefill(_Wrapper):
     ) -> None:
         self._page_size = page_size
         self._pages = [paged_kv_indices[span].clone() for span in paged.spans(paged_kv_indptr)]
-        self._lengths = ((paged_kv_indptr.diff() - 1).clamp(min=0) * page_size + paged_kv_last_page_len).tolist()
+        self._lengths = (
+            (paged_kv_indptr.diff() - 1).clamp(min=0) * page_size + paged_kv_last_page_len
+        ).tolist()
         agree = seq_lens is None or seq_lens.tolist() == self._lengths
-        paged.require(agree, "FlashInfer's plan", f"seq_lens {seq_lens} differ from the pages' {self._lengths}")
+        paged.require(
+            agree, "FlashInfer's plan", f"seq_lens {seq_lens} differ from the pages' {self._lengths}"
+        )
         self._plan(paged.spans(qo_indptr), **settings)
 
     def run(self, q: Tensor, cache: Cache, **rest: Any) -> Tensor | tuple[Tensor, Tensor]:
@@ -208,7 +225,13 @@ class PagedPrefill(_Wrapper):
 
 class PagedDecode(PagedPrefill):
     def plan(  # type: ignore[override]
-        self, indptr: Tensor, indices: Tensor, last_page_len: Tensor, *, q_len_per_req: int = 1, **settings: Any
+        self,
+        indptr: Tensor,
+        indices: Tensor,
+        last_page_len: Tensor,
+        *,
+        q_len_per_req: int = 1,
+        **settings: Any,
     ) -> None:
         starts = torch.arange(len(indptr)) * q_len_per_req
         super().plan(starts, indptr, indices, last_page_len, causal=True, **settings)

@@ -29,7 +29,9 @@ def flex_attention(
     **others: Any,
 ) -> Tensor:
     paged.refuse_unknown(KERNEL, {"score_mod": score_mod, **others})
-    paged.require(enable_gqa or query.shape[1] == key.shape[1], KERNEL, "head counts differ without enable_gqa")
+    paged.require(
+        enable_gqa or query.shape[1] == key.shape[1], KERNEL, "head counts differ without enable_gqa"
+    )
     queries, keys, values = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     query_block, key_block = block_mask.BLOCK_SIZE
     out = queries.new_zeros(*queries.shape[:2], values.shape[-1])
@@ -45,7 +47,9 @@ def flex_attention(
         slots = slots[slots < len(keys)]
         tokens = torch.arange(start, min(start + query_block, len(queries)))
         visible = block_mask.mask_mod(zero, zero, *torch.meshgrid(tokens, slots, indexing="ij")) | unmasked
-        out[tokens] = paged.attend(queries[tokens], keys[slots], values[slots], scale, visible)[0].to(out.dtype)
+        out[tokens] = paged.attend(queries[tokens], keys[slots], values[slots], scale, visible)[0].to(
+            out.dtype
+        )
     return out.transpose(0, 1)[None]
 
 

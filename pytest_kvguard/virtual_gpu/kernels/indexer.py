@@ -38,7 +38,9 @@ def _sections(cache: Tensor) -> tuple[Tensor, Tensor]:
     return keys.unflatten(1, (page_size, -1)), scales.unflatten(1, (page_size, _SCALE_BYTES))
 
 
-def quantise_and_cache(keys: Tensor, cache: Tensor, slots: Tensor, group_size: int, scale_format: str) -> None:
+def quantise_and_cache(
+    keys: Tensor, cache: Tensor, slots: Tensor, group_size: int, scale_format: str
+) -> None:
     kernel = "indexer_k_quant_and_cache"
     paged.refuse_unknown(kernel, {"quant_block_size": group_size}, {"quant_block_size": keys.shape[-1]})
     values, scales = quantise(keys, power_of_two=scale_format in ("ue8m0", "mxfp8"))
@@ -99,7 +101,7 @@ def paged_mqa_logits(
     indices: Tensor | None = None,  # groups rows by request, to share loads
 ) -> Tensor:
     kernel, (requests, each) = "fp8_fp4_paged_mqa_logits", q[0].shape[:2]
-    paged.require(cache.shape[1] in (32, 64, 128), kernel, f"no kernel has pages of {cache.shape[1]}")
+    paged.require(cache.shape[1] in (32, 64), kernel, f"no kernel has pages of {cache.shape[1]}")
     ends = _row_ends(context_lens, each, requests * each).tolist()
     paged.require_within(kernel, "max_model_len", max_model_len, ends)
     queries = _dequantised(q).flatten(0, 1)

@@ -11,13 +11,17 @@ from pytest_kvguard.virtual_gpu.kernels import paged
 from pytest_kvguard.virtual_gpu.kernels.registry import Kernels
 
 
-def _attend_latents(query: Tensor, rows: list[slice], latents: Iterable[Tensor], out: Tensor, scale: float) -> Tensor:
+def _attend_latents(
+    query: Tensor, rows: list[slice], latents: Iterable[Tensor], out: Tensor, scale: float
+) -> Tensor:
     """One shared key head, whose leading part is also the value."""
     contexts = ((latent[:, None], latent[:, None, : out.shape[-1]]) for latent in latents)
     return paged.attend_batch(query, rows, contexts, out, scale, causal=True)
 
 
-def _attend_chosen(kernel: str, query: Tensor, cache: Tensor, slots: Tensor, out: Tensor, scale: float) -> Tensor:
+def _attend_chosen(
+    kernel: str, query: Tensor, cache: Tensor, slots: Tensor, out: Tensor, scale: float
+) -> Tensor:
     """Each token attends to its own list of slots in a (pages, page size, size) cache; -1 is no slot."""
     page_size = cache.shape[1]
     paged.require(bool((slots < len(cache) * page_size).all()), kernel, "an index lies outside the cache")
@@ -62,10 +66,14 @@ def trtllm_mla(
         _attend_chosen(kernel, tokens, cache, slots, flat_out, bmm1_scale)
         return out
     covered = block_tables.shape[1] * page_size
-    paged.require(covered % 128 == 0, kernel, f"a table row must cover a multiple of 128 tokens, not {covered}")
+    paged.require(
+        covered % 128 == 0, kernel, f"a table row must cover a multiple of 128 tokens, not {covered}"
+    )
     rows = paged.even_rows(*query.shape[:2]) if cum_seq_lens_q is None else paged.spans(cum_seq_lens_q)
     paged.require_within(kernel, "max_q_len", max_q_len, (row.stop - row.start for row in rows))
-    _attend_latents(tokens, rows, paged.read_requests(kernel, cache, block_tables, lengths), flat_out, bmm1_scale)
+    _attend_latents(
+        tokens, rows, paged.read_requests(kernel, cache, block_tables, lengths), flat_out, bmm1_scale
+    )
     return out
 
 
@@ -83,8 +91,12 @@ def cutlass_mla(
 ) -> None:
     kernel, heads = "sm100_cutlass_mla_decode", q_nope.shape[1]
     covered = table.shape[1] * cache.shape[1]
-    paged.require(128 % cache.shape[1] == 0, kernel, f"pages of {cache.shape[1]} do not divide its 128-token tile")
-    paged.require(covered % 128 == 0, kernel, f"a table row must cover a multiple of 128 tokens, not {covered}")
+    paged.require(
+        128 % cache.shape[1] == 0, kernel, f"pages of {cache.shape[1]} do not divide its 128-token tile"
+    )
+    paged.require(
+        covered % 128 == 0, kernel, f"a table row must cover a multiple of 128 tokens, not {covered}"
+    )
     latents = paged.read_requests(kernel, cache, table, seq_lens.tolist())
     query = torch.cat([q_nope, q_pe], dim=-1)
     log_totals = _attend_latents(query, paged.even_rows(len(query), 1), latents, out[:, :heads], scale)
@@ -128,7 +140,7 @@ def flash_mla_sparse_fwd(
     kernel = "flash_mla_sparse_fwd"
     paged.refuse_unknown(kernel, others)
     paged.require(q.dtype == kv.dtype == torch.bfloat16, kernel, "it takes bfloat16 only")
-    paged.require(q.shape[1] % 64 == 0, kernel, f"heads must be padded to a multiple of 64, not {q.shape[1]}")
+    paged.require(q.shape[1] in (8, 16, 32, 64, 128), kernel, f"no kernel has {q.shape[1]} heads")
     out = q.new_zeros(*q.shape[:2], d_v) if out is None else out
     slots = _first(indices[:, 0], topk_length)
     slots = slots.masked_fill(slots >= len(kv), -1)  # documented as another way to mark no slot

@@ -19,7 +19,14 @@ def concat_mla_k(out: Tensor, latent: Tensor, rotary: Tensor) -> None:
 
 
 def vocab_parallel_embedding(
-    out: Tensor, tokens: Tensor, weight: Tensor, start: int, end: int, _padding: int, added_start: int, added_end: int
+    out: Tensor,
+    tokens: Tensor,
+    weight: Tensor,
+    start: int,
+    end: int,
+    _padding: int,
+    added_start: int,
+    added_end: int,
 ) -> None:
     """This rank's rows. Other tokens give zeros, so that the ranks' sum is the embedding."""
     paged.refuse_unknown("vocab_parallel_embedding", {"added tokens": added_end - added_start})

@@ -44,14 +44,18 @@ def spans(cumulative: Tensor) -> list[slice]:
 def require_within(kernel: str, name: str, limit: int | None, lengths: Iterable[int]) -> None:
     """Real kernels size their grids by such a limit, and drop whatever lies past it."""
     longest = max(lengths, default=0)
-    require(limit is None or longest <= limit, kernel, f"{name} is {limit}, but a sequence has {longest} tokens")
+    require(
+        limit is None or longest <= limit, kernel, f"{name} is {limit}, but a sequence has {longest} tokens"
+    )
 
 
 def read_pages(kernel: str, cache: Tensor, pages: Tensor, length: int) -> Tensor:
     """The first `length` tokens of a request, from a cache shaped (pages, page size, ...)."""
     count = -(-length // cache.shape[1])
     require(pages.dtype == torch.int32, kernel, f"page numbers must be int32, not {pages.dtype}")
-    require(count <= len(pages), kernel, f"{length} tokens need {count} pages; the table row has {len(pages)}")
+    require(
+        count <= len(pages), kernel, f"{length} tokens need {count} pages; the table row has {len(pages)}"
+    )
     used = pages[:count]
     outside = [page for page in used.tolist() if not 0 <= page < len(cache)]
     require(not outside, kernel, f"pages {outside} are outside a cache of {len(cache)}")

@@ -8,7 +8,9 @@ from pytest_kvguard.errors import MissingKernelError
 from pytest_kvguard.virtual_gpu.kernels.registry import Kernels
 
 
-def gumbel_sample(logits: Tensor, requests: Tensor, temperature: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
+def gumbel_sample(
+    logits: Tensor, requests: Tensor, temperature: Tensor, *_args: Any, **_kwargs: Any
+) -> Tensor:
     if temperature[requests[requests >= 0].long()].any():
         raise MissingKernelError("sampling at a temperature above 0")
     return logits.argmax(-1)
@@ -25,7 +27,9 @@ class _Ranks:
         return self._run
 
     @staticmethod
-    def _run(out: Tensor, logits: Tensor, _stride: int, token_ids: Tensor, *_sizes: int, **_tiles: int) -> None:
+    def _run(
+        out: Tensor, logits: Tensor, _stride: int, token_ids: Tensor, *_sizes: int, **_tiles: int
+    ) -> None:
         out.copy_((logits >= logits.gather(-1, token_ids.long().view(-1, 1))).sum(-1))
 
 

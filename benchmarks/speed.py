@@ -1,0 +1,162 @@
+"""kvguard's speed and memory, as ratios measured in one run. Run it on an idle machine.
+
+python benchmarks/speed.py [start ledger memory smoke inert collection]
+"""
+
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from pytest_kvguard import procedures
+from pytest_kvguard.engine.runtime import Runtime, Settings
+from pytest_kvguard.examiner import Examiner
+from pytest_kvguard.matrix.case import DEFAULT_CHECKS, Case
+
+GQA = Case(backend="FLASH_ATTN", block_size=16, length="autofit")
+MLA = Case(model="tiny-mla", backend="FLASH_ATTN_MLA", block_size=32, length="autofit")
+# Ends the fork server after each case, so that every engine pays for its own imports.
+FRESH_PROCESSES = """
+from pytest_kvguard.examiner import Examiner
+close = Examiner.close
+def close_with_server(self, *args):
+    close(self, *args)
+    self.runtime.servers.stop(self.runtime.server_for(self.case, True).name)
+Examiner.close = close_with_server
+"""
+
+
+@contextlib.contextmanager
+def new_runtime():
+    with tempfile.TemporaryDirectory() as folder:
+        runtime = Runtime(Path(folder), Settings(device="virtual"))
+        try:
+            yield runtime
+        finally:
+            runtime.close()
+            runtime.servers.stop()
+
+
+@contextlib.contextmanager
+def engine(case, runtime):
+    with contextlib.closing(Examiner(case, runtime)) as examiner:
+        examiner.start()
+        yield examiner
+
+
+def pytest_seconds(*arguments, files=None):
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in (files or {}).items():
+            Path(folder, name).write_text(text)
+        started = time.monotonic()
+        subprocess.run(
+            [sys.executable, "-m", "pytest", "-q", *arguments],
+            cwd=folder,
+            check=True,
+            stdout=subprocess.DEVNULL,
+        )
+        return time.monotonic() - started
+
+
+def start():
+    for case in (GQA, MLA):
+        seconds = []
+        with new_runtime() as runtime:
+            for _ in range(6):
+                with engine(case, runtime) as examiner:
+                    seconds.append(examiner.record.timings["start"])
+        forked = statistics.median(seconds[1:])
+        yield (
+            f"{case.model} ready: fresh {seconds[0]:.1f} s, forked {forked:.2f} s, {seconds[0] / forked:.1f}x"
+        )
+
+
+def ledger():
+    seconds = {False: [], True: []}
+    with new_runtime() as runtime, engine(GQA, runtime) as examiner:
+        for with_ledger in (False, True) * 5:
+            seconds[with_ledger].append(
+                sum(examiner.run(each, with_ledger).trace.seconds for each in examiner.general_workloads())
+            )
+    without, with_it = (statistics.median(seconds[key][1:]) for key in (False, True))
+    yield (
+        f"all workloads: {without:.2f} s without the ledger, {with_it:.2f} s with it, "
+        f"{with_it / without - 1:+.1%}"
+    )
+
+
+def memory():
+    def resident():
+        return (
+            sum(process.memory_info().rss for process in [psutil.Process(), *psutil.Process().children()])
+            / 2**30
+        )
+
+    with new_runtime() as runtime:
+        for case in (GQA, MLA):
+            with engine(case, runtime) as examiner:
+                for check in DEFAULT_CHECKS:
+                    procedures.carry_out(check, examiner)
+                statuses = [
+                    Path(f"/proc/{process.pid}/status").read_text()
+                    for process in psutil.Process().children(recursive=True)
+                ]
+                peak = max(int(text.split("VmHWM:")[1].split()[0]) for text in statuses if "VmHWM:" in text)
+                yield f"{case.model}: the largest process peaks at {peak / 2**20:.2f} GiB"
+        sizes = []
+        for _ in range(100):
+            with engine(Case(backend="FLASH_ATTN", workloads=("one-token-prompts",)), runtime) as examiner:
+                procedures.carry_out("logprobs", examiner)
+            sizes.append(resident())
+        yield f"the runner and its servers: {sizes[9]:.3f} GiB after 10 cases, {sizes[-1]:.3f} GiB after 100"
+
+
+def smoke():
+    suite = ("-p", "kvguard", "--kvguard-suite=smoke", "--kvguard-device=virtual")
+    serial, parallel = pytest_seconds(*suite), pytest_seconds(*suite, "-n2")
+    yield f"smoke: serial {serial:.0f} s, -n 2 {parallel:.0f} s, {serial / parallel:.2f}x"
+    fresh = pytest_seconds(*suite, "-p", "fresh", files={"fresh.py": FRESH_PROCESSES})
+    yield (
+        f"smoke with a fresh process per case: {fresh:.0f} s, "
+        f"{fresh / serial:.1f}x serial and {fresh / parallel:.1f}x -n 2"
+    )
+
+
+def inert():
+    files = {
+        "test_other.py": (
+            "import pytest\n@pytest.mark.parametrize('n', range(100))\ndef test_it(n): assert n >= 0"
+        )
+    }
+    pairs = [
+        (pytest_seconds("-p", "no:kvguard", files=files), pytest_seconds(files=files)) for _ in range(15)
+    ]
+    without, with_it = map(statistics.median, zip(*pairs, strict=True))
+    yield (
+        f"an unrelated run: {without:.3f} s without kvguard, {with_it:.3f} s with it, "
+        f"{with_it / without - 1:+.1%}"
+    )
+
+
+def collection():
+    def seconds(cases):
+        lengths = [f"reduced:{100 + index}" for index in range(cases // 10)]
+        suite = f"[[matrix]]\nblock_size = {list(range(16, 176, 16))}\nlength = {lengths}"
+        return pytest_seconds("--collect-only", "--kvguard-suite=suite.toml", files={"suite.toml": suite})
+
+    few, many = seconds(500), seconds(5000)
+    yield f"collecting: 500 cases {few:.2f} s, 5,000 cases {many:.2f} s, {many / few:.1f}x"
+
+
+if __name__ == "__main__":
+    benchmarks = {each.__name__: each for each in (start, ledger, memory, smoke, inert, collection)}
+    print(f"{len(os.sched_getaffinity(0))} cores, virtual GPU")
+    for name in sys.argv[1:] or benchmarks:
+        for line in benchmarks[name]():
+            print(line, flush=True)

@@ -1,0 +1,55 @@
+# Copy to .github/workflows/. Needs self-hosted runners labelled h100 and b200.
+name: kvguard GPU matrix
+
+on:
+  push:
+    branches: [main]
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  real:
+    runs-on: [self-hosted, "${{ matrix.gpu }}"]
+    timeout-minutes: 720
+    strategy:
+      fail-fast: false
+      matrix:
+        gpu: [h100, b200]
+        shard: [1, 2, 3, 4]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: astral-sh/setup-uv@v6
+        with:
+          python-version: "3.12"
+      - run: ci/run-suite ${{ matrix.gpu }} --kvguard-device real --kvguard-shard ${{ matrix.shard }}/4
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: shard-${{ matrix.gpu }}-${{ matrix.shard }}
+          path: kvguard-report
+
+  merge:
+    needs: real
+    if: ${{ !cancelled() }}
+    runs-on: ubuntu-latest
+    strategy:
+      fail-fast: false
+      matrix:
+        gpu: [h100, b200]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: astral-sh/setup-uv@v6
+        with:
+          python-version: "3.12"
+      - uses: actions/download-artifact@v4
+        with:
+          pattern: shard-${{ matrix.gpu }}-*
+          path: shards
+      - run: ci/merge-reports merged shards/*
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: kvguard-${{ matrix.gpu }}
+          path: merged
