@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import shutil
 import tempfile
 import time
@@ -11,20 +10,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pytest_kvguard.checks import events, geometry, logprobs, resolution
+from pytest_kvguard.checks import events, geometry, resolution
 from pytest_kvguard.engine.live import EngineDownError, LiveEngine, RefusedError
 from pytest_kvguard.engine.runtime import Runtime
 from pytest_kvguard.errors import NotRunError, SetupError
 from pytest_kvguard.findings import Finding
 from pytest_kvguard.matrix.case import Case
-from pytest_kvguard.models import store, tiny
-from pytest_kvguard.report.record import CaseRecord, LogprobErrors, StageChanges
+from pytest_kvguard.models import tiny
+from pytest_kvguard.report.record import CaseRecord, StageChanges
 from pytest_kvguard.snapshot import Snapshot
 from pytest_kvguard.workloads import general
 from pytest_kvguard.workloads.schedule import Completion, Logprobs, Sizes, Trace, Workload
 
 _POOL_EVENTS = {"whole-hit", "partial-hit", "eviction", "preemption"}
-_LARGEST_FOR_TRANSFORMERS = 1 << 30  # bytes of weights
 
 
 @dataclass
@@ -42,7 +40,6 @@ class Examiner:
     def __init__(self, case: Case, runtime: Runtime, rerun: str = "") -> None:
         self.case, self.runtime = case, runtime
         self.record = CaseRecord(id=case.id, axes=case.axis_values(), rerun=rerun)
-        self.refusal: str | None = None
         self.pending_files: dict[str, str] = {}  # baselines, written only if the whole case passes
         self.runs: dict[str, Run] = {}
         self._started_at = time.monotonic()
@@ -57,7 +54,7 @@ class Examiner:
             with self.timed("start"):
                 self._settings = self.engine.start()
         except RefusedError as error:
-            self.refusal = str(error)
+            self.record.refusal = str(error)
             raise
         except EngineDownError as error:
             self.note([error.finding])
@@ -78,7 +75,8 @@ class Examiner:
                 before = values
         self.note(geometry.check(journal.ranks(), journal.core()))
         if self.engine.has_started:
-            record.resolved = {**resolution.resolved(self.snapshot), "dtype": self._settings["dtype"]}
+            dtypes = {name: self._settings[name] for name in ("dtype", "kv_cache_dtype")}
+            record.resolved = {**resolution.resolved(self.snapshot), **dtypes}
             record.not_covered = journal.not_covered() + resolution.not_covered(self.snapshot)
             self.note(resolution.check(self.case, self.snapshot))
 
@@ -90,6 +88,8 @@ class Examiner:
                 f"The probe saw {len(ranks)} of {self.case.tensor_parallel} ranks. "
                 "Its snapshots need a local executor."
             )
+        if not ranks[0][-1].groups:
+            raise SetupError(f"{self.case.model} has no KV cache, so there is nothing to check.")
         return Snapshot(**dict(ranks[0][-1]), ranks=[stages[-1] for stages in ranks], stages=ranks[0])
 
     @functools.cached_property
@@ -187,42 +187,6 @@ class Examiner:
             raise SetupError(
                 f"The ledger saw {run.trace.ledger_steps} of {steps} steps: "
                 "this vLLM builds attention metadata in a way that the probe misses."
-            )
-
-    def check_logprobs(self, run: Run) -> list[Finding]:
-        if not run.trace:
-            return []
-        model, dtype = store.folder(self.case.model), self._settings["dtype"]
-        is_small = sum(file.stat().st_size for file in model.glob("*.safetensors")) in range(
-            1, _LARGEST_FOR_TRANSFORMERS
-        )
-        is_cold = self.case.reference == "cold-prefill" or (self.case.reference == "auto" and not is_small)
-        noise = 0.0
-        with self.timed("reference"):
-            if is_cold:
-                run.references = self.engine.call("prefill", run.completions)
-            else:
-                run.references = self.runtime.reference(model, run.completions)
-            if not is_cold and self.case.model not in tiny.CONFIGS:
-                rounded = self.runtime.reference(model, run.completions, dtype)
-                noise = logprobs.largest_difference(run.references, rounded)
-        name = "cold prefill" if is_cold else "transformers"
-        is_quantised = self._settings["kv_cache_dtype"] not in ("auto", dtype)
-        limit = logprobs.tolerance(dtype, noise=noise, cold_prefill=is_cold, quantised_cache=is_quantised)
-        deviations = logprobs.deviations(run.completions, run.references)
-        self._chart(name, limit, deviations)
-        return self.note(logprobs.check(run.workload.name, deviations, limit, self.sizes.block_size, name))
-
-    def _chart(self, reference: str, limit: float, deviations: list[logprobs.Deviation]) -> None:
-        chart = self.record.logprobs = self.record.logprobs or LogprobErrors(
-            reference=reference, tolerance=limit
-        )
-        chart.tolerance = max(chart.tolerance, limit)
-        for deviation in deviations:
-            before = chart.by_position.get(deviation.position, 0.0)
-            is_finite = before is not None and math.isfinite(deviation.error)
-            chart.by_position[deviation.position] = (
-                round(max(before or 0, deviation.error), 4) if is_finite else None
             )
 
     def close(self, keep_in: Path | None = None) -> None:

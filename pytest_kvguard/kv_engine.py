@@ -8,6 +8,7 @@ from pytest_kvguard.checks.events import EVENTS
 from pytest_kvguard.errors import SetupError
 from pytest_kvguard.examiner import Examiner, Run
 from pytest_kvguard.findings import Finding, FindingsError, errors
+from pytest_kvguard.procedures import comparison
 from pytest_kvguard.workloads import general
 from pytest_kvguard.workloads.schedule import Completion, Request, Sizes, Workload
 
@@ -29,7 +30,7 @@ class KvEngine:
     @property
     def refusal(self) -> str | None:
         """vLLM's reason, in a case marked `refused`."""
-        return self._examiner.refusal
+        return self._examiner.record.refusal
 
     def generate(self, prompts: str | Sequence[str | Sequence[int]], max_tokens: int = 8) -> list[Completion]:
         """Greedy completions of texts or token lists. A crash or a hang fails the test."""
@@ -53,7 +54,7 @@ class KvEngine:
             workload = general.build(workload, self._examiner.sizes, self._examiner.runtime.settings.seed)
         run = self._run(workload)
         self._examiner.require_ledger_saw(run)
-        run.findings += self._examiner.check_logprobs(run)
+        run.findings += comparison.compare(self._examiner, run)
         return run
 
     def check(self, name: str) -> list[Finding]:

@@ -1,4 +1,5 @@
-# Copy to .github/workflows/. Needs self-hosted runners labelled h100 and b200.
+# Copy to .github/workflows/. Needs runners labelled h100 and b200, or their labels in the
+# repository variables KVGUARD_RUNNER_H100 and KVGUARD_RUNNER_B200.
 name: kvguard GPU matrix
 
 on:
@@ -11,7 +12,7 @@ permissions:
 
 jobs:
   real:
-    runs-on: [self-hosted, "${{ matrix.gpu }}"]
+    runs-on: ${{ vars[format('KVGUARD_RUNNER_{0}', matrix.gpu)] || matrix.gpu }}
     timeout-minutes: 720
     strategy:
       fail-fast: false

@@ -1,13 +1,13 @@
 """Rules on the final geometry. Earlier stages hold placeholders, and only say when values parted."""
 
-import itertools
 import math
 from collections.abc import Iterator
 
 from pytest_kvguard import snapshot
+from pytest_kvguard.checks import views
 from pytest_kvguard.checks.history import History, Side
 from pytest_kvguard.findings import Finding
-from pytest_kvguard.snapshot import Builder, Cache, CoreState, Group, State
+from pytest_kvguard.snapshot import Builder, CoreState, Group, State
 
 TABLE_ALIGNMENT = 128
 
@@ -22,28 +22,24 @@ def check(ranks: list[list[State]], core: CoreState) -> list[Finding]:
             if group.addresses_tokens:
                 findings += _block_sizes(history, group, shared)
                 findings += _tables(history, group)
-                findings += _caches(history, group)
+                findings += views.hold_the_pool(history, group)
                 for builder in group.builders:
                     findings += _builder(history, group, builder)
         findings += _lengths(history, shared)
         findings += _pool(history, shared)
         findings += _batch_buffers(history)
-        findings += _disjoint_views(history)
+        findings += views.are_disjoint(history)
     return findings + list(_ranks_agree(histories))
 
 
 def _length(state: State) -> Side:
-    return Side("max_model_len", state.max_model_len, "max_model_len")
-
-
-def _cache_side(cache: Cache, value: object) -> Side:
-    return Side("KV cache", value, cache.layer, f", shape {tuple(cache.shape)}")
+    return Side("max_model_len", state.max_model_len, "max_model_len", " of the worker's config")
 
 
 def _block_sizes(history: History, group: Group, core: CoreState) -> Iterator[Finding]:
     own = Side("KV group", group.block_size, f"groups[{group.index}].block_size")
     whole = next((cache for cache in group.caches if cache.tokens_per_block == group.block_size), None)
-    truth = _cache_side(whole, group.block_size) if whole else own
+    truth = Side.of_cache(whole, group.block_size) if whole else own
     kernel = Side("kernel block", group.kernel_block_size, f"groups[{group.index}].kernel_block_size")
 
     def disagree(sides: list[Side], why: str) -> Finding:
@@ -68,7 +64,7 @@ def _block_sizes(history: History, group: Group, core: CoreState) -> Iterator[Fi
         caches = [cache for cache in group.caches if cache.layer in builder.layers]
         # Every layer can be at fault alone, so each distinct view is compared.
         for cache in {cache.tokens_per_block: cache for cache in reversed(caches)}.values():
-            stored = _cache_side(cache, cache.tokens_per_block)
+            stored = Side.of_cache(cache, cache.tokens_per_block)
             if group.block_size % cache.tokens_per_block:
                 yield disagree([stored, own], "The group's blocks cannot be split into this tensor's.")
             elif wrong := [copy for copy in builder.copies if copy.value != cache.tokens_per_block]:
@@ -199,73 +195,6 @@ def _batch_buffers(history: History) -> Iterator[Finding]:
             yield history.finding(
                 "buffers-cover-batch", sides, "The scheduler may send more than this holds."
             )
-
-
-def _span(cache: Cache, first_axis: int = 0) -> int:
-    """Bytes from a view's first element to just past its last."""
-    steps = zip(cache.shape[first_axis:], cache.strides[first_axis:], strict=True)
-    return (1 + sum((size - 1) * stride for size, stride in steps)) * cache.item_bytes
-
-
-def _caches(history: History, group: Group) -> Iterator[Finding]:
-    state = history.final
-    for cache in group.caches:
-        slots = cache.blocks * cache.tokens_per_block
-        if slots < (state.num_blocks or 0) * group.block_size:
-            sides = [_cache_side(cache, f"{slots} slots"), Side.of(state.block_counts[0])]
-            yield history.finding(
-                "cache-holds-pool",
-                sides,
-                f"The pool's last blocks of {group.block_size} lie outside this tensor.",
-                group,
-            )
-        elif cache.offset + _span(cache) > cache.storage_bytes:
-            sides = [
-                _cache_side(cache, cache.offset + _span(cache)),
-                Side("storage", cache.storage_bytes, "bytes"),
-            ]
-            yield history.finding("cache-holds-pool", sides, "The view reaches past its storage.", group)
-        elif cache.item_bytes != cache.spec_item_bytes:
-            sides = [
-                _cache_side(cache, cache.dtype),
-                Side("spec", f"{cache.spec_item_bytes}-byte items", f"groups[{group.index}]"),
-            ]
-            yield history.finding("cache-dtype-agrees", sides, "Pages were sized for another dtype.", group)
-        else:
-            continue
-        return
-
-
-def _disjoint_views(history: History) -> Iterator[Finding]:
-    """Groups may share bytes under one block id, since only one of them owns it. Nothing else may."""
-    extents = []
-    for group in history.final.groups:
-        for cache in group.caches if group.addresses_tokens else ():
-            is_dense = _span(cache, 1) == math.prod(cache.shape[1:]) * cache.item_bytes
-            if cache.shared or not is_dense or cache.blocks != cache.shape[0]:
-                continue  # interleaved views can only be told apart byte by byte
-            pages = max(group.block_size // cache.tokens_per_block, 1)
-            is_packed = (
-                pages > 1 and cache.strides[0] * cache.item_bytes * cache.blocks >= cache.storage_bytes
-            )
-            for page in {0, 1, cache.blocks - 1} if pages == 1 else () if is_packed else {0, pages}:
-                start = cache.offset + page * cache.strides[0] * cache.item_bytes
-                extents.append((cache.storage, start, start + _span(cache, 1), page // pages, group, cache))
-    extents.sort(key=lambda extent: extent[:3])
-    for first, second in itertools.pairwise(extents):
-        if (
-            first[0] == second[0]
-            and second[1] < first[2]
-            and (first[3] != second[3] or first[4] is second[4])
-        ):
-            sides = [
-                _cache_side(cache, f"block {block}, bytes {start}-{end}")
-                for _, start, end, block, _, cache in (first, second)
-            ]
-            yield history.finding(
-                "views-disjoint", sides, "These share memory, so one overwrites the other.", first[4]
-            )
-            return
 
 
 def _ranks_agree(histories: list[History]) -> Iterator[Finding]:

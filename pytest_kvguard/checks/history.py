@@ -4,7 +4,7 @@ import itertools
 from typing import NamedTuple
 
 from pytest_kvguard.findings import Finding, Severity
-from pytest_kvguard.snapshot import Copy, Group, State
+from pytest_kvguard.snapshot import Cache, Copy, Group, State
 
 
 class Side(NamedTuple):
@@ -16,6 +16,10 @@ class Side(NamedTuple):
     @classmethod
     def of(cls, copy: Copy) -> "Side":
         return cls(copy.label, copy.value, copy.where)
+
+    @classmethod
+    def of_cache(cls, cache: Cache, value: object) -> "Side":
+        return cls("KV cache", value, cache.layer, f", shape {tuple(cache.shape)}")
 
 
 class History:

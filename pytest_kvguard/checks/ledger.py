@@ -9,57 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from pytest_kvguard.checks.slots import ENTRY, NEVER, TRAMPLED, Access, Batch, Ints, Lane, Shadow, chain_terms
 from pytest_kvguard.findings import Finding
-
-Ints = NDArray[Any]
-_ENTRY = np.dtype([("chain", np.uint64), ("writer", np.int32), ("position", np.int32), ("step", np.int32)])
-_NEVER = 0
-_TRAMPLED = 1
-
-
-def chain_terms(tokens: Ints, first_position: int) -> Ints:
-    """splitmix64 of each token and its position. Their running sum is the chain."""
-    positions = np.arange(first_position + 1, first_position + 1 + len(tokens), dtype=np.uint64)
-    mixed: Ints = (positions << np.uint64(32)) + tokens.astype(np.uint64)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
-    mixed ^= mixed >> np.uint64(31)
-    return mixed
-
-
-@dataclass(frozen=True)
-class Lane:
-    """Layers that share one table and one slot mapping."""
-
-    name: str
-    group: int
-    block_size: int
-    page_size: int  # the kernel's block
-    page_stride: int  # from one block's first page to the next block's
-    blocks: int
-    window: int | None = None
-
-
-@dataclass(frozen=True)
-class Access:
-    """What one step hands to one lane's attention."""
-
-    lane: Lane
-    table: Ints
-    slots: Ints
-    starts: Ints
-    lengths: Ints
-
-
-@dataclass(frozen=True)
-class Batch:
-    requests: list[str]
-    scheduled: dict[str, int]
-    tokens: Ints
-    positions: Ints
-    accesses: list[Access]
 
 
 @dataclass
@@ -72,37 +24,13 @@ class _Request:
     holds: dict[Lane, Ints] = field(default_factory=dict)
 
 
-class _Shadow:
-    """One lane's slots. A block gets a row when it is first written; row 0 stands for all others."""
-
-    def __init__(self, lane: Lane) -> None:
-        self.block_size = lane.block_size
-        self.rows = np.zeros(lane.blocks, dtype=np.int64)
-        self.entries = np.zeros(4 * lane.block_size, dtype=_ENTRY)
-        self._used = 1
-
-    def index(self, slots: Ints) -> Ints:
-        blocks, offsets = np.divmod(slots, self.block_size)
-        index: Ints = self.rows[blocks] * self.block_size + offsets
-        return index
-
-    def make_room(self, blocks: Ints) -> None:
-        new = np.unique(blocks[self.rows[blocks] == 0])
-        self.rows[new] = np.arange(self._used, self._used + len(new))
-        self._used += len(new)
-        if self._used * self.block_size > len(self.entries):
-            self.entries = np.concatenate(
-                [self.entries, np.zeros(self._used * self.block_size, dtype=_ENTRY)]
-            )
-
-
 class Ledger:
     def __init__(self, rank: int = 0) -> None:
         self.rank = rank
         self.steps = 0
         self._requests: dict[str, _Request] = {}
         self._names = [""]
-        self._shadows: dict[Lane, _Shadow] = {}
+        self._shadows: dict[Lane, Shadow] = {}
 
     def admit(self, request: str, known_tokens: list[int], name: str | None = None) -> None:
         prompt = np.array(known_tokens, dtype=np.int64)
@@ -127,7 +55,7 @@ class Ledger:
         states = [self._requests[request] for request in batch.requests]
         if problems := list(self._follow_tokens(batch, spans, states)):
             return problems
-        written = np.zeros(starts[-1], dtype=_ENTRY)
+        written = np.zeros(starts[-1], dtype=ENTRY)
         written["step"], written["position"] = self.steps, batch.positions[: starts[-1]]
         for span, state in zip(spans, states, strict=True):
             written["writer"][span] = state.number
@@ -173,7 +101,7 @@ class Ledger:
 
     def _write(self, access: Access, written: Ints) -> Iterator[Finding]:
         lane = access.lane
-        shadow = self._shadows.get(lane) or self._shadows.setdefault(lane, _Shadow(lane))
+        shadow = self._shadows.get(lane) or self._shadows.setdefault(lane, Shadow(lane))
         slots, padding = access.slots[: len(written)], access.slots[len(written) :]
 
         def broken(rule: str, at: int, what: str) -> Finding:
@@ -208,7 +136,7 @@ class Ledger:
             yield broken(
                 "write-is-exclusive", lost[0], f"shares {_place(lane, slots[lost[0]])} with a write {other}"
             )
-        changed = np.flatnonzero((before["chain"] != written["chain"]) & (before["chain"] != _NEVER))
+        changed = np.flatnonzero((before["chain"] != written["chain"]) & (before["chain"] != NEVER))
         for holder in self._requests.values() if len(changed) else ():
             if (held := holder.holds.get(lane)) is not None:
                 rivals = changed[written["writer"][changed] != holder.number]
@@ -226,7 +154,7 @@ class Ledger:
         for other, shadow in self._shadows.items():
             if other.group != lane.group and len(theirs := np.flatnonzero(shadow.rows[blocks])):
                 marks = written[theirs]
-                marks["chain"] = _TRAMPLED
+                marks["chain"] = TRAMPLED
                 shadow.entries.reshape(-1, other.block_size)[shadow.rows[blocks[theirs]]] = marks[:, None]
 
     def _read(self, access: Access, row: int, state: _Request, positions: Ints) -> Iterator[Finding]:
@@ -259,7 +187,7 @@ class Ledger:
             is_hit = position < (state.inherited or 0)
             holds = (
                 "was never written"
-                if entry["chain"] == _NEVER
+                if entry["chain"] == NEVER
                 else f"was last written {self._last_write(entry)}"
             )
             lines = [
@@ -273,7 +201,7 @@ class Ledger:
             )
 
     def _last_write(self, entry: Any) -> str:
-        group = ", in another group" if entry["chain"] == _TRAMPLED else ""
+        group = ", in another group" if entry["chain"] == TRAMPLED else ""
         return (
             f"by request {self._names[entry['writer']]!r} for position {entry['position']} at step "
             f"{entry['step']}{group}"

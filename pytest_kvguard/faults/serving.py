@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from pytest_kvguard.checks.ledger import Lane
+from pytest_kvguard.checks.slots import Lane
 from pytest_kvguard.faults.startup import Fired
 from pytest_kvguard.patching import around
 from pytest_kvguard.probe import groups

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from pytest_kvguard.checks.ledger import Access, Batch, Lane, Ledger
+from pytest_kvguard.checks.ledger import Ledger
+from pytest_kvguard.checks.slots import Access, Batch, Lane
 from pytest_kvguard.journal import Entry
 from pytest_kvguard.patching import around, need
 from pytest_kvguard.probe import groups, runners
@@ -114,11 +115,11 @@ class Tap:
         finally:  # a step that crashes is the one most worth checking
             accesses, self._accesses = self._accesses, None
             if self._ledger and accesses:
-                self._check(self._ledger, Batch(*self._batch_start(output), list(accesses.values())))
-
-    def _batch_start(self, output: Any) -> tuple[list[str], dict[str, int], Any, Any]:
-        requests, tokens, positions = self._step_inputs
-        return requests, dict(output.num_scheduled_tokens), tokens, positions
+                requests, tokens, positions = self._step_inputs
+                scheduled = dict(output.num_scheduled_tokens)
+                self._check(
+                    self._ledger, Batch(requests, scheduled, tokens, positions, list(accesses.values()))
+                )
 
     def _check(self, ledger: Ledger, batch: Batch) -> None:
         for finding in ledger.step(batch):

@@ -2,6 +2,7 @@
 
 from pytest_kvguard.examiner import Examiner
 from pytest_kvguard.findings import Finding
+from pytest_kvguard.procedures import comparison
 
 
 def geometry(examiner: Examiner) -> list[Finding]:
@@ -19,5 +20,5 @@ def logprobs(examiner: Examiner) -> list[Finding]:
     runs = examiner.general_runs()
     if not examiner.record.virtual:  # the ledger's reads wait for the device, which can hide a race
         runs += [examiner.run(run.workload, with_ledger=False) for run in runs]
-    findings = [finding for run in runs for finding in examiner.check_logprobs(run)]
+    findings = [finding for run in runs for finding in comparison.compare(examiner, run)]
     return findings + [finding for run in runs for finding in run.findings if finding.check != "ledger"]

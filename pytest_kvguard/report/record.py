@@ -38,6 +38,7 @@ class CaseRecord(BaseModel):
     id: str
     outcome: Outcome = "not-run"
     reason: str | None = None
+    refusal: str | None = None
     virtual: bool | None = None  # None where it was placed on no device
     device: str | None = None
     seconds: float = 0
@@ -57,6 +58,11 @@ class CaseRecord(BaseModel):
     @property
     def label(self) -> str:
         return self.id + (" [virtual]" if self.virtual else "")
+
+    @property
+    def cell(self) -> str:
+        """In a grid, a pass for being refused must not read as a backend that works."""
+        return "refused" if self.refusal and self.outcome == "passed" else self.outcome
 
     def geometry(self) -> dict[str, str]:
         """Rank 0's final values."""

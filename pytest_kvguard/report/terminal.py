@@ -57,6 +57,6 @@ def _write_grid(reporter: pytest.TerminalReporter, grid: Grid) -> None:
     for row, cells in grid.cells.items():
         reporter.write(labels[row].ljust(width))
         for case in map(cells.get, grid.columns):
-            reporter.write(f"{case.outcome if case else '':15}", **(_colour(case) if case else {}))
+            reporter.write(f"{case.cell if case else '':15}", **(_colour(case) if case else {}))
         reporter.write("\n")
     reporter.write_line("")

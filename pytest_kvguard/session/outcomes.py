@@ -37,7 +37,7 @@ def annotate(report: pytest.TestReport, call: pytest.CallInfo[Any], case: Case, 
         _restate(report, note, examiner.record)
     if report.when == "teardown":
         note.record, note.pending_files = examiner.record, examiner.pending_files
-        note.engine_ran = examiner.engine.has_started or bool(case.refused and examiner.refusal)
+        note.engine_ran = examiner.engine.has_started or bool(case.refused and examiner.record.refusal)
         properties = {
             "case": case.id,
             "vllm": installation.version("vllm"),

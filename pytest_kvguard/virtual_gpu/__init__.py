@@ -6,6 +6,7 @@ import os
 ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
     "GLOO_SOCKET_IFNAME": "lo",
+    "GOMP_SPINCOUNT": "10000",  # on a busy machine, threads that spin for long starve each other
     "OMP_NUM_THREADS": "1",  # a thread pool does not survive a fork
     "OPENBLAS_NUM_THREADS": "1",
     "TORCHDYNAMO_DISABLE": "1",
