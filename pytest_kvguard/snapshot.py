@@ -72,6 +72,7 @@ class Builder(BaseModel):
     supported_multiples: list[int]
     copies: list[BlockSizeCopy]
     buffers: list[Buffer]
+    drafts: bool = False  # it serves only a drafter, which picks its own backend
 
 
 class Group(BaseModel):

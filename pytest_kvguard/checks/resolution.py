@@ -11,7 +11,7 @@ from pytest_kvguard.snapshot import Snapshot
 
 def _backends(state: Snapshot) -> list[str]:
     """Attention backends in use. A sparse model's indexer has one too, which nobody selects."""
-    names = [builder.backend for group in state.groups for builder in group.builders]
+    names = [builder.backend for group in state.groups for builder in group.builders if not builder.drafts]
     return list(dict.fromkeys(name for name in names if "INDEXER" not in name))
 
 

@@ -56,8 +56,14 @@ def layers(config: Any) -> dict[str, Any]:
     return dict(need(config, "compilation_config.static_forward_context"))
 
 
+def _drafter_modules(runner: Any) -> set[Any]:
+    model = getattr(getattr(runner, "drafter", None) or getattr(runner, "speculator", None), "model", None)
+    return set(model.modules()) if isinstance(model, torch.nn.Module) else set()
+
+
 def read(runner: Any, config: Any, adapter: Adapter, tables: list[Table]) -> list[Group]:
     tabled, kernel_sizes, storages = with_tables(runner, adapter), adapter.kernel_block_sizes(), {0: 0}
+    drafting = _drafter_modules(runner)
     found = []
     for number, index in enumerate(tabled):
         group, name = _groups(runner)[index], _class_name(_groups(runner)[index])
@@ -86,6 +92,9 @@ def read(runner: Any, config: Any, adapter: Adapter, tables: list[Table]) -> lis
         for where, own_index, attention, builder in builders(runner) if entry.addresses_tokens else ():
             if own_index == index:
                 entry.builders.append(_builder(where, attention, builder, config))
+                entry.builders[-1].drafts = all(
+                    layers(config)[name] in drafting for name in attention.layer_names
+                )
                 entry.caches += [
                     cache
                     for layer in attention.layer_names
