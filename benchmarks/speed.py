@@ -78,13 +78,13 @@ def start():
 
 
 def ledger():
-    seconds = {False: [], True: []}
+    seconds = {"plain": [], "ledger": []}
     with new_runtime() as runtime, engine(GQA, runtime) as examiner:
-        for with_ledger in (False, True) * 5:
-            seconds[with_ledger].append(
-                sum(examiner.run(each, with_ledger).trace.seconds for each in examiner.general_workloads())
+        for mode in [*seconds] * 5:
+            seconds[mode].append(
+                sum(examiner.run(each, mode).trace.seconds for each in examiner.general_workloads())
             )
-    without, with_it = (statistics.median(seconds[key][1:]) for key in (False, True))
+    without, with_it = (statistics.median(seconds[key][1:]) for key in seconds)
     yield (
         f"all workloads: {without:.2f} s without the ledger, {with_it:.2f} s with it, "
         f"{with_it / without - 1:+.1%}"

@@ -20,7 +20,7 @@ from pytest_kvguard.models import tiny
 from pytest_kvguard.report.record import CaseRecord, StageChanges
 from pytest_kvguard.snapshot import Snapshot
 from pytest_kvguard.workloads import general
-from pytest_kvguard.workloads.schedule import Completion, Logprobs, Sizes, Trace, Workload
+from pytest_kvguard.workloads.schedule import Completion, Logprobs, Mode, Sizes, Trace, Workload
 
 _POOL_EVENTS = {"whole-hit", "partial-hit", "eviction", "preemption"}
 
@@ -130,10 +130,10 @@ class Examiner:
         self._ledger_findings_read += len(new)
         return [finding.model_copy(update={"workload": workload}) for finding in new]
 
-    def run(self, workload: Workload, with_ledger: bool = True) -> Run:
+    def run(self, workload: Workload, mode: Mode = "ledger") -> Run:
         """Its findings are the ledger's, the workload's own, and a crash. They are not yet noted."""
         try:
-            trace: Trace = self.engine.call("run", workload, with_ledger)
+            trace: Trace = self.engine.call("run", workload, mode)
         except EngineDownError as error:
             return Run(workload, [], [*self.ledger_findings(workload.name), error.finding])
         findings = self.ledger_findings(workload.name) + events.check(workload, trace, self.sizes)

@@ -7,8 +7,8 @@ from pytest_kvguard.errors import SetupError
 from pytest_kvguard.findings import Finding
 from pytest_kvguard.workloads.schedule import Completion, Logprobs
 
-# For the tiny models: about three times the largest healthy error (docs/measurements.md).
-_TINY_TOLERANCES = {"float32": 0.005, "float16": 0.03, "bfloat16": 0.2}
+# For the tiny models: three to five times the largest healthy error (docs/measurements.md).
+_TINY_TOLERANCES = {"float32": 0.005, "float16": 0.03, "bfloat16": 0.15}
 # Trained models amplify rounding, so theirs follow the noise measured in the same run.
 _NOISE_FACTOR = 4
 _COLD_PREFILL_TOLERANCES = {"float32": 0.05, "float16": 0.25, "bfloat16": 1.5}

@@ -7,7 +7,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pytest_kvguard.errors import SetupError
-from pytest_kvguard.workloads.schedule import Completion, Logprobs, Request, Scheduled, Step, Trace, Workload
+from pytest_kvguard.workloads.schedule import (
+    Completion,
+    Logprobs,
+    Mode,
+    Request,
+    Scheduled,
+    Step,
+    Trace,
+    Workload,
+)
 
 TOP_LOGPROBS = 5
 
@@ -31,8 +40,8 @@ class Driver:
                 "kvguard's probe did not load in vLLM's workers. Install pytest-kvguard beside vLLM."
             ) from None
 
-    def run(self, workload: Workload, with_ledger: bool) -> Trace:
-        self._begin(with_ledger)
+    def run(self, workload: Workload, mode: Mode) -> Trace:
+        self._begin(mode)
         started, completions, limit = time.monotonic(), dict[str, Completion](), 0
         for _, requests in itertools.groupby(
             sorted(workload.requests, key=lambda r: r.wave), key=lambda r: r.wave
@@ -56,7 +65,7 @@ class Driver:
 
     def complete(self, prompts: list[list[int]], **sampling: Any) -> list[str]:
         """Free-running generation, as a user would ask for it."""
-        return [output.outputs[0].text for output in self._generate(prompts, True, **sampling)]
+        return [output.outputs[0].text for output in self._generate(prompts, "ledger", **sampling)]
 
     def prefill(self, completions: list[Completion]) -> list[Logprobs]:
         """The logprobs of the same tokens, from one cold prefill of each request alone."""
@@ -65,16 +74,16 @@ class Driver:
             scored.append([])
             if done.tokens:
                 sampling = {"max_tokens": 1, "logprobs": 20, "prompt_logprobs": 20, "detokenize": False}
-                (output,) = self._generate([done.prompt + done.tokens[:-1]], False, **sampling)
+                (output,) = self._generate([done.prompt + done.tokens[:-1]], "plain", **sampling)
                 scored[-1] = _plain(
                     [*output.prompt_logprobs[len(done.prompt) :], *output.outputs[0].logprobs]
                 )
         return scored
 
-    def _begin(self, with_ledger: bool) -> None:
+    def _begin(self, mode: Mode) -> None:
         for _ in range(50):
             if self._llm.reset_prefix_cache():
-                self.ask_workers("begin", with_ledger)
+                self.ask_workers("begin", mode)
                 return
             # An asynchronous step may still hold the blocks of a request that has ended.
             self._engine.step() if self._shares_core else time.sleep(0.1)
@@ -153,8 +162,8 @@ class Driver:
             allowed_token_ids=list(request.allowed_token_ids) if request.allowed_token_ids else None,
         )
 
-    def _generate(self, prompts: list[list[int]], with_ledger: bool, **sampling: Any) -> list[Any]:
-        self._begin(with_ledger)
+    def _generate(self, prompts: list[list[int]], mode: Mode, **sampling: Any) -> list[Any]:
+        self._begin(mode)
         ids = [self._add(f"prompt-{index}", prompt, **sampling) for index, prompt in enumerate(prompts)]
         limit = self._step_limit([(len(prompt), sampling["max_tokens"]) for prompt in prompts])
         finished: dict[str, Any] = {}

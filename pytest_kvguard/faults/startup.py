@@ -24,8 +24,11 @@ def _change_tables(change: Callable[[dict[str, Any], str], None]) -> None:
 
     def build(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         bound = inspect.signature(original).bind(*args, **kwargs)
-        if widths := next((name for name in _WIDTH_ARGUMENTS if bound.arguments.get(name)), None):
-            change(bound.arguments, widths)
+        arguments = bound.arguments
+        widths = next(name for name in _WIDTH_ARGUMENTS if name in bound.signature.parameters)
+        if not arguments.get(widths):  # the first runner may leave its tables to work them out
+            arguments[widths] = [-(-arguments["max_model_len"] // size) for size in arguments["block_sizes"]]
+        change(arguments, widths)
         return original(*bound.args, **bound.kwargs)
 
     for module, name in _TABLE_CLASSES:

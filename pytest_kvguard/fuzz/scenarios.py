@@ -1,6 +1,7 @@
 """Seeded engines and request schedules. Nothing here is aimed at a particular bug."""
 
 import dataclasses
+import itertools
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -15,13 +16,15 @@ def engines(case: Case, seed: int) -> Iterator[Case]:
     for index in range(case.fuzz.engines):
         rng = random.Random(f"engine {seed} {index}")
         block = case.block_size or 16
-        blocks = rng.choice([4, 6, 8, 12])
-        step_tokens = block * rng.choice([2, 3, 4, 8])
+        blocks = rng.choice([4, 8, *range(10, 21)])
+        step_tokens = block * rng.choice([3, 6, 7, 8])
         drawn: dict[str, Any] = {
             "seed": seed * case.fuzz.engines + index,
-            "num_gpu_blocks_override": blocks + 1 + rng.randint(0, blocks // 2),
+            "num_gpu_blocks_override": blocks + 1 + rng.randint(0, blocks // 4),
             "max_num_batched_tokens": step_tokens,
-            "long_prefill_token_threshold": rng.choice([0, block, step_tokens // 2]),
+            "long_prefill_token_threshold": rng.choice(
+                [0, block, 3 * block, 3 * block + 5, 4 * block, step_tokens // 2]
+            ),
             "scheduling_policy": ("priority", "fcfs")[index % 2],
             "async_scheduling": case.speculation == "none" and rng.random() < 0.5,
         }
@@ -34,25 +37,32 @@ def schedule(sizes: Sizes, seed: str) -> Workload:
     draft = Draft(f"fuzz {seed}", sizes, 0)
     rng, block, longest = draft.random, sizes.block_size, sizes.max_model_len
     stems = [draft.tokens(longest) for _ in range(rng.randint(2, 5))]
-    for index in range(rng.randint(2, 6)):
-        length = rng.randint(1, longest - 2)
+    # Between them the requests ask for about the whole pool, which is where the scheduler has to choose.
+    demand = int(
+        sizes.usable_blocks * block * rng.choice([rng.uniform(0.95, 1.3), rng.uniform(0.95, 1.3), 2])
+    )
+    cuts = sorted(rng.randint(0, demand) for _ in range(rng.choice([1, 1, 2, 4])))
+    step = 0
+    for index, (start, end) in enumerate(itertools.pairwise([0, *cuts, demand])):
+        length = min(max(end - start, 1), longest - 2)
         if rng.random() < 0.5:  # most accounting slips show at a block's edge
             length = min(max(length // block * block + rng.randint(-3, 1), 1), longest - 2)
-        shared = rng.choice([0, length, rng.randint(0, length)])
+        shared = rng.choice([0, 0, 0, length, rng.randint(0, length)])
         prompt = rng.choice(stems)[:shared] + draft.tokens(length - shared)
         allowed = None
         if sizes.drafter and length > 4 and rng.random() < 0.7:  # so that drafts are made and accepted
             allowed = draft.tokens(1)
             prompt[-4:] = allowed * 4
-        new_tokens = rng.randint(1, min(8, longest - length - 1))
+        new_tokens = rng.randint(1, min(6, longest - length - 1))
         draft.add(
             f"r{index}",
             prompt,
             new_tokens,
-            step=rng.randint(0, 5),
-            priority=rng.randint(0, 3) if sizes.priorities else 0,
+            step=(step := step + rng.choice([0, 1, 1, 2])),
+            # A newcomer that is no more urgent is served as under any other policy.
+            priority=rng.randint(0, 2) - index if sizes.priorities else 0,
             allowed_token_ids=allowed,
-            abort_after=rng.randrange(new_tokens) if rng.random() < 0.15 else None,
+            abort_after=rng.randrange(new_tokens) if rng.random() < 0.1 else None,
         )
     # Reading every request back shows whatever was left wrongly in the prefix cache.
     draft.requests += [

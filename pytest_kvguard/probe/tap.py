@@ -12,7 +12,9 @@ from pytest_kvguard.checks.slots import Access, Batch, Lane
 from pytest_kvguard.journal import Entry
 from pytest_kvguard.patching import around, need
 from pytest_kvguard.probe import groups, runners
+from pytest_kvguard.probe.dry_runner import DryRunner
 from pytest_kvguard.snapshot import State
+from pytest_kvguard.workloads.schedule import Mode
 
 _JUNK_BYTE = 0x3C  # finite as fp8, as an exponent, and four in a row as fp32
 
@@ -36,6 +38,9 @@ class Tap:
         self._running: set[str] = set()
         self._accesses: dict[Lane, Access] | None = None
         self._building: Any = None
+        self._dry: DryRunner | None = None
+        self._dry_reply: Any = None
+        self._unannounced: set[str] = set()  # requests whose end the runner missed in a dry run
 
     def attach(self, state: State) -> None:
         """Called once start-up is over, so that dummy runs are not taken for steps."""
@@ -85,17 +90,19 @@ class Tap:
         if speculation and "ngram" not in speculation.method:
             self._write(Entry(not_covered="ledger: the drafter's own reads and writes"))
         around(self.worker, "execute_model", self._execute)
+        around(self.worker, "sample_tokens", self._sample)
         for callback in self.on_attach:
             callback()
 
     @torch.inference_mode()
-    def begin(self, with_ledger: bool) -> None:
+    def begin(self, mode: Mode) -> None:
         """Starts afresh on a pool full of finite junk, so that nothing stale can pass for right."""
-        self._ledger = Ledger(self.worker.rank) if with_ledger and self._lanes else None
+        self._ledger = Ledger(self.worker.rank) if mode != "plain" and self._lanes else None
+        self._dry = DryRunner(list(self._lanes.values())) if mode == "dry" else None
         self._steps, self._running = [], set()
         self._reported.clear()
         generator = torch.Generator().manual_seed(0)
-        for cache in self._caches:
+        for cache in () if self._dry else self._caches:
             if cache.element_size() == 1:
                 cache.view(torch.uint8).fill_(_JUNK_BYTE)
             else:
@@ -109,6 +116,14 @@ class Tap:
 
     def _execute(self, original: Callable[..., Any], output: Any, *args: Any, **kwargs: Any) -> Any:
         self._follow_scheduler(output)
+        if self._dry and self._ledger:
+            self._unannounced |= output.finished_req_ids
+            batch, self._dry_reply = self._dry.step(output)
+            if batch:
+                self._check(self._ledger, batch)
+            return None if batch else self._dry_reply
+        output.finished_req_ids |= self._unannounced
+        self._unannounced = set()
         self._accesses, self._building = {}, None
         try:
             return original(output, *args, **kwargs)
@@ -120,6 +135,9 @@ class Tap:
                 self._check(
                     self._ledger, Batch(requests, scheduled, tokens, positions, list(accesses.values()))
                 )
+
+    def _sample(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self._dry_reply if self._dry and self._ledger else original(*args, **kwargs)
 
     def _check(self, ledger: Ledger, batch: Batch) -> None:
         for finding in ledger.step(batch):

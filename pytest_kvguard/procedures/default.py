@@ -19,6 +19,6 @@ def ledger(examiner: Examiner) -> list[Finding]:
 def logprobs(examiner: Examiner) -> list[Finding]:
     runs = examiner.general_runs()
     if not examiner.record.virtual:  # the ledger's reads wait for the device, which can hide a race
-        runs += [examiner.run(run.workload, with_ledger=False) for run in runs]
+        runs += [examiner.run(run.workload, "plain") for run in runs]
     findings = [finding for run in runs for finding in comparison.compare(examiner, run)]
     return findings + [finding for run in runs for finding in run.findings if finding.check != "ledger"]

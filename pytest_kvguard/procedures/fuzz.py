@@ -4,11 +4,14 @@ import itertools
 import shlex
 import time
 
-from pytest_kvguard.examiner import Examiner, Run
+from pytest_kvguard.examiner import Examiner
 from pytest_kvguard.findings import Finding
 from pytest_kvguard.fuzz import finds, scenarios
 from pytest_kvguard.fuzz.shrink import shrink
-from pytest_kvguard.workloads.schedule import Workload
+from pytest_kvguard.workloads.schedule import Mode, Workload
+
+# A dry schedule tries the scheduler alone, many times faster. The others try the runner too.
+_DRY_FOR_EACH_FULL = 20
 
 
 def fuzz(examiner: Examiner) -> list[Finding]:
@@ -16,34 +19,45 @@ def fuzz(examiner: Examiner) -> list[Finding]:
     case, record = examiner.case, examiner.record
     deadline = time.monotonic() + case.fuzz.seconds
     known_rules = {known.rule for known in case.known_failures}
-    found: dict[str, list[Finding]] = {}
-    for number in itertools.count(1):
-        run = examiner.run(scenarios.schedule(examiner.sizes, f"{case.engine.get('seed')}.{number}"))
+    found: dict[str, Finding] = {}
+    for number in itertools.count():
+        workload = scenarios.schedule(examiner.sizes, f"{case.engine.get('seed')}.{number}")
+        is_dry = number % (_DRY_FOR_EACH_FULL + 1) and not examiner.sizes.drafter  # drafts need a model
+        run = examiner.run(workload, "dry" if is_dry else "ledger")
         examiner.require_ledger_saw(run)
-        record.metrics["fuzz_schedules"] = number
-        if new := [finding for finding in run.findings if finding.rule not in found]:
-            found[new[0].rule] = _reduce(examiner, run, new[0])
+        if first := next((finding for finding in run.findings if finding.rule not in found), None):
+            if not run.trace:  # a crash leaves no engine to shrink with
+                found[run.findings[-1].rule] = _saved(examiner, workload, workload, run.findings[-1])
+                break
+            found |= _confirm(examiner, workload, first, "dry" if is_dry else "ledger")
         if time.monotonic() > deadline or found.keys() - known_rules:
             break
-    record.notes.append(f"fuzzed {number} schedules")
-    return [finding for findings in found.values() for finding in findings]
+    record.metrics["fuzz_schedules"] = number + 1
+    record.notes.append(f"fuzzed {number + 1} schedules")
+    return list(found.values())
 
 
-def _reduce(examiner: Examiner, run: Run, finding: Finding) -> list[Finding]:
-    failures = [finding]
+def _confirm(examiner: Examiner, workload: Workload, first: Finding, mode: Mode) -> dict[str, Finding]:
+    """Shrinks as it was found, and then asks the full engine. What that has shown once stands."""
+    rule, seen = first.rule, [first]
 
-    def still_fails(workload: Workload) -> bool:
-        same = [other for other in examiner.run(workload).findings if other.rule == finding.rule]
-        failures.extend(same)
+    def breaks(tried: Workload, how: Mode = mode) -> bool:
+        same = [finding for finding in examiner.run(tried, how).findings if finding.rule == rule]
+        seen.extend(same)
         return bool(same)
 
-    smallest = (
-        shrink(run.workload, still_fails) if run.trace else run.workload
-    )  # a crash leaves no engine to ask
-    path = finds.save(examiner.runtime.settings.finds, examiner.case, smallest, failures[-1])
+    smallest = shrink(workload, breaks)
+    if breaks(smallest, "ledger") or mode == "ledger":
+        return {rule: _saved(examiner, workload, smallest, seen[-1])}
+    examiner.record.notes.append(f"{workload.name} broke {rule} in a dry run, but not on the full engine")
+    return {}
+
+
+def _saved(examiner: Examiner, workload: Workload, smallest: Workload, finding: Finding) -> Finding:
+    path = finds.save(examiner.runtime.settings.finds, examiner.case, smallest, finding)
     lines = [
-        failures[-1].message,
-        f"Reduced from {len(run.workload.requests)} requests to {len(smallest.requests)}.",
+        finding.message,
+        f"Reduced from {len(workload.requests)} requests to {len(smallest.requests)}.",
         f"replay: pytest -p kvguard --kvguard-replay {shlex.quote(str(path))}",
     ]
-    return [failures[-1].model_copy(update={"message": "\n".join(lines)})]
+    return finding.model_copy(update={"message": "\n".join(lines)})

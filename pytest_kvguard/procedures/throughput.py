@@ -11,7 +11,7 @@ def throughput(examiner: Examiner) -> list[Finding]:
     draft = Draft("throughput", examiner.sizes, examiner.runtime.settings.seed)
     for index in range(_PROMPTS):
         draft.add(f"prompt-{index}", draft.tokens(_TOKENS), _TOKENS)
-    run = examiner.run(draft.finish(), with_ledger=False)
+    run = examiner.run(draft.finish(), "plain")
     if run.trace:
         rate = sum(len(done.tokens) for done in run.completions) / run.trace.seconds
         examiner.record.metrics["output_tokens_per_second"] = round(rate, 1)

@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 Logprobs = list[dict[int, float]]
+# Under the ledger, without it, or under it with no model runner.
+Mode = Literal["ledger", "plain", "dry"]
 
 
 @dataclass(frozen=True, kw_only=True)
