@@ -21,14 +21,24 @@ from pytest_kvguard.matrix.case import DEFAULT_CHECKS, Case
 
 GQA = Case(backend="FLASH_ATTN", block_size=16, length="autofit")
 MLA = Case(model="tiny-mla", backend="FLASH_ATTN_MLA", block_size=32, length="autofit")
-# Ends the fork server after each case, so that every engine pays for its own imports.
+# Gives each case a fork server of its own, so that every engine pays for its own imports.
 FRESH_PROCESSES = """
+import dataclasses
+from pytest_kvguard.engine.runtime import Runtime
 from pytest_kvguard.examiner import Examiner
-close = Examiner.close
+
+server_for, warm_up, close = Runtime.server_for, Runtime.warm_up, Examiner.close
+
+def own_server(self, case, virtual):
+    spec = server_for(self, case, virtual)
+    return dataclasses.replace(spec, environment=(*spec.environment, ("CASE", case.id)))
+
 def close_with_server(self, *args):
     close(self, *args)
     self.runtime.servers.stop(self.runtime.server_for(self.case, True).name)
-Examiner.close = close_with_server
+
+Runtime.server_for, Examiner.close = own_server, close_with_server
+Runtime.warm_up = lambda self, specs, reference: warm_up(self, [], reference)
 """
 
 
@@ -58,6 +68,7 @@ def pytest_seconds(*arguments, files=None):
         subprocess.run(
             [sys.executable, "-m", "pytest", "-q", *arguments],
             cwd=folder,
+            env={**os.environ, "PYTHONPATH": folder},
             check=True,
             stdout=subprocess.DEVNULL,
         )
@@ -121,11 +132,8 @@ def smoke():
     suite = ("-p", "kvguard", "--kvguard-suite=smoke", "--kvguard-device=virtual")
     serial, parallel = pytest_seconds(*suite), pytest_seconds(*suite, "-n2")
     yield f"smoke: serial {serial:.0f} s, -n 2 {parallel:.0f} s, {serial / parallel:.2f}x"
-    fresh = pytest_seconds(*suite, "-p", "fresh", files={"fresh.py": FRESH_PROCESSES})
-    yield (
-        f"smoke with a fresh process per case: {fresh:.0f} s, "
-        f"{fresh / serial:.1f}x serial and {fresh / parallel:.1f}x -n 2"
-    )
+    fresh = pytest_seconds(*suite, "-n2", "-p", "fresh", files={"fresh.py": FRESH_PROCESSES})
+    yield f"smoke, -n 2, with a fresh process per case: {fresh:.0f} s, {fresh / parallel:.1f}x"
 
 
 def inert():

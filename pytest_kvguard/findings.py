@@ -36,15 +36,15 @@ def errors(findings: Iterable[Finding]) -> list[Finding]:
 
 
 class FindingsError(AssertionError):
-    """Fails a test. Only the first finding of each rule is spelt out."""
+    """Fails a test. A rule that several workloads break is spelt out once."""
 
     def __init__(self, findings: Iterable[Finding]) -> None:
         self.findings = list(dict.fromkeys(findings))
-        first: dict[tuple[str, int | None, int | None], Finding] = {}
+        first: dict[object, Finding] = {}
         for finding in self.findings:
-            first.setdefault((finding.rule, finding.rank, finding.group), finding)
-        others = [
-            finding.workload or finding.heading for finding in self.findings if finding not in first.values()
-        ]
+            first.setdefault(
+                (finding.rule, finding.rank, finding.group) if finding.workload else finding, finding
+            )
+        others = [str(finding.workload) for finding in self.findings if finding not in first.values()]
         more = [f"  More of the same in: {', '.join(dict.fromkeys(others))}."] if others else []
         super().__init__("\n".join([*map(str, first.values()), *more]))

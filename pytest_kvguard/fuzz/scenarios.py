@@ -17,14 +17,13 @@ def engines(case: Case, seed: int) -> Iterator[Case]:
         rng = random.Random(f"engine {seed} {index}")
         block = case.block_size or 16
         blocks = rng.choice([4, 8, *range(10, 21)])
-        step_tokens = block * rng.choice([3, 6, 7, 8])
+        chunk = block * rng.randint(1, max(blocks // 3, 2)) + rng.choice([0, 0, 3])
+        step_tokens = chunk * 2 + rng.choice([0, 0, 5, block])
         drawn: dict[str, Any] = {
             "seed": seed * case.fuzz.engines + index,
             "num_gpu_blocks_override": blocks + 1 + rng.randint(0, blocks // 4),
             "max_num_batched_tokens": step_tokens,
-            "long_prefill_token_threshold": rng.choice(
-                [0, block, 3 * block, 3 * block + 5, 4 * block, step_tokens // 2]
-            ),
+            "long_prefill_token_threshold": rng.choice([0, chunk, chunk, chunk]),
             "scheduling_policy": ("priority", "fcfs")[index % 2],
             "async_scheduling": case.speculation == "none" and rng.random() < 0.5,
         }

@@ -6,7 +6,8 @@ import time
 
 from pytest_kvguard.examiner import Examiner
 from pytest_kvguard.findings import Finding
-from pytest_kvguard.fuzz import finds, scenarios
+from pytest_kvguard.fuzz import finds
+from pytest_kvguard.fuzz.search import Search
 from pytest_kvguard.fuzz.shrink import shrink
 from pytest_kvguard.workloads.schedule import Mode, Workload
 
@@ -20,11 +21,14 @@ def fuzz(examiner: Examiner) -> list[Finding]:
     deadline = time.monotonic() + case.fuzz.seconds
     known_rules = {known.rule for known in case.known_failures}
     found: dict[str, Finding] = {}
+    search = Search(examiner.sizes, case.engine.get("seed"))
     for number in itertools.count():
-        workload = scenarios.schedule(examiner.sizes, f"{case.engine.get('seed')}.{number}")
-        is_dry = number % (_DRY_FOR_EACH_FULL + 1) and not examiner.sizes.drafter  # drafts need a model
+        workload = search.schedule(number)
+        is_dry = (number + 1) % (_DRY_FOR_EACH_FULL + 1) and not examiner.sizes.drafter  # drafts need a model
         run = examiner.run(workload, "dry" if is_dry else "ledger")
         examiner.require_ledger_saw(run)
+        if run.trace:
+            search.learn(workload, run.trace)
         if first := next((finding for finding in run.findings if finding.rule not in found), None):
             if not run.trace:  # a crash leaves no engine to shrink with
                 found[run.findings[-1].rule] = _saved(examiner, workload, workload, run.findings[-1])

@@ -39,9 +39,7 @@ def gsm8k(examiner: Examiner) -> list[Finding]:
         "gsm8k_flexible_accuracy": sum(answer.correct_flexibly for answer in answers) / len(answers),
         "gsm8k_answer_rate": sum(answer.answered for answer in answers) / len(answers),
     }
-    record.notes += [
-        f"gsm8k {'FAILS' if verdict.failed else 'passes'}: {verdict.line}" for verdict in verdicts
-    ]
+    record.notes += [f"gsm8k{', FAILS' * verdict.failed}: {verdict.line}" for verdict in verdicts]
     findings += examiner.ledger_findings("gsm8k")
     if settings.update_baselines and not errors(findings):
         origin = f"{case.id}, {record.device}, vLLM {installation.version('vllm')}"

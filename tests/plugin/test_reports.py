@@ -1,6 +1,5 @@
 import json
 import shutil
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -128,18 +127,3 @@ def test_a_newer_format_is_refused_by_name(tmp_path, capsys):
     (tmp_path / "report.json").write_text(json.dumps({"schema": 2, "environment": {}, "cases": []}))
     assert cli.main(["compare", str(tmp_path), str(tmp_path)]) == 2
     assert "upgrade kvguard" in capsys.readouterr().err
-
-
-def test_stored_files_of_schema_1_open_whole():
-    from pytest_kvguard import files
-    from pytest_kvguard.accuracy.baseline import Baseline
-    from pytest_kvguard.fuzz.finds import Find
-
-    for name, model in (("report", Report), ("baseline", Baseline), ("find", Find)):
-        text = (Path(__file__).parents[1] / "formats" / f"{name}-1.json").read_text()
-        assert (
-            json.loads(
-                files.parse(model, text, name).model_dump_json(by_alias=True, exclude_unset=True)
-            ).keys()
-            == json.loads(text).keys()
-        )

@@ -1,0 +1,29 @@
+"""Files as each release stored them. Never edit a sample: add one for each new schema."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from pytest_kvguard import files
+from pytest_kvguard.accuracy.baseline import Baseline
+from pytest_kvguard.fuzz.finds import Find
+from pytest_kvguard.procedures.selection import Pick
+from pytest_kvguard.report.record import Report
+
+FORMATS = {"report": Report, "baseline": Baseline, "find": Find, "pick": Pick}
+
+
+def holds(loaded, stored):
+    if isinstance(stored, dict):
+        return all(key in loaded and holds(loaded[key], value) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(loaded) == len(stored) and all(map(holds, loaded, stored))
+    return loaded == stored
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_stored_file_opens_whole(name):
+    path = Path(__file__).parents[1] / "formats" / f"{name}-1.json"
+    loaded = files.parse(FORMATS[name], files.read_text(path), path)
+    assert holds(json.loads(loaded.model_dump_json(by_alias=True)), json.loads(path.read_text()))
