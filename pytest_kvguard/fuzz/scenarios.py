@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pytest_kvguard.matrix.case import Case
+from pytest_kvguard.models import tiny
 from pytest_kvguard.workloads.general import Draft
 from pytest_kvguard.workloads.schedule import Request, Sizes, Workload
 
@@ -27,8 +28,12 @@ def engines(case: Case, seed: int) -> Iterator[Case]:
             "scheduling_policy": ("priority", "fcfs")[index % 2],
             "async_scheduling": case.speculation == "none" and rng.random() < 0.5,
         }
+        length = "reduced"
+        if case.model not in tiny.CONFIGS or "sliding_window" in tiny.CONFIGS[case.model]:
+            length = "autofit"  # with several groups, only vLLM knows how many blocks a length takes
+            del drawn["num_gpu_blocks_override"]
         yield dataclasses.replace(
-            case, block_size=block, length=f"reduced:{blocks * block}", engine={**drawn, **case.engine}
+            case, block_size=block, length=f"{length}:{blocks * block}", engine={**drawn, **case.engine}
         )
 
 

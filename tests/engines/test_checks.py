@@ -1,5 +1,6 @@
 """Real vLLM engines on the virtual GPU."""
 
+import json
 import shlex
 import subprocess
 import sys
@@ -209,16 +210,13 @@ def test_a_users_tests_get_the_same_outcomes_serially_and_under_xdist(kvguard, p
         assert all(expected[size][1] in (case["reason"] or "") for size, case in cases.items())
 
 
-def test_the_fuzzer_reduces_a_find_that_one_command_replays(kvguard, pytester):
-    pytester.makefile(
-        ".toml",
-        suite='[[matrix]]\nbackend = "FLASH_ATTN"\nchecks = "fuzz"\nfuzz = { engines = 1, seconds = 60 }',
-    )
-    ran = kvguard("--kvguard-suite=suite.toml", "--kvguard-fault=dropped-write")
-    assert "requests to 1." in ran.text
+def test_the_fuzzer_finds_the_live_bug_and_one_command_replays_it(kvguard):
+    ran = kvguard("--kvguard-suite=fuzz", "--kvguard-seed=5", "-x")
     (find,) = (ran.folder / "finds").iterdir()
-    replayed = kvguard(f"--kvguard-replay={find}", "--kvguard-fault=dropped-write", report="again")
-    assert "scheduled-token-written" in rules(*replayed.cases.values(), "ledger")
+    assert len(json.loads(find.read_text())["requests"]) <= 4
+    (replayed,) = kvguard(f"--kvguard-replay={find}", report="again").cases.values()
+    assert rules(replayed, "ledger") == {"cache-hit-holds-chain"}
+    assert rules(replayed, "logprobs") == {"matches-reference"}
 
 
 def test_a_pick_that_differs_from_the_reviewed_one_fails(kvguard, pytester):

@@ -134,6 +134,14 @@ def top_k_decode(logits: Tensor, each: int, lengths: Tensor, out: Tensor, rows: 
     top_k_prefill(logits, torch.zeros_like(ends), ends, out, rows, *sizes)
 
 
+def deep_select_topk(
+    logits: Tensor, count: int, *, end: Tensor, output_idx: Tensor, mask_out_of_range: bool = True
+) -> Tensor:
+    """Short rows are padded with -1 here, whether or not the caller needs that."""
+    top_k_decode(logits, 1, end, output_idx, len(logits), count)
+    return output_idx
+
+
 def _schedule(_lengths: Tensor, _page_size: int, processors: int, **_rows: Any) -> Tensor:
     return torch.zeros(processors + 1, 2, dtype=torch.int32)
 
@@ -143,6 +151,7 @@ def register(kernels: Kernels) -> None:
     kernels.op("_C_cache_ops::cp_gather_indexer_k_quant_cache", gather_keys)
     kernels.op("_C::top_k_per_row_prefill", top_k_prefill)
     kernels.op("_C::top_k_per_row_decode", top_k_decode)
+    kernels.replace("vllm.model_executor.layers.indexer_topk:deep_select_topk", deep_select_topk)
     kernels.replace("vllm.utils.deep_gemm:fp8_fp4_mqa_logits", mqa_logits)
     kernels.replace("vllm.utils.deep_gemm:fp8_fp4_paged_mqa_logits", paged_mqa_logits)
     kernels.replace("vllm.utils.deep_gemm:get_paged_mqa_logits_metadata", _schedule)
