@@ -48,7 +48,19 @@ def kvguard(pytester, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def gsm8k_data():
-    """The folder named by KVGUARD_TEST_GSM8K, or None for the hub's copy."""
-    folder = os.environ.get("KVGUARD_TEST_GSM8K")
-    return Path(folder).resolve() if folder else None
+def gsm8k_data(tmp_path_factory):
+    """The real data if KVGUARD_TEST_GSM8K names its folder, and otherwise sums made up in its format."""
+    if real := os.environ.get("KVGUARD_TEST_GSM8K"):
+        return Path(real).resolve()
+    folder = tmp_path_factory.mktemp("sums")
+    for split, thing in (("train", "plums"), ("test", "pears")):
+        rows = [
+            {
+                "question": f"A crate holds {first} {thing}, and {more} are added. How many are there?",
+                "answer": f"It holds {first} + {more} = {first + more} {thing}.\n#### {first + more}",
+            }
+            for first in range(2, 14)
+            for more in range(5, 15)
+        ]
+        (folder / f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return folder

@@ -86,7 +86,10 @@ class Driver:
                 self.ask_workers("begin", mode)
                 return
             # An asynchronous step may still hold the blocks of a request that has ended.
-            self._engine.step() if self._shares_core else time.sleep(0.1)
+            if self._shares_core:
+                self._engine.step()
+            else:
+                time.sleep(0.1)
         raise NotDrainedError(
             "The prefix cache cannot be reset: blocks are still held, with no request running."
         )

@@ -25,19 +25,18 @@ from lm_eval.tasks import TaskManager
 from pytest_kvguard.accuracy import harness, scores
 from pytest_kvguard.matrix.settings import Gsm8k
 
-folder = Path(sys.argv[1]) if sys.argv[1:] else None
+folder = Path(sys.argv[1])
 import datasets
 load = datasets.load_dataset
-if folder:
-    files = {split: str(folder / f"{split}.jsonl") for split in ("train", "test")}
-    datasets.load_dataset = lambda *args, **kwargs: load("json", data_files=files)
+files = {split: str(folder / f"{split}.jsonl") for split in ("train", "test")}
+datasets.load_dataset = lambda *args, **kwargs: load("json", data_files=files)
 truths = {row["question"]: row["answer"] for row in datasets.load_dataset("openai/gsm8k", "main")["test"]}
 seen = {"stock": [], "ours": []}
 
 def answer(side, prompt):
     seen[side].append(prompt)
     truth = truths[prompt.rpartition("Question: ")[2].removesuffix("\\nAnswer:")]
-    return [truth, truth.replace("####", "So"), "#### 0.5", ""][len(prompt) % 4]
+    return [truth, truth.replace("####", "So"), "#### 0.5", ""][sum(prompt.encode()) % 4]
 
 class Stock(LM):
     loglikelihood = loglikelihood_rolling = None
@@ -48,7 +47,7 @@ manager = TaskManager(include_path=str(Path(lm_eval.__file__).parent / "tasks/gs
 stock = lm_eval.simple_evaluate(Stock(), tasks=["gsm8k"], limit=100, task_manager=manager)["results"]["gsm8k"]
 tokenizer = types.SimpleNamespace(encode=list, decode=lambda ids: "<eos>", eos_token_id=0)
 complete = lambda prompts, **sampling: [answer("ours", "".join(prompt)) for prompt in prompts]
-rows = folder and scores.read_rows(folder)
+rows = scores.read_rows(folder)
 evaluator = harness.Evaluator(Gsm8k(questions=100), rows, tokenizer, 10**6, complete)
 evaluator.evaluate(32)
 answers = evaluator.evaluate(100).answers
@@ -63,7 +62,7 @@ print(json.dumps({
 def test_prompts_and_scores_equal_stock_lm_evals(kvguard, gsm8k_data, monkeypatch):
     monkeypatch.setenv("HF_UPDATE_DOWNLOAD_COUNTS", "0")
     run = subprocess.run(
-        [sys.executable, "-c", PARITY, *[gsm8k_data] * bool(gsm8k_data)],
+        [sys.executable, "-c", PARITY, gsm8k_data],
         capture_output=True,
         text=True,
         check=False,
@@ -77,9 +76,9 @@ def test_prompts_and_scores_equal_stock_lm_evals(kvguard, gsm8k_data, monkeypatc
 
 def test_a_baseline_is_recorded_from_a_clean_case_and_garbage_fails(kvguard, pytester, gsm8k_data):
     pytester.makefile(".toml", suite=SUITE)
-    options = ["--kvguard-suite=suite.toml", *[f"--kvguard-gsm8k-data={gsm8k_data}"] * bool(gsm8k_data)]
+    options = ["--kvguard-suite=suite.toml", f"--kvguard-gsm8k-data={gsm8k_data}"]
     healthy, too_short = kvguard(
-        *options, "--kvguard-update-baselines", "--kvguard-length=reduced,reduced:200", "-n2"
+        *options, "--kvguard-update-baselines", "--kvguard-length=reduced,reduced:100", "-n2"
     ).cases.values()
     assert (healthy["outcome"], healthy["logprobs"]["reference"]) == ("passed", "cold prefill")
     assert too_short["outcome"] == "error"
