@@ -185,7 +185,8 @@ class Collection:
                     f"{first.model} and {other.model} both give the case {first.id}. Rename a folder, "
                     "or run them apart."
                 )
-        return first
+        # Tests that need a real GPU must not keep the others from a virtual one.
+        return next((case for case in (first, *rest) if not case.needs_real_gpu), first)
 
 
 @functools.cache

@@ -36,7 +36,11 @@ class Engines:
     def _examiner_of(self, case: Case) -> Examiner:
         if self._examiner is None or self._is_closed or self._examiner.case.id != case.id:
             self._close_case()
-            self._examiner = Examiner(case, self._runtime, self._collection.plan.reruns.get(case.id, ""))
+            self._examiner = Examiner(
+                self._collection.cases.get(case.id, case),
+                self._runtime,
+                self._collection.plan.reruns.get(case.id, ""),
+            )
             self._is_built, self._is_closed, self._start_failure = False, False, None
         self._examiner.case = case  # tests that share an engine may still ask different things of it
         return self._examiner
@@ -58,6 +62,8 @@ class Engines:
         if not (case := case_of(item)):
             return
         examiner, failure = self._examiner_of(case), self._start_failure
+        if case.needs_real_gpu and examiner.record.virtual:
+            raise NotRunError(f"it needs a real {case.gpu} GPU")
         if isinstance(failure, EngineDownError):
             raise FindingsError(errors(examiner.record.findings))
         if case.refused and isinstance(failure, RefusedError):

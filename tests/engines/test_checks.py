@@ -181,6 +181,13 @@ def test_required(kv_engine): pass
 def test_over_budget(kv_engine):
     kv_engine.check("ledger")
 
+@case(block_size=160, needs_real_gpu=True)
+def test_real_only(kv_engine):
+    raise AssertionError
+
+@case(block_size=160, required=True)
+def test_on_the_same_case(kv_engine): pass
+
 @case(block_size=144)
 def test_own_assertion(kv_snapshot):
     assert kv_snapshot.max_model_len == 1
@@ -200,6 +207,7 @@ def test_a_users_tests_get_the_same_outcomes_serially_and_under_xdist(kvguard, p
         8: ("unsupported", "block_size not supported"),
         24: ("failed", "required, but is unsupported"),
         128: ("error", "over the budget"),
+        160: ("not-run", "needs a real h100"),
         144: ("failed", "200 == 1"),
     }
     for workers in ("-n0", "-n2"):
