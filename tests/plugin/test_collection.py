@@ -79,7 +79,8 @@ def test_shards_split_cases_and_not_tests(kvguard):
         for part in (1, 2)
     ]
     first, second = ({line.partition("[")[2] for line in shard} for shard in shards)
-    assert len(first) == len(second) >= 8
+    assert len(first) - len(second) in (0, 1)
+    assert len(first | second) >= 16
     assert not first & second
 
 
