@@ -25,7 +25,8 @@ def fuzz(examiner: Examiner) -> list[Finding]:
     for number in itertools.count():
         workload = search.schedule(number)
         is_dry = (number + 1) % (_DRY_FOR_EACH_FULL + 1) and not examiner.sizes.drafter  # drafts need a model
-        run = examiner.run(workload, "dry" if is_dry else "ledger")
+        mode: Mode = "dry" if is_dry else "ledger"
+        run = examiner.run(workload, mode)
         examiner.require_ledger_saw(run)
         if run.trace:
             search.learn(workload, run.trace)
@@ -33,7 +34,7 @@ def fuzz(examiner: Examiner) -> list[Finding]:
             if not run.trace:  # a crash leaves no engine to shrink with
                 found[run.findings[-1].rule] = _saved(examiner, workload, workload, run.findings[-1])
                 break
-            found |= _confirm(examiner, workload, first, "dry" if is_dry else "ledger")
+            found |= _confirm(examiner, workload, first, mode)
         if time.monotonic() > deadline or found.keys() - known_rules:
             break
     record.metrics["fuzz_schedules"] = number + 1

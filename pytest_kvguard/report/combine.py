@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pytest_kvguard.errors import SetupError
+from pytest_kvguard.findings import errors
 from pytest_kvguard.report.record import NO_ENGINE_RAN, RED, CaseRecord, Report
 
 _CHECKED = ("passed", "known-failure")
@@ -81,7 +82,7 @@ def compare(before: Report, after: Report) -> Comparison:
 
 
 def _broken_rules(case: CaseRecord) -> set[str]:
-    return {finding.rule for finding in case.findings if finding.severity == "error"}
+    return {finding.rule for finding in errors(case.findings)}
 
 
 def _changes(before: CaseRecord, after: CaseRecord) -> Iterator[str]:

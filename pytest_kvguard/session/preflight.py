@@ -26,7 +26,7 @@ _NEWER_BACKENDS = frozenset(
 
 def check_names(cases: Iterable[Case]) -> None:
     known = installation.backends()
-    for backend in {case.backend for case in cases} - {"auto", *_NEWER_BACKENDS} if known else ():
+    for backend in {case.backend for case in cases} - {"auto", *_NEWER_BACKENDS}:
         if known and backend not in known:
             close = difflib.get_close_matches(backend, known, n=3) or sorted(known)
             raise SetupError(
