@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 # Just past a multiple of 128, where a table that was rounded down falls short at every block size.
 REDUCED_LENGTH = 1033
 FITTED_LENGTH = 1024
+BREAKABLE_GRAPHS = "VLLM_USE_BREAKABLE_CUDAGRAPH"
 _POOL_ARGUMENTS = {"kv_cache_memory_bytes", "num_gpu_blocks_override"}
 _CAPTURE_SIZE_ARGUMENTS = ("cudagraph_capture_sizes", "max_cudagraph_capture_size")
 _SPECULATION = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
@@ -74,7 +75,7 @@ class EngineSpec:
             return False
         if "mode" in self.compilation:
             return str(self.compilation["mode"]).upper() not in ("0", "NONE")
-        return self.env.get("VLLM_USE_BREAKABLE_CUDAGRAPH") == "0"
+        return self.env.get(BREAKABLE_GRAPHS) == "0"
 
     @property
     def names_capture_sizes(self) -> bool:

@@ -8,7 +8,7 @@ from packaging.specifiers import SpecifierSet
 
 from pytest_kvguard.checks import sizing
 from pytest_kvguard.domain.engine import Launch
-from pytest_kvguard.domain.spec import REDUCED_LENGTH, EngineSpec, merge
+from pytest_kvguard.domain.spec import BREAKABLE_GRAPHS, REDUCED_LENGTH, EngineSpec, merge
 from pytest_kvguard.matrix.axes import gpu
 from pytest_kvguard.models import families, precision, tiny
 from pytest_kvguard.support import installation
@@ -27,7 +27,6 @@ PRIVATE = {
 # vLLM's own would stop at 16 tokens. These reach a whole step, and their gaps make it pad.
 _CAPTURE_SIZES = [1, 4, 8, 32, 128]
 _LARGE_MODEL_CAPTURE_SIZES = [1, 4, 8, 16, 32, 64]  # on the virtual GPU, where each costs seconds
-_BREAKABLE = "VLLM_USE_BREAKABLE_CUDAGRAPH"
 # Their second runner builds a piece's metadata as for a whole graph, which MLA's builder refuses.
 _BREAKABLE_GRAPHS_CRASH = SpecifierSet(">=0.25,<0.29", prereleases=True)
 
@@ -60,7 +59,7 @@ def launch(
 def compiles(spec: EngineSpec) -> bool:
     """Whether Dynamo cuts the virtual GPU's graphs. Our quicker choice must not be what crashes vLLM."""
     release = installation.vllm_release()
-    is_our_choice = not spec.eager and "mode" not in spec.compilation and _BREAKABLE not in spec.env
+    is_our_choice = not spec.eager and "mode" not in spec.compilation and BREAKABLE_GRAPHS not in spec.env
     lacks_breakable_graphs = release is not None and release in _BREAKABLE_GRAPHS_CRASH
     return spec.asks_to_compile or (is_our_choice and lacks_breakable_graphs)
 

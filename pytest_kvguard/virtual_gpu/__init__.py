@@ -3,6 +3,8 @@
 import importlib.util
 import os
 
+from pytest_kvguard.domain.spec import BREAKABLE_GRAPHS
+
 # Or glibc maps each large temporary, and faults it in, anew.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
 # Each is read as a process starts, or as Triton and vLLM are imported.
@@ -24,7 +26,7 @@ ENVIRONMENT = {
 
 def graph_variables(compiles: bool) -> dict[str, str]:
     """Breakable graphs need no compiler, and start seconds sooner. vLLM 0.24 reads this as it is imported."""
-    return {"VLLM_USE_BREAKABLE_CUDAGRAPH": "0" if compiles else "1"}
+    return {BREAKABLE_GRAPHS: "0" if compiles else "1"}
 
 
 def install(capability: tuple[int, int]) -> None:

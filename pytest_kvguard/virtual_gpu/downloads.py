@@ -35,12 +35,16 @@ _downloads: list[_Download] = []
 _lock = threading.Lock()
 
 
+def _wanted() -> list[_Download]:
+    """Nobody can read a target that has been freed. Call it with the lock held."""
+    return [each for each in _downloads if each.target.storage() is not None]
+
+
 def note_writes(tensors: Iterable[Tensor], follows: in_flight.Clock, stream: int, tick: int) -> None:
     """`follows` is the work that the stream has waited for."""
     write = _Write(stream, tick, work.caller())
     with _lock:
-        wanted = [each for each in _downloads if each.target.storage() is not None]
-    unordered = [each for each in wanted if not in_flight.covers(follows, each.stream, each.tick)]
+        unordered = [each for each in _wanted() if not in_flight.covers(follows, each.stream, each.tick)]
     for tensor in tensors:
         storage = tensor.untyped_storage()
         vars(storage)["kvguard_write"] = write
@@ -88,7 +92,7 @@ def begin(target: Tensor, source: Tensor, stream: int, tick: int) -> None:
 
 def finish(clock: in_flight.Clock) -> None:
     with _lock:
-        wanted = [each for each in _downloads if each.target.storage() is not None]
+        wanted = _wanted()
         _downloads[:] = [each for each in wanted if not in_flight.covers(clock, each.stream, each.tick)]
     for each in wanted:
         if each.is_borrowed and each.source.storage() is None:
@@ -114,8 +118,7 @@ def _overlap(first: range, second: range) -> bool:
 
 def _writing(span: range) -> _Download | None:
     with _lock:
-        wanted = (each for each in _downloads if each.target.storage() is not None)
-        return next((each for each in wanted if _overlap(span, each.target.span)), None)
+        return next((each for each in _wanted() if _overlap(span, each.target.span)), None)
 
 
 def _check(span: range) -> None:

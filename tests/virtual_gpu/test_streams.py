@@ -245,10 +245,10 @@ def test_flashinfers_decode_may_plan_again_only_once_its_last_plan_has_gone(wait
     assert len(found) == (waits == "nobody")
 
 
-@pytest.mark.parametrize("era", ["older", "newer"])
-def test_flashinfers_newer_prefill_guards_its_own_plan(era):
+@pytest.mark.parametrize(("release", "races_seen"), [("0.6.12", 1), ("0.7.2", 1), ("0.7.6", 0)])
+def test_flashinfers_newer_prefill_guards_its_own_plan(release, races_seen):
     wrapper, totals = flashinfer.RaggedPrefill(None), torch.tensor([0, 4], dtype=torch.int32)
-    with races() as found, mock.patch.object(releases, "era", return_value=era):
+    with races() as found, mock.patch.object(releases.installation, "version", return_value=release):
         wrapper.plan(totals, totals, 1, 1, 64)
         wrapper.plan(totals, totals, 1, 1, 64)
-    assert len(found) == (era == "older")
+    assert len(found) == races_seen

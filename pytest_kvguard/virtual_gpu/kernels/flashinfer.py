@@ -10,7 +10,7 @@ from torch import Tensor
 from pytest_kvguard.domain.errors import MissingKernelError
 from pytest_kvguard.support.patching import returns
 from pytest_kvguard.virtual_gpu import launches, streams, work
-from pytest_kvguard.virtual_gpu.kernels import paged, rules, target
+from pytest_kvguard.virtual_gpu.kernels import paged, releases, rules, target
 from pytest_kvguard.virtual_gpu.kernels.registry import Kernels
 from pytest_kvguard.virtual_gpu.kernels.trtllm import (
     LOG2_E,
@@ -25,6 +25,8 @@ from pytest_kvguard.virtual_gpu.kernels.trtllm import (
 from pytest_kvguard.virtual_gpu.placement import ON_HOST, place_of
 
 DataType = torch.dtype | str
+
+_LAST_UNGUARDED_PREFILL = (0, 7, 2)
 
 
 def _dtype(named: DataType) -> torch.dtype:
@@ -72,7 +74,7 @@ class _Wrapper:
 
     def _guards_pinned_plan(self) -> bool:
         """A plan is sent from a pinned buffer. Later prefill wrappers wait before they write it again."""
-        return not target.is_older(target.FLASHINFER)
+        return not releases.is_at_most(releases.FLASHINFER, _LAST_UNGUARDED_PREFILL)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """A graph keeps the plan that it was captured with."""

@@ -45,6 +45,11 @@ def era(library: str) -> Era:
     return "between" if () < _numbers("torch") < _NEWER_TORCH else "newer"
 
 
+def is_at_most(library: str, release: tuple[int, ...]) -> bool:
+    """For a rule that was read in each release up to that one."""
+    return () < _numbers(library)[: len(release)] <= release
+
+
 def is_current_release() -> bool:
     """The trials call each kernel as the newer release does."""
     return era(VLLM) == "newer"
