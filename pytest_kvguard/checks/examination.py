@@ -13,6 +13,7 @@ from pytest_kvguard.domain.findings import EngineDownError, Finding
 from pytest_kvguard.domain.schedule import Activity, Completion, Logprobs, Mode, Sizes, Trace, Workload
 from pytest_kvguard.domain.spec import EngineSpec
 from pytest_kvguard.models import families, store
+from pytest_kvguard.models.twins import manifest
 from pytest_kvguard.workloads import demands
 
 _LARGEST_FOR_TRANSFORMERS = 1 << 30  # bytes of weights
@@ -28,6 +29,14 @@ class Run:
     trace: Trace | None = None  # None if the engine went down
     references: list[Logprobs] = field(default_factory=list)
     missed_aim: str | None = None  # why it did not test what it aims at, if vLLM is not to blame
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """How far logprobs move by rounding alone, and by one lost write."""
+
+    noise: float
+    signal: float
 
 
 @contextlib.contextmanager
@@ -52,6 +61,7 @@ class Examination:
     runs: dict[str, Run] = field(default_factory=dict)  # of the general workloads, each of which runs once
     activity: Activity = field(default_factory=Activity)  # all that the engine has done so far
     prefill_noise: float | None = None
+    calibrations: dict[bool, Calibration] = field(default_factory=dict)  # by whether the reference is cold
 
     def __post_init__(self) -> None:
         self.model = families.describe(self.spec.model)
@@ -63,6 +73,8 @@ class Examination:
     def compares_with_cold_prefill(self, ask: Ask) -> bool:
         if ask.reference != "auto":
             return ask.reference == "cold-prefill"
+        if self.model.is_twin:
+            return not manifest.read(store.folder(self.spec.model)).has_reference
         if self.model.is_generated:
             return False
         return not 0 < store.weight_bytes(store.folder(self.spec.model)) < _LARGEST_FOR_TRANSFORMERS

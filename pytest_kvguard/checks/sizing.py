@@ -15,6 +15,7 @@ from pytest_kvguard.workloads.builder import Lack, MisfitError
 
 _DEFAULT_PROMPT_LOOKUP = 5  # vLLM's
 _LARGEST_USUAL_BLOCK = 128  # that a backend picks when the size is left to it
+_HYBRID_STEP = 264  # room for a block of any usual size beside some decodes, and for a checkpoint
 _NGRAM_METHODS = ("ngram", "[ngram]", "ngram_gpu")
 _SEAT_ARGUMENTS = ("max_num_seqs", "max_num_active_seqs")
 _CONNECTOR_ARGUMENTS = ("kv_transfer_config", "kv_offloading_size")
@@ -32,8 +33,10 @@ def sizes(spec: EngineSpec, model: ModelSpec, built: Built) -> Sizes:
         prefix_caching = prefix_caching and resolved.prefix_caching
         chunked_prefill = chunked_prefill and resolved.chunked_prefill
     drafter, drafts = asked_drafter(spec)
+    states = [group for group in state.groups if group.holds_state]
+    state_block_size = states[0].block_size if states and resolved.prefix_caching else 0
     return Sizes(
-        block_size=math.lcm(*(group.block_size for group in groups)),
+        block_size=math.lcm(state_block_size or 1, *(group.block_size for group in groups)),
         kernel_block_size=state.kernel_block_size,
         max_model_len=state.max_model_len,
         usable_blocks=(state.num_blocks or 1) - 1,
@@ -52,7 +55,9 @@ def sizes(spec: EngineSpec, model: ModelSpec, built: Built) -> Sizes:
         priorities=asked.get("scheduling_policy") == "priority",
         long_prefill_token_threshold=asked.get("long_prefill_token_threshold") or 0,
         prompt_lookup=asked_prompt_lookup(spec),
-        group_block_sizes=tuple(group.block_size for group in state.groups),
+        group_block_sizes=tuple(group.block_size for group in state.groups if not group.holds_state),
+        state_groups=len(states),
+        state_block_size=state_block_size,
     )
 
 
@@ -87,7 +92,9 @@ def default_step_tokens(spec: EngineSpec, model: ModelSpec) -> int:
     """Small steps, so that prompts of any length are cut into chunks."""
     if not model.is_small:
         return 512
-    return 128 if (spec.named_length or tiny.LENGTH) >= 512 else 32
+    if (spec.named_length or tiny.LENGTH) < 512:
+        return 32
+    return _HYBRID_STEP if model.has_state else 128
 
 
 def _has_longer_steps_than_asked(spec: EngineSpec, model: ModelSpec, sizes: Sizes) -> bool:
@@ -126,7 +133,7 @@ def doubt(spec: EngineSpec, model: ModelSpec, built: Built, workload: Workload) 
     groups = built.snapshot.groups
     largest_block = max(group.block_size for group in groups)
     for group in groups:
-        if not group.addresses_tokens or group.context_parallel > 1:
+        if not (group.addresses_tokens or group.holds_state) or group.context_parallel > 1:
             return f"kvguard does not know how group {group.index} takes and keeps blocks"
         if workload.pool_blocks and group.span and group.span + group.block_size <= largest_block:
             return f"group {group.index} gives blocks back before the others have filled one"

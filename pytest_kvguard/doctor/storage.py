@@ -87,7 +87,7 @@ def _folders_to_fill(placed: Placed, surveys: dict[str, Survey]) -> Iterator[tup
     if not placed:
         return
     yield Path(tempfile.gettempdir()), _LOGS_BYTES, "TMPDIR"
-    if surveys.keys() & families.TINY.keys():
+    if any(families.describe(model).is_generated for model in surveys):
         yield installation.cache_folder().absolute(), _TINY_MODELS_BYTES, "KVGUARD_CACHE"
     if to_fetch := sum(survey.bytes_to_fetch for survey in surveys.values()):
         from huggingface_hub import constants

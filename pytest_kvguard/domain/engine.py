@@ -56,6 +56,14 @@ class Built:
     device: Device
 
 
+@dataclass(frozen=True)
+class Rounding:
+    """How the reference rounds what attention is given, to follow a quantised cache."""
+
+    cache: str  # a kv_cache_dtype
+    has_fp8_query: bool = False
+
+
 class Engine(Protocol):
     """Any call may raise EngineDownError or SetupError. Once the engine is lost, each later call does."""
 
@@ -81,7 +89,9 @@ class Engine(Protocol):
     def prefill(self, completions: list[Completion]) -> list[Logprobs]:
         """The logprobs of the same tokens, from one cold prefill of each request alone."""
 
-    def reference(self, completions: list[Completion], dtype: str = "float32") -> list[Logprobs]:
+    def reference(
+        self, completions: list[Completion], dtype: str = "float32", rounding: Rounding | None = None
+    ) -> list[Logprobs]:
         """The logprobs of the same tokens, from transformers."""
 
     def encode(self, text: str) -> list[int]: ...

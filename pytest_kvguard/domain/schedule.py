@@ -10,8 +10,8 @@ from pytest_kvguard.domain.steps import Scheduled as Scheduled
 from pytest_kvguard.domain.steps import Step as Step
 
 Logprobs = list[dict[int, float]]
-# Under the ledger, without it, or under it with no model runner.
-Mode = Literal["ledger", "plain", "dry"]
+# Under the ledger, without it, under it with no model runner, or losing one write of each prompt on purpose.
+Mode = Literal["ledger", "plain", "dry", "lossy"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +89,13 @@ class Sizes:
     long_prefill_token_threshold: int = 0
     prompt_lookup: int = 0  # the longest n-gram that an ngram drafter looks for
     group_block_sizes: tuple[int, ...] = ()  # empty if each group has `block_size`
+    state_groups: int = 0  # beside those, which hold a state in place of tokens
+    state_block_size: int = 0  # 0 where a request's state stays in one block
+
+    @property
+    def chunk_alignment(self) -> int:
+        """A state can be cached only where a chunk ends, so chunks are cut to whole blocks if they can be."""
+        return self.state_block_size if 0 < self.state_block_size <= self.chunk_tokens else 1
 
     @property
     def chunk_tokens(self) -> int:
@@ -102,4 +109,6 @@ class Sizes:
     def blocks_for(self, tokens: int) -> int:
         """In all groups together, before any window has given blocks back."""
         block_sizes = self.group_block_sizes or [self.block_size] * self.groups
-        return sum(math.ceil(tokens / block_size) for block_size in block_sizes)
+        # A state group holds the state that it runs, and at most the one before that and a checkpoint.
+        states = min(math.ceil(tokens / (self.state_block_size or max(tokens, 1))), 3) + self.drafts
+        return sum(math.ceil(tokens / block_size) for block_size in block_sizes) + self.state_groups * states

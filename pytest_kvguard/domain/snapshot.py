@@ -17,8 +17,9 @@ READY = "ready"
 # "graphs": read only while graphs are captured. "own-limit": a drafter may stop short of the target.
 LengthUse = Literal["read", "graphs", "unread", "own-limit"]
 # A builder's buffer holds "columns" of the block table, or is assigned its "whole-rows" and so must be just
-# as wide, or lists the kernel blocks of a whole batch, which FlashInfer calls "pages".
-Holds = Literal["requests", "batch-tokens", "request-tokens", "columns", "whole-rows", "pages"]
+# as wide, or lists the kernel blocks of a whole batch, which FlashInfer calls "pages", or has an entry for
+# each of the "rows" that attention is given.
+Holds = Literal["requests", "batch-tokens", "request-tokens", "columns", "whole-rows", "pages", "rows"]
 
 
 class SizeCopy(BaseModel):
@@ -99,6 +100,7 @@ class Builder(BaseModel):
     buffers: list[Buffer]
     drafts: bool = False  # it serves only a drafter, which picks its own backend
     is_selectable: bool = True  # false for a backend that comes with the model, as an indexer's does
+    chunk: int = 0  # it gives attention a row for each chunk of this many positions, and not for each request
     is_known: bool = True  # false for a new one, of which kvguard cannot say what it should hold
 
 
@@ -107,18 +109,23 @@ class Group(BaseModel):
 
     index: int
     kind: str  # a name from the table of kinds, or else that of vLLM's class
-    addresses_tokens: bool = True  # false for a kind that is not in the table
+    addresses_tokens: bool = True  # false for a state, and for a kind that is not in the table
     block_size: int
     kernel_block_size: int
     table_width: int
     span: int = 0  # how many positions its attention reaches over, if that is limited
     layer_spans: dict[str, int] = {}  # what each layer takes it to be
     sliding_window: int | None = None
+    draft_blocks: int = 0  # a state group holds one more for each draft
     context_parallel: int = 1
     has_layers: bool = True  # false on a pipeline stage that holds none of them
     caches: list[Cache] = []
     builders: list[Builder] = []
     copies: list[BlockSizeCopy] = []
+
+    @property
+    def holds_state(self) -> bool:
+        return self.kind == "state"
 
 
 class State(BaseModel):

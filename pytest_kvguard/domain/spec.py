@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 # Just past a multiple of 128, where a table that was rounded down falls short at every block size.
 REDUCED_LENGTH = 1033
 FITTED_LENGTH = 1024
+TWIN = "twin:"  # before a model's name
 BREAKABLE_GRAPHS = "VLLM_USE_BREAKABLE_CUDAGRAPH"
 _POOL_ARGUMENTS = {"kv_cache_memory_bytes", "num_gpu_blocks_override"}
 _CAPTURE_SIZE_ARGUMENTS = ("cudagraph_capture_sizes", "max_cudagraph_capture_size")
@@ -97,6 +98,8 @@ class EngineSpec:
 
 def model_label(model: str) -> str:
     """The last part of a model's name, safe in ids, paths and commands."""
+    if model.startswith(TWIN):
+        return f"twin-{model_label(model.removeprefix(TWIN).removesuffix('/config.json'))}"
     return re.sub(r"[^A-Za-z0-9_.-]+", "_", model.rstrip("/").rpartition("/")[2])[-64:]
 
 

@@ -11,6 +11,7 @@ from pytest_kvguard.domain.engine import Launch
 from pytest_kvguard.domain.spec import BREAKABLE_GRAPHS, REDUCED_LENGTH, EngineSpec, merge
 from pytest_kvguard.matrix.axes import gpu
 from pytest_kvguard.models import families, precision, tiny
+from pytest_kvguard.models.twins import manifest, shrink
 from pytest_kvguard.support import installation
 from pytest_kvguard.support.journal import PROBE_VARIABLE, ProbeConfig
 
@@ -50,7 +51,11 @@ def launch(
         sizes = _CAPTURE_SIZES if model.is_small else _LARGE_MODEL_CAPTURE_SIZES
         sizes = [size for size in sizes if size <= (step_tokens or size)]
         defaults["compilation_config"] = {"cudagraph_capture_sizes": sizes}
-    arguments = merge(defaults, spec.arguments)
+    if model.is_twin and shrink.is_wrapper(model.twin_of):
+        defaults["language_model_only"] = True
+    if model.is_twin and not manifest.read(model_folder).has_reference:
+        defaults["load_format"] = "dummy"  # which the probe then seeds
+    arguments = merge(defaults, spec.arguments) | {"kv_cache_dtype": precision.cache_dtype(spec)}
     if "compilation_config" in spec.engine:
         arguments["compilation_config"] = merge(defaults.get("compilation_config", {}), spec.compilation)
     return Launch(arguments, virtual, spec.length_kind == "refit", not model.is_small, compiles(spec))
@@ -99,6 +104,7 @@ def environment(
         refit=spec.length_kind == "refit",
         fit_length=spec.named_length,
         spare_tokens=_spare_tokens(spec, virtual) if sizes_pool else None,
+        is_generated=families.describe(spec.model).is_generated,
     )
     variables = {**spec.variables, PROBE_VARIABLE: config.model_dump_json()}
     if (allowed := spec.env.get("VLLM_PLUGINS", os.environ.get("VLLM_PLUGINS"))) is not None:

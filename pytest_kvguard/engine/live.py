@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from pytest_kvguard.domain.answers import Evaluation, Rows
-from pytest_kvguard.domain.engine import Device, Resolved
+from pytest_kvguard.domain.engine import Device, Resolved, Rounding
 from pytest_kvguard.domain.errors import NotRunError, RefusedError, SetupError
 from pytest_kvguard.domain.findings import EngineDownError, Finding
 from pytest_kvguard.domain.schedule import Completion, Logprobs, Mode, Trace, Workload
@@ -64,6 +64,7 @@ class LiveEngine:
         if spec.backend != "auto" and spec.backend not in (installation.backends() or [spec.backend]):
             raise NotRunError(f"this vLLM has no backend {spec.backend}")
         limits.require_startable(spec.engine, bool(placement.candidates))
+        self._runtime.prepare_model(spec)
         plan = launch.launch(spec, store.folder(spec.model), virtual, placement.capability)
         try:
             self._fork(placement)
@@ -115,8 +116,10 @@ class LiveEngine:
     def prefill(self, completions: list[Completion]) -> list[Logprobs]:
         return self._call(lambda engine: engine.prefill(completions))
 
-    def reference(self, completions: list[Completion], dtype: str = "float32") -> list[Logprobs]:
-        return self._runtime.reference(store.folder(self._spec.model), completions, dtype)
+    def reference(
+        self, completions: list[Completion], dtype: str = "float32", rounding: Rounding | None = None
+    ) -> list[Logprobs]:
+        return self._runtime.reference(store.folder(self._spec.model), completions, dtype, rounding)
 
     def encode(self, text: str) -> list[int]:
         return self._call(lambda engine: engine.encode(text))

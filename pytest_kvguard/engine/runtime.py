@@ -3,20 +3,27 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from pytest_kvguard import virtual_gpu
 from pytest_kvguard.domain.ask import RunSettings
+from pytest_kvguard.domain.engine import Rounding
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.schedule import Completion, Logprobs
+from pytest_kvguard.domain.spec import EngineSpec
 from pytest_kvguard.engine import devices, launch, leases
 from pytest_kvguard.engine.child import Child, ChildLostError, ChildRaisedError, Deadline
 from pytest_kvguard.engine.diagnosis import machine
 from pytest_kvguard.engine.servers import SYNC_CHECK, Servers, ServerSpec
 from pytest_kvguard.matrix.axes import gpu
 from pytest_kvguard.matrix.case import Case
+from pytest_kvguard.models import families, generated, twins
+from pytest_kvguard.models.twins import source
 from pytest_kvguard.support import services
+
+Answer = TypeVar("Answer")
 
 _WARM = "pytest_kvguard.inside.warm"
 _REFERENCE_SERVER = ServerSpec(
@@ -87,12 +94,37 @@ class Runtime:
             with contextlib.suppress(OSError):  # the case that needs it will say so
                 self.servers.connect(spec).close()
 
-    def reference(self, model: Path, completions: list[Completion], dtype: str = "float32") -> list[Logprobs]:
+    def prepare_model(self, spec: EngineSpec) -> None:
+        """Builds a twin, unless the cache has it."""
+        model = families.describe(spec.model)
+        if not model.is_twin:
+            return
+
+        def build(folder: Path) -> None:
+            failure = f"{spec.model} cannot be twinned"
+            if reason := self._ask(lambda service: service.build_twin(model.twin_of, str(folder)), failure):
+                raise SetupError(f"{failure}: {reason}. Name the model itself, on a real GPU.")
+
+        generated.make_twin(model, build)
+        if spec.engine.get("trust_remote_code") and (real := twins.source_of(spec.model)):
+            source.copy_code(real, generated.twin_folder(model))
+
+    def reference(
+        self,
+        model: Path,
+        completions: list[Completion],
+        dtype: str = "float32",
+        rounding: Rounding | None = None,
+    ) -> list[Logprobs]:
+        failure = 'The transformers reference failed. Set reference = "cold-prefill" to do without it'
+        return self._ask(lambda service: service.score(str(model), completions, dtype, rounding), failure)
+
+    def _ask(self, call: Callable[[services.ReferenceCalls], Answer], failure: str) -> Answer:
         try:
             self._reference = self._reference or Child(
                 self.servers, _REFERENCE_SERVER, services.REFERENCE, {}, self.folder / "reference.log"
             )
-            return self._reference.service(Deadline(_REFERENCE_SECONDS)).score(str(model), completions, dtype)
+            return call(self._reference.service(Deadline(_REFERENCE_SECONDS)))
         except OSError as error:
             raise machine.of_own_error(error) from None
         except (ChildLostError, ChildRaisedError) as error:
@@ -101,10 +133,7 @@ class Runtime:
                 cause = machine.of_exception(error.raised)
             else:
                 cause = None if error.hung else machine.of_status(error.status)
-            raise cause or SetupError(
-                'The transformers reference failed. Set reference = "cold-prefill" to do without it.\n'
-                f"{str(error)[-2000:]}"
-            ) from None
+            raise cause or SetupError(f"{failure}.\n{str(error)[-2000:]}") from None
 
     def close(self) -> None:
         if self._reference:

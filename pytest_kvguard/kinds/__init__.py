@@ -7,6 +7,8 @@ from pytest_kvguard.kinds.kind import Kind
 _MODULES = (
     "full",
     "sliding",
+    "chunked_local",
+    "state",
 )
 _KINDS: list[Kind] = [importlib.import_module(f"{__name__}.{module}").KIND for module in _MODULES]
 KINDS = {kind.name: kind for kind in _KINDS}

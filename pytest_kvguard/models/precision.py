@@ -1,5 +1,6 @@
 """The dtypes that a case asks for, by its own settings or through its model's config."""
 
+import json
 import re
 from typing import Any
 
@@ -20,7 +21,7 @@ def needs_bfloat16(spec: EngineSpec, capability: tuple[int, int] | None) -> bool
     model = families.describe(spec.model)
     is_blackwell = capability is not None and capability[0] == 10
     picks_flashinfer_mla = spec.backend == "auto" and is_blackwell and model.has_latent_cache
-    has_other_cache = spec.kv_cache_dtype not in ("auto", "float16")
+    has_other_cache = cache_dtype(spec) not in ("auto", "float16")
     is_needed = has_other_cache or spec.backend in _BFLOAT16_BACKENDS or picks_flashinfer_mla
     return model.is_generated and is_needed
 
@@ -44,7 +45,14 @@ def model_dtype(spec: EngineSpec, capability: tuple[int, int] | None) -> str | N
 def is_cache_quantised(spec: EngineSpec) -> bool:
     if spec.kv_cache_dtype != "auto":
         return spec.kv_cache_dtype not in PLAIN
-    return not families.describe(spec.model).is_generated and bool(_QUANTISED_CACHE.search(_configs(spec)))
+    model = families.describe(spec.model)
+    return bool(_QUANTISED_CACHE.search(json.dumps(model.twin_of) if model.is_generated else _configs(spec)))
+
+
+def cache_dtype(spec: EngineSpec) -> str:
+    """A twin has no quantiser's config to tell vLLM of its cache, so it is asked for by name."""
+    is_implied = spec.kv_cache_dtype == "auto" and families.describe(spec.model).is_twin
+    return "fp8" if is_implied and is_cache_quantised(spec) else spec.kv_cache_dtype
 
 
 def _configs(spec: EngineSpec) -> str:

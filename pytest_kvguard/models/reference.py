@@ -1,15 +1,21 @@
 """transformers in fp32. It runs in a process of its own: beside vLLM its rotary buffers come out wrong."""
 
 import functools
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from pytest_kvguard.domain.engine import Rounding
+from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.schedule import Completion, Logprobs
+from pytest_kvguard.models import cache_rounding, classes
+from pytest_kvguard.models.twins import build
 from pytest_kvguard.support.services import Beat
 
 _TOP = 5
+_LONGER_WINDOW = ("cohere2",)  # vLLM gives these one token more than transformers does, on purpose
 _REMEMBERED_VALUES = 1 << 23
 
 
@@ -20,13 +26,32 @@ class Reference:
         self._beat = beat
         self._remembered: dict[Any, torch.Tensor] = {}  # cases share many of their sequences
 
-    def score(self, folder: str, completions: list[Completion], dtype: str = "float32") -> list[Logprobs]:
-        """Logprobs along each completion's own tokens, for the engine's top tokens and for ours."""
-        return [self._score(folder, dtype, done) if done.tokens else [] for done in completions]
+    def build_twin(self, real: dict[str, Any], folder: str) -> str | None:
+        """Gives the reason, if it cannot."""
+        transformers.logging.set_verbosity_error()
+        try:
+            build.build(real, Path(folder))
+        except SetupError as error:
+            return str(error)
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:  # a config may hold anything, and each class refuses in its own way
+            return f"its config, or the shrunk one, is refused with {type(error).__name__}: {error}"[:1000]
+        return None
 
-    def _score(self, folder: str, dtype: str, done: Completion) -> Logprobs:
+    def score(
+        self,
+        folder: str,
+        completions: list[Completion],
+        dtype: str = "float32",
+        rounding: Rounding | None = None,
+    ) -> list[Logprobs]:
+        """Logprobs along each completion's own tokens, for the engine's top tokens and for ours."""
+        return [self._score(folder, dtype, rounding, done) if done.tokens else [] for done in completions]
+
+    def _score(self, folder: str, dtype: str, rounding: Rounding | None, done: Completion) -> Logprobs:
         self._beat()
-        key = (folder, dtype, (*done.prompt, *done.tokens[:-1]), len(done.tokens))
+        key = (folder, dtype, rounding, (*done.prompt, *done.tokens[:-1]), len(done.tokens))
         if key not in self._remembered:
             if sum(rows.numel() for rows in self._remembered.values()) > _REMEMBERED_VALUES:
                 self._remembered.clear()
@@ -44,7 +69,13 @@ class Reference:
 @functools.lru_cache(maxsize=4)
 def _model(folder: str, dtype: str) -> Any:
     transformers.logging.set_verbosity_error()
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval()
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    text = config.get_text_config()
+    if text.model_type in _LONGER_WINDOW:
+        text.sliding_window += 1
+    # Its quicker attention ignores a soft cap.
+    attention = {"attn_implementation": "eager"} if getattr(text, "attn_logit_softcapping", None) else {}
+    model = classes.of(config).from_pretrained(folder, config=config, dtype=dtype, **attention).eval()
     for name, module in model.named_modules():
         if name.endswith(".indexer.k_norm"):
             module.register_forward_hook(functools.partial(_as_cached, model.config.qk_rope_head_dim))
@@ -60,9 +91,11 @@ def _as_cached(rotary_size: int, _norm: Any, _inputs: Any, keys: torch.Tensor) -
     return torch.cat([rotary, plain.to(torch.float8_e4m3fn).to(keys.dtype)], dim=-1)
 
 
-def _last_logprobs(folder: str, dtype: str, sequence: tuple[int, ...], count: int) -> torch.Tensor:
-    with torch.no_grad():
-        logits: torch.Tensor = _model(folder, dtype)(
-            torch.tensor([sequence]), use_cache=False, logits_to_keep=count
-        ).logits
-    return logits[0].float().log_softmax(-1)
+def _last_logprobs(
+    folder: str, dtype: str, rounding: Rounding | None, sequence: tuple[int, ...], count: int
+) -> torch.Tensor:
+    model = _model(folder, dtype)
+    with torch.no_grad(), cache_rounding.applied(model, rounding):
+        output = model(input_ids=torch.tensor([sequence]), use_cache=False, logits_to_keep=count)
+    logits: torch.Tensor = output.logits
+    return logits[0, -count:].float().log_softmax(-1)

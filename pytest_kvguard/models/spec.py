@@ -1,7 +1,14 @@
 """What kvguard knows of a model before it builds an engine."""
 
+import json
+import re
 from dataclasses import dataclass, field
 from typing import Any, Self
+
+from pytest_kvguard.models import tiny
+from pytest_kvguard.models.twins import shrink
+
+_STATE_KEYS = re.compile(r'"[^"]*(mamba|linear_attn|linear_conv|ssm_|conv_L|conv_kernel)[^"]*":')
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +22,7 @@ class ModelSpec:
     is_trained: bool = True  # it has a tokenizer, and its answers mean something
     has_measured_tolerance: bool = False
     is_trusted: bool = False  # vLLM has no reason to turn its config down, or to serve it in a lesser way
+    twin_of: dict[str, Any] = field(default_factory=dict)  # the whole config that a twin is shrunk from
 
     @classmethod
     def tiny(
@@ -30,15 +38,37 @@ class ModelSpec:
             is_trusted=True,
         )
 
+    @classmethod
+    def twin(cls, name: str, real: dict[str, Any], is_trusted: bool = False) -> Self:
+        """Its `config` is the real one's text part, but for the length and the dtype. No size in it holds."""
+        known = {"max_position_embeddings": tiny.LENGTH, "dtype": shrink.dtype(real)}
+        return cls(
+            name=name,
+            config=shrink.text_part(real) | known,
+            is_small=True,
+            is_trained=False,
+            is_trusted=is_trusted,
+            twin_of=real,
+        )
+
+    @property
+    def is_twin(self) -> bool:
+        return bool(self.twin_of)
+
+    @property
+    def has_state(self) -> bool:
+        """Known to have layers with a recurrent state, that is."""
+        return bool(_STATE_KEYS.search(json.dumps(self.config)))
+
     @property
     def is_generated(self) -> bool:
         return bool(self.config)
 
     @property
     def has_latent_cache(self) -> bool:
-        return "kv_lora_rank" in self.config
+        return bool(self.config.get("kv_lora_rank"))
 
     @property
     def has_one_group(self) -> bool:
         """Known to have, that is."""
-        return self.is_generated and len(set(self.config.get("layer_types", ()))) <= 1
+        return self.is_generated and not self.is_twin and len(set(self.config.get("layer_types", ()))) <= 1

@@ -1,26 +1,18 @@
 """Where a model's files are: generated and cached, in a folder, or on the hub."""
 
-import contextlib
 import fnmatch
-import functools
-import hashlib
-import inspect
-import json
-import pkgutil
-import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pytest_kvguard.domain.errors import SetupError
-from pytest_kvguard.models import families
-from pytest_kvguard.support import files, hub, installation
+from pytest_kvguard.models import families, generated
+from pytest_kvguard.support import files, hub
 
 _SMALL_FILES = ("*.json", "*.model", "*.txt", "*.py", "*.tiktoken", "*.jinja")
 # vLLM loads the first of these that a model has.
 _WEIGHT_FORMATS = ("*.safetensors", "*.bin", "*.pt")
-_GENERATED_WEIGHTS = "model.safetensors"
 _TOKENIZER_FILES = ("tokenizer.*", "vocab.*", "tekken.json", "*.model", "*.tiktoken")
 
 
@@ -56,8 +48,8 @@ def _loaded_bytes(sizes: dict[str, int]) -> int:
 
 def survey(model: str) -> Survey:
     """Quick: at most a config file is fetched."""
-    if model in families.TINY:
-        return Survey(families.TINY[model].config)
+    if (spec := families.describe(model)).is_generated:
+        return Survey(spec.config)
     if Path(model, "config.json").is_file():
         if lacking := _missing_shards(Path(model)):
             raise SetupError(f"The model folder {model!r} lacks {lacking[0]}. Copy the whole model again.")
@@ -69,13 +61,13 @@ def survey(model: str) -> Survey:
     if model.count("/") != 1 or model.startswith((".", "/")):
         raise SetupError(
             f"Unknown model {model!r}. Use {', '.join(families.TINY)}, a folder, "
-            "or a hub name such as owner/model."
+            "a hub name such as owner/model, or twin: before either."
         )
     return _survey_hub(model)
 
 
 def _survey_hub(model: str) -> Survey:
-    with _hub(model) as client:
+    with hub.model_client(model) as client:
         cached = client.try_to_load_from_cache(model, "config.json")
     if isinstance(cached, str):
         snapshot = Path(cached).parent
@@ -83,10 +75,10 @@ def _survey_hub(model: str) -> Survey:
         is_final = held.has_tokenizer or client.constants.HF_HUB_OFFLINE
         if held.weight_bytes and is_final and not _missing_shards(snapshot):
             return held
-    with _hub(model) as client:
+    with hub.model_client(model) as client:
         client.model_info(model, timeout=hub.ANSWER_SECONDS)
         sizes = {entry.path: getattr(entry, "size", 0) for entry in client.list_repo_tree(model)}
-    return _survey(_download(model, ("config.json",)), sizes)
+    return _survey(hub.download(model, ("config.json",)), sizes)
 
 
 def _survey(model_folder: Path, sizes: dict[str, int]) -> Survey:
@@ -111,72 +103,20 @@ def _missing_shards(model_folder: Path) -> list[str]:
 
 
 def _json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(files.read_text(path, 256 * files.MEBIBYTE))
-    except (ValueError, RecursionError) as error:
-        raise SetupError(f"{path} is not valid JSON: {error}. Fetch or copy the model again.") from None
-    if not isinstance(content, dict):
-        raise SetupError(f"{path} does not hold a JSON object. Fetch or copy the model again.")
-    return content
+    return files.read_object(path, 256 * files.MEBIBYTE)
 
 
 def folder(model: str) -> Path:
-    if model in families.TINY:
-        return _generated(model)
+    """A twin's is there only once it has been built, which takes transformers."""
+    spec = families.describe(model)
+    if spec.is_twin:
+        return generated.twin_folder(spec)
+    if spec.is_generated:
+        return generated.tiny_folder(spec)
     if Path(model).is_dir():
         return Path(model).resolve()
     for pattern in _WEIGHT_FORMATS:
-        snapshot = _download(model, (*_SMALL_FILES, pattern))
+        snapshot = hub.download(model, (*_SMALL_FILES, pattern))
         if any(snapshot.glob(pattern)):
             break
     return snapshot
-
-
-@functools.cache
-def _download(model: str, patterns: tuple[str, ...]) -> Path:
-    with _hub(model) as client:
-        path = client.snapshot_download(model, allow_patterns=list(patterns), ignore_patterns="*/*")
-    return Path(str(path))
-
-
-def _hub(model: str) -> contextlib.AbstractContextManager[Any]:
-    remedy = "Check its name and your access (hf auth login), or give a local folder."
-    return hub.client(f"the model {model!r}", remedy)
-
-
-def _generated(model: str) -> Path:
-    """Made again if the cached copy is damaged, which vLLM would otherwise be blamed for."""
-    from filelock import FileLock
-    from safetensors.numpy import save
-
-    spec = families.TINY[model]
-    config, generate = json.dumps(spec.config, indent=1), pkgutil.resolve_name(spec.weights)
-    recipe = hashlib.sha256(config.encode() + Path(inspect.getfile(generate)).read_bytes()).hexdigest()[:12]
-    target = installation.cache_folder() / "models" / f"{model}-{recipe}"
-    if _is_whole(target, config):
-        return target
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(target.with_suffix(".lock")):
-            if not _is_whole(target, config):  # whoever held the lock may have made it
-                draft = target.with_suffix(".draft")
-                draft.mkdir(exist_ok=True)
-                (draft / "config.json").write_text(config)
-                (draft / _GENERATED_WEIGHTS).write_bytes(save(generate(spec.config), {"format": "pt"}))
-                shutil.rmtree(target, ignore_errors=True)
-                draft.rename(target)
-    except OSError as error:
-        raise SetupError(
-            f"Cannot write {target}: {error.strerror}. Point KVGUARD_CACHE at a writable folder."
-        ) from None
-    return target
-
-
-def _is_whole(model_folder: Path, config: str) -> bool:
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        with safe_open(model_folder / _GENERATED_WEIGHTS, "numpy"):  # checks the header against the length
-            return (model_folder / "config.json").read_bytes() == config.encode()
-    except (OSError, SafetensorError):
-        return False

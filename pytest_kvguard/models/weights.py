@@ -3,15 +3,14 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-Weights = dict[str, NDArray[np.float32]]
+from pytest_kvguard.models import salience
+from pytest_kvguard.models.salience import Weights as Weights
 
 _SEED = 34969
 _SPREAD = 0.08
 # Flat attention lets every cached token move the logprobs, so that one lost write shows.
 _QUERY_SCALE = 0.25
-_SALIENCE, _CONSTANT = 0, 1  # the sparse model's two reserved hidden dimensions
 
 
 def generate(config: dict[str, Any]) -> Weights:
@@ -24,7 +23,7 @@ def generate(config: dict[str, Any]) -> Weights:
         is_query = name.endswith((".q_proj.weight", ".q_b_proj.weight"))
         weights[name] = (values * (_QUERY_SCALE if is_query else 1)).astype(np.float32)
     if "index_topk" in config:
-        _align_indexer_with_attention(weights, config, random)
+        _make_sparse(weights, config, random)
         _add_drafter(weights, config)
     # With bf16's few digits, the engine and the reference hold the same weights in any dtype.
     return {name: (w.view(np.uint32) & 0xFFFF0000).view(np.float32) for name, w in weights.items()}
@@ -85,50 +84,15 @@ def _attention_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     }
 
 
-def _align_indexer_with_attention(
-    weights: Weights, config: dict[str, Any], random: np.random.RandomState
-) -> None:
-    """Makes the indexer favour the tokens that attention weighs most, as training would.
-
-    fp8 rounding swaps tokens at the edge of the top-k. With random weights those count as much as
-    any other, and the swaps drown a real fault. Here each token has a salience that both follow.
-    """
-    vocabulary, heads = config["vocab_size"], config["num_attention_heads"]
-    embeddings = weights["model.embed_tokens.weight"]
-    embeddings /= _SPREAD
-    embeddings[:, _SALIENCE] = -np.log((random.permutation(vocabulary) + 8) / vocabulary)
-    embeddings[:, _CONSTANT] = 2
+def _make_sparse(weights: Weights, config: dict[str, Any], random: np.random.RandomState) -> None:
+    weights["model.embed_tokens.weight"] /= _SPREAD
     weights["lm_head.weight"] *= 0.5
-    for layer in range(config["num_hidden_layers"]):
-        prefix = f"model.layers.{layer}."
-        own = {
-            name.removeprefix(prefix).removeprefix("self_attn."): w
-            for name, w in weights.items()
-            if prefix in name
-        }
-        for output, scale in (("o_proj.weight", 0.5), ("mlp.down_proj.weight", 0.25)):
-            own[output] *= scale
-            own[output][[_SALIENCE, _CONSTANT]] = 0
-        _route(own["kv_a_proj_with_mqa.weight"][0], _SALIENCE, 2)
-        _route(own["q_a_proj.weight"][0], _CONSTANT, 2)
-        own["kv_b_proj.weight"][:, 0] = 0
-        _route(own["kv_b_proj.weight"].reshape(heads, -1, config["kv_lora_rank"])[:, 0], 0, 2)
-        own["q_b_proj.weight"][:, 0] = 0
-        _route(own["q_b_proj.weight"].reshape(heads, -1, config["q_lora_rank"])[:, 0], 0, 1.5)
-        _route(own["indexer.wk.weight"][-1], _SALIENCE, 1.5)
-        own["indexer.k_norm.bias"][-1] = 1
-        own["indexer.wq_b.weight"] *= 0.1
-        _route(
-            own["indexer.wq_b.weight"].reshape(config["index_n_heads"], -1, config["q_lora_rank"])[:, -1],
-            0,
-            1,
-        )
-        _route(own["indexer.weights_proj.weight"], _CONSTANT, 1)
-
-
-def _route(rows: NDArray[np.float32], source: int, gain: float) -> None:
-    rows[...] = 0
-    rows[..., source] = gain
+    for name, values in weights.items():
+        if name.endswith("o_proj.weight"):
+            values *= 0.5
+        elif name.endswith("down_proj.weight"):
+            values *= 0.25
+    salience.align_indexer(weights, config, random)
 
 
 def _add_drafter(weights: Weights, config: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """Reading users' files, and writing ours."""
 
+import json
 import os
 import uuid
 from pathlib import Path
@@ -22,6 +23,17 @@ def read_text(path: Path, limit: int = MEBIBYTE) -> str:
         raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise SetupError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def read_object(path: Path, limit: int) -> dict[str, Any]:
+    """One of a model's JSON files."""
+    try:
+        content = json.loads(read_text(path, limit))
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{path} is not valid JSON: {error}. Fetch or copy the model again.") from None
+    if not isinstance(content, dict):
+        raise SetupError(f"{path} does not hold a JSON object. Fetch or copy the model again.")
+    return content
 
 
 def write_atomically(path: Path, text: str) -> None:

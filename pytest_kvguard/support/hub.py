@@ -1,7 +1,9 @@
 """The Hugging Face hub, for models and data alike."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from pytest_kvguard.domain.errors import SetupError
@@ -23,3 +25,16 @@ def client(wanted: str, remedy: str) -> Iterator[Any]:
     except Exception as error:  # the hub's errors come from several libraries
         cause = str(error).strip().partition("\n")[0]
         raise SetupError(f"Cannot get {wanted} from the hub ({cause}). {remedy}") from None
+
+
+def model_client(model: str) -> contextlib.AbstractContextManager[Any]:
+    remedy = "Check its name and your access (hf auth login), or give a local folder."
+    return client(f"the model {model!r}", remedy)
+
+
+@functools.cache
+def download(model: str, patterns: tuple[str, ...]) -> Path:
+    """The folder that holds the model's files of those patterns."""
+    with model_client(model) as hub:
+        path = hub.snapshot_download(model, allow_patterns=list(patterns), ignore_patterns="*/*")
+    return Path(str(path))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
 from pytest_kvguard.domain.answers import Evaluation, Rows
-from pytest_kvguard.domain.engine import Launch, Resolved
+from pytest_kvguard.domain.engine import Launch, Resolved, Rounding
 from pytest_kvguard.domain.schedule import Completion, Logprobs, Mode, Trace, Workload
 from pytest_kvguard.domain.settings import Gsm8k
 from pytest_kvguard.support.trial_results import Result
@@ -38,7 +38,11 @@ class EngineCalls(Protocol):
 
 
 class ReferenceCalls(Protocol):
-    def score(self, folder: str, completions: list[Completion], dtype: str) -> list[Logprobs]: ...
+    def score(
+        self, folder: str, completions: list[Completion], dtype: str, rounding: Rounding | None
+    ) -> list[Logprobs]: ...
+
+    def build_twin(self, real: dict[str, Any], folder: str) -> str | None: ...
 
 
 class TrialCalls(Protocol):

@@ -20,6 +20,7 @@ ENVIRONMENT = {
     "VLLM_HAS_FLASHINFER_CUBIN": "1",  # or vLLM asks NVIDIA's server, and picks kernels by the answer
     "VLLM_USE_DEEP_GEMM": "0",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "VLLM_USE_FUSED_MOE_GROUPED_TOPK": "0",  # vLLM's own torch version of that router
     "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # workers inherit the device
 }
 
@@ -38,6 +39,7 @@ def install(capability: tuple[int, int]) -> None:
     from pytest_kvguard.virtual_gpu import (
         device,
         extensions,
+        gpu_paths,
         graphs,
         kernels,
         platform,
@@ -57,3 +59,4 @@ def install(capability: tuple[int, int]) -> None:
     tensors.install()
     kernels.install()
     platform.stand_in_for_driver()
+    gpu_paths.install()

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 from pytest_kvguard.support.patching import around, need, returns
-from pytest_kvguard.virtual_gpu import launches, transfers
+from pytest_kvguard.virtual_gpu import launches, placement, transfers
 from pytest_kvguard.virtual_gpu.device import DEVICE_COUNT
 from pytest_kvguard.virtual_gpu.kernels.registry import Kernels
 from pytest_kvguard.virtual_gpu.memory import DRIVER
@@ -35,6 +35,7 @@ def select() -> None:
     platform.dispatch_key = "CPU"
     platform.dist_backend = "gloo"
     platform.get_device_communicator_cls = classmethod(returns(_COMMUNICATOR))
+    platform.current_device = staticmethod(returns(placement.DEVICE))  # the number 0 would name a real GPU
     platform.device_count = classmethod(returns(DEVICE_COUNT))
     platform.is_arch_support_pdl = classmethod(returns(False))  # overlapped launches are inline PTX
 
@@ -101,6 +102,7 @@ def engine_arguments() -> dict[str, Any]:
         "compilation_config": {"custom_ops": ["none"], "backend": "eager"},
         "kernel_config": {
             "enable_flashinfer_autotune": False,
+            "moe_backend": "triton",
             "ir_op_priority": {op: ["native"] for op in ops},
         },
     }

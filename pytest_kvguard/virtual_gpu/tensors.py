@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext, _device_constructors
 
 from pytest_kvguard.support.patching import around
-from pytest_kvguard.virtual_gpu import in_flight, matmul, streams, transfers, work
+from pytest_kvguard.virtual_gpu import gpu_paths, in_flight, matmul, streams, transfers, work
 from pytest_kvguard.virtual_gpu.placement import (
     DEVICE,
     HOST,
@@ -27,9 +27,6 @@ from pytest_kvguard.virtual_gpu.placement import (
 FACTORIES = ("arange", "empty", "full", "ones", "tensor", "zeros")
 _OVER_HOST_MEMORY = ("from_numpy", "frombuffer")
 _GET_DEVICE = Tensor.device.__get__
-_CUDA = torch.device("cuda")
-# These skip the copy of an output that is on the CPU. The blocking one that follows would hide every race.
-_TOLD_THE_TRUTH = ("vllm.v1.outputs", "vllm.v1.worker.gpu.sample.output")
 
 
 def _default_device() -> object:
@@ -123,11 +120,13 @@ class _Redirect(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is torch.device:
             named = args[0] if args else kwargs.get("type")
+            if names_gpu(named) and gpu_paths.sees_cuda_device(sys._getframe(1)):
+                return gpu_paths.CUDA
             return DEVICE if names_gpu(named) else HOST if names_host(named) else func(*args, **kwargs)
         if "device" in kwargs or "pin_memory" in kwargs or func in _device_constructors():
             return _make(func, *args, **kwargs)
         if func == _GET_DEVICE and place_of(args[0]) is Place.DEVICE:
-            return _CUDA if sys._getframe(1).f_globals.get("__name__") in _TOLD_THE_TRUTH else func(*args)
+            return gpu_paths.CUDA if gpu_paths.sees_cuda_device(sys._getframe(1)) else func(*args)
         for tensor in tensors_in(args):
             if (place := place_of(tensor)) is not Place.DEVICE:
                 if place in ON_HOST and func == _GET_DEVICE:

@@ -23,8 +23,17 @@ def decode_across_boundary(builder: WorkloadBuilder) -> None:
     builder.add("just-short", builder.tokens(max(builder.sizes.block_size - 2, 1)), 6)
     builder.add("beside", builder.tokens(5), 6)
     builder.events += ["decode-across-boundary"]
+    _resume_from_state(builder, "just-short")
     if builder.sizes.sliding_window and not builder.is_frugal:
         _slide_off_a_block(builder, builder.sizes.sliding_window)
+
+
+def _resume_from_state(builder: WorkloadBuilder, name: str) -> None:
+    """A state that is cached wrongly harms only a later request, which starts from it."""
+    earlier = next(request for request in builder.requests if request.name == name)
+    length = len(earlier.prompt) + earlier.max_tokens + 3
+    if builder.sizes.state_block_size and length <= builder.sizes.max_model_len:
+        builder.add(f"after-{name}", builder.tokens(1), wave=earlier.wave + 1, follows=name)
 
 
 def _slide_off_a_block(builder: WorkloadBuilder, window: int) -> None:
@@ -63,6 +72,7 @@ def chunked_prefill(builder: WorkloadBuilder) -> None:
         builder.needs_blocks(decode_blocks + builder.blocks_to_finish(length + 2))
     builder.add("chunked", builder.tokens(length))
     builder.events += ["chunk-beside-decode"]
+    _resume_from_state(builder, "chunked")
 
 
 def several_chunks(builder: WorkloadBuilder) -> None:
@@ -70,6 +80,9 @@ def several_chunks(builder: WorkloadBuilder) -> None:
     sizes = builder.sizes
     builder.needs(sizes.chunked_prefill, Lack.CHUNKED_PREFILL, "chunked prefill")
     builder.needs_two_requests()
+    if sizes.chunk_alignment > 1:
+        _several_aligned_chunks(builder, sizes.chunk_alignment)
+        return
     length = sizes.step_tokens * 5 // 4 + 1
     builder.needs_length(sizes.step_tokens + 5)
     if length + 4 > sizes.max_model_len or 2 * builder.blocks_to_finish(length + 4) > sizes.usable_blocks:
@@ -77,6 +90,18 @@ def several_chunks(builder: WorkloadBuilder) -> None:
     builder.needs_blocks(2 * builder.blocks_to_finish(length + 4))
     builder.add("first", builder.tokens(length))
     builder.add("second", builder.tokens(length + 2))
+    builder.events += ["several-chunks"]
+
+
+def _several_aligned_chunks(builder: WorkloadBuilder, block: int) -> None:
+    """A filler leaves the first prompt one block of a step. Its last tokens then leave one to the next."""
+    sizes = builder.sizes
+    builder.needs(sizes.step_tokens >= block + 4, Lack.ROOM, f"steps of {block + 4} tokens")
+    lengths = {"filler": sizes.step_tokens - block - 1, "first": block + 3, "second": sizes.step_tokens + 1}
+    first, second = (builder.blocks_to_finish(length + 2) for length in (lengths["first"], sizes.step_tokens))
+    builder.needs_blocks(first + max(second, builder.blocks_to_finish(lengths["filler"])))
+    for name, length in lengths.items():
+        builder.add(name, builder.tokens(length), 1 if name == "filler" else 2)
     builder.events += ["several-chunks"]
 
 
@@ -142,4 +167,6 @@ def speculation(builder: WorkloadBuilder) -> None:
         for name, ending in endings.items():
             start = [token for token in builder.tokens(max(length - len(ending), 1)) if [token] != same]
             builder.add(name, start + ending, 2 * sizes.drafts + 3, allowed_token_ids=same)
+    for request in list(builder.requests):
+        _resume_from_state(builder, request.name)
     builder.events += ["draft-accepted", "draft-rejected"]

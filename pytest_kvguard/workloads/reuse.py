@@ -18,6 +18,8 @@ def due_hit(sizes: Sizes, prompt: list[int], earlier: list[int]) -> int:
     while shared < min(len(prompt) - 1, len(earlier)) and prompt[shared] == earlier[shared]:
         shared += 1
     blocks = shared // sizes.block_size
+    if sizes.state_groups and blocks != (len(earlier) - 1) // sizes.block_size:
+        return 0  # a state need be kept only where `earlier` itself would resume
     if sizes.sliding_window and len(earlier) > sizes.sliding_window and prompt != earlier:
         # A windowed group need keep only what a request takes to go on from the end of `earlier`.
         is_from_the_end = blocks == len(earlier) // sizes.block_size
@@ -54,6 +56,6 @@ def shared_blocks(builder: WorkloadBuilder) -> None:
     b_b, b_a = head_b + body_b + builder.tokens(2), head_b + body_a + builder.tokens(2)
     builder.add("b-b", b_b, wave=1)
     builder.add("b-a", b_a, wave=2, min_hit=due_hit(sizes, b_a, b_b))
-    if sizes.sliding_window:
+    if sizes.sliding_window or sizes.state_groups:
         again = b_a[:-2] + builder.tokens(2)
         builder.add("b-a-again", again, wave=3, min_hit=due_hit(sizes, again, b_a))

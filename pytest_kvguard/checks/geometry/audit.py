@@ -43,7 +43,7 @@ class Audit:
     @staticmethod
     def knows(group: Group) -> bool:
         """Whether its kind is in the table. If not, only the rules that hold for any kind apply to it."""
-        return group.addresses_tokens and group.kind in kinds.KINDS
+        return (group.addresses_tokens or group.holds_state) and group.kind in kinds.KINDS
 
     def compares(self, rule: str, place: str, group: Group | None = None, part: Part | None = None) -> None:
         """A rule calls this at each comparison, whatever comes of it."""

@@ -74,7 +74,7 @@ def _caches_agree(audit: Audit, group: Group) -> None:
     judged = set()
     for cache in group.caches:
         audit.compares(_AGREES, cache.layer, group, Part.CACHE)
-        builder, size = builders.get(cache.layer), cache.tokens_per_block
+        builder, size = builders.get(cache.layer.partition("[")[0]), cache.tokens_per_block
         # Every layer can be at fault alone, but those that are alike need only one finding.
         likeness = (builder.where if builder else None, size)
         if likeness in judged:

@@ -37,7 +37,7 @@ def _holds_request(audit: Audit, pool: SizeCopy, blocks: int) -> None:
     for group in audit.known_groups:
         if group.has_layers:
             tokens = kinds.KINDS[group.kind].widest_read(state.max_model_len, group.span)
-            needed += math.ceil(tokens / (group.block_size * group.context_parallel))
+            needed += math.ceil(tokens / (group.block_size * group.context_parallel)) + group.draft_blocks
     usable = blocks - 1
     if usable < needed:
         why = (

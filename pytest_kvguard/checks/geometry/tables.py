@@ -4,7 +4,7 @@ import math
 
 from pytest_kvguard.checks.geometry.audit import Audit, Part
 from pytest_kvguard.checks.geometry.history import Evidence
-from pytest_kvguard.domain.snapshot import Buffer, Builder, Group, Table
+from pytest_kvguard.domain.snapshot import Buffer, Builder, Group, State, Table
 
 _TABLE_ALIGNMENT = 128  # vLLM rounds a row up to this many tokens
 
@@ -26,6 +26,8 @@ def check(audit: Audit) -> None:
             for buffer in builder.buffers:
                 if buffer.holds == "pages":
                     _lists_a_batch(audit, group, builder, buffer)
+                elif buffer.holds == "rows":
+                    _has_every_row(audit, group, builder, buffer)
                 else:
                     _matches_table(audit, group, builder, buffer, tables[0])
 
@@ -36,7 +38,7 @@ def _cover_length(audit: Audit, group: Group, tables: list[Table]) -> None:
     judged = set()
     for table in tables:
         audit.compares(rule, table.where, group, Part.TABLE)
-        covered = table.width * table.tokens_per_column * group.context_parallel
+        covered = (table.width - group.draft_blocks) * table.tokens_per_column * group.context_parallel
         if covered in judged:
             continue
         judged.add(covered)
@@ -80,6 +82,31 @@ def _lists_a_batch(audit: Audit, group: Group, builder: Builder, buffer: Buffer)
         ]
         why = f"{state.max_num_seqs} full-length requests list {needed} kernel blocks."
         audit.report("buffers-cover-batch", evidence, why, group)
+
+
+def _has_every_row(audit: Audit, group: Group, builder: Builder, buffer: Buffer) -> None:
+    state = audit.state
+    audit.compares("buffers-cover-batch", f"{buffer.where} of {builder.name}", group)
+    needed = _most_rows(state, builder.chunk)
+    if buffer.size < needed:
+        evidence = [
+            Evidence("buffer", buffer.size, buffer.where, f" of {builder.name}"),
+            Evidence("max_num_seqs", state.max_num_seqs, "scheduler_config"),
+        ]
+        why = f"A step may have {needed} rows"
+        if builder.chunk:
+            why += f", since each chunk of {builder.chunk} positions that a request runs is a row of its own"
+        audit.report("buffers-cover-batch", evidence, f"{why}.", group)
+
+
+def _most_rows(state: State, chunk: int) -> int:
+    """Two tokens take a request into a second chunk, and then each further one takes a chunk's worth."""
+    tokens = state.max_num_batched_tokens
+    requests = min(state.max_num_seqs, tokens)
+    if not chunk:
+        return requests
+    by_tokens = min(tokens, 2 * requests + max(tokens - 2 * requests, 0) // chunk)
+    return min(by_tokens, requests * math.ceil(state.max_model_len / chunk))
 
 
 def _batch_buffers(audit: Audit) -> None:

@@ -3,12 +3,12 @@
 import math
 
 from pytest_kvguard.checks.examination import Examination, Run, timed
-from pytest_kvguard.checks.logprobs import deviations
+from pytest_kvguard.checks.logprobs import calibration, deviations, references
 from pytest_kvguard.domain import subjects
 from pytest_kvguard.domain.ask import Ask
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.result import LogprobErrors, Result
-from pytest_kvguard.domain.schedule import Completion, Logprobs
+from pytest_kvguard.domain.schedule import Completion
 from pytest_kvguard.domain.spec import EngineSpec
 from pytest_kvguard.models import precision
 from pytest_kvguard.workloads.builder import WorkloadBuilder
@@ -30,14 +30,11 @@ def compare(examination: Examination, ask: Ask, run: Run, result: Result) -> Non
         return
     is_cold = examination.compares_with_cold_prefill(ask)
     with timed(examination.timings, "reference"):
-        run.references = score(examination, ask, run.completions)
-        noise = _noise(examination, is_cold, run, result)
+        run.references = references.score(examination, ask, run.completions)
+        noise, limit = _noise_and_tolerance(examination, ask, run, result)
     name = "cold prefill" if is_cold else "transformers"
-    # The axes have verified that the engine has the dtypes that were asked for.
-    dtype = examination.built.resolved.dtype
-    is_quantised = precision.is_cache_quantised(examination.spec)
-    limit = deviations.tolerance(dtype, noise=noise, cold_prefill=is_cold, quantised_cache=is_quantised)
     if not is_cold and deviations.is_too_noisy(noise):
+        dtype = examination.built.resolved.dtype
         reason = f"rounding to {dtype} alone moves this model's logprobs by {noise:.2f}; run it in float32"
         result.gap(subjects.check("logprobs"), reason)
     found = deviations.deviations(run.completions, run.references)
@@ -50,10 +47,20 @@ def compare(examination: Examination, ask: Ask, run: Run, result: Result) -> Non
     result.findings += findings
 
 
-def score(examination: Examination, ask: Ask, completions: list[Completion]) -> list[Logprobs]:
-    if examination.compares_with_cold_prefill(ask):
-        return examination.engine.prefill(completions)
-    return examination.engine.reference(completions)
+def _noise_and_tolerance(examination: Examination, ask: Ask, run: Run, result: Result) -> tuple[float, float]:
+    is_cold = examination.compares_with_cold_prefill(ask)
+    dtype = examination.built.resolved.dtype  # the axes have verified that it is the one asked for
+    if not calibration.is_needed(examination):
+        noise = _noise(examination, is_cold, run, result)
+        return noise, deviations.tolerance(dtype, noise=noise, cold_prefill=is_cold)
+    measured = calibration.measure(examination, ask)
+    result.metrics |= {"noise": round(measured.noise, 4), "lost_write_signal": round(measured.signal, 4)}
+    if is_cold and not examination.model.is_generated:
+        noise = max(measured.noise, _prefill_noise(examination))
+        return noise, deviations.tolerance(dtype, noise=noise, cold_prefill=True)
+    is_quantised = precision.is_cache_quantised(examination.spec)
+    noise = deviations.credible(measured.noise, dtype, is_quantised) if is_cold else measured.noise
+    return noise, deviations.tolerance_between(noise, measured.signal, dtype)
 
 
 def _why_incomparable(spec: EngineSpec, is_cold: bool) -> str | None:

@@ -15,7 +15,8 @@ _WIDEST_FROM_NOISE = 3.0  # a factor of 20 in probability
 _COLD_PREFILL_TOLERANCES = {"float32": 0.05, "float16": 0.25, "bfloat16": 1.5}
 # An engine measures its own noise there, so a broken one must not be able to excuse much.
 _COLD_PREFILL_STRETCH = 2
-_QUANTISED_CACHE_ALLOWANCE = 1.0
+# A measured tolerance lies between these multiples of the noise, as near the middle of the gap as they allow.
+_LEAST_OVER_NOISE, _MOST_OVER_NOISE = 2.5, 4
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Deviation:
 def tolerance(
     dtype: str, *, noise: float = 0, cold_prefill: bool = False, quantised_cache: bool = False
 ) -> float:
+    """`quantised_cache` earns no allowance: its rounding is in the reference, or in `noise`."""
     table = _COLD_PREFILL_TOLERANCES if cold_prefill else _TINY_TOLERANCES
     if dtype not in table or not math.isfinite(noise):
         raise SetupError(
@@ -45,7 +47,21 @@ def tolerance(
     limit = max(table[dtype], _NOISE_FACTOR * noise)
     if cold_prefill:
         limit = min(limit, _COLD_PREFILL_STRETCH * table[dtype])
-    return limit + _QUANTISED_CACHE_ALLOWANCE if quantised_cache else limit
+    return limit
+
+
+def tolerance_between(noise: float, signal: float, dtype: str) -> float:
+    """It never gives up the margin over the noise, even if a lost write then goes unseen."""
+    least = tolerance(dtype) / _MOST_OVER_NOISE  # an engine rounds in places that transformers does not
+    noise = max(noise, least)
+    if not math.isfinite(noise):
+        raise SetupError(f"This model's logprobs are not finite in {dtype}. Set engine.dtype to bfloat16.")
+    return min(max(math.sqrt(noise * signal), _LEAST_OVER_NOISE * noise), _MOST_OVER_NOISE * noise)
+
+
+def credible(noise: float, dtype: str, is_cache_quantised: bool) -> float:
+    """Caps a noise that the engine measured on itself, or a broken one could excuse anything."""
+    return min(noise, tolerance(dtype) * (2 if is_cache_quantised else 0.5))
 
 
 def is_too_noisy(noise: float) -> bool:

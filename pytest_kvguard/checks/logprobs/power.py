@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from pytest_kvguard.checks.examination import Examination, Run, timed
-from pytest_kvguard.checks.logprobs import comparison, deviations
+from pytest_kvguard.checks.logprobs import calibration, deviations, references
 from pytest_kvguard.domain import subjects
 from pytest_kvguard.domain.ask import Ask
 from pytest_kvguard.domain.result import Result
@@ -37,14 +37,17 @@ def _measure(examination: Examination, ask: Ask, runs: list[Run], tolerance: flo
         return
     completions = sorted(completions, key=lambda done: len(done.prompt))[:_REQUESTS]
     with timed(examination.timings, "reference"):
-        one_token = _signal(examination, ask, completions, wrong_tokens=1)
-        result.metrics["one_token_signal"] = round(one_token, 4)
-        if one_token > tolerance:
+        if calibration.is_needed(examination):
+            fault, least = "one lost write", calibration.measure(examination, ask).signal
+        else:
+            fault, least = "one wrong token", _signal(examination, ask, completions, wrong_tokens=1)
+            result.metrics["one_token_signal"] = round(least, 4)
+        if least > tolerance:
             return
         whole = _signal(examination, ask, completions, wrong_tokens=examination.sizes.max_model_len)
     if whole > tolerance:
         result.notes.append(
-            f"logprobs cover gross faults only: one wrong token moves them by {one_token:.2f}, "
+            f"logprobs cover gross faults only: {fault} moves them by {least:.2f}, "
             f"against a tolerance of {tolerance:.2f}"
         )
     else:
@@ -62,6 +65,6 @@ def _signal(examination: Examination, ask: Ask, completions: list[Completion], w
     for done in completions:
         count = min(wrong_tokens, len(done.prompt) - 1)  # the last is the query, and is not read from a cache
         spoilt.append(dataclasses.replace(done, prompt=builder.tokens(count) + done.prompt[count:]))
-    found = deviations.deviations(completions, comparison.score(examination, ask, spoilt))
+    found = deviations.deviations(completions, references.score(examination, ask, spoilt))
     # No number to compare proves nothing of the tolerance.
     return max((each.error for each in found if math.isfinite(each.error)), default=0)

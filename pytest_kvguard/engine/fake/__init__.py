@@ -5,7 +5,7 @@ from typing import NoReturn
 
 from pytest_kvguard.checks import sizing
 from pytest_kvguard.domain.answers import Evaluation, Rows
-from pytest_kvguard.domain.engine import Device, Resolved
+from pytest_kvguard.domain.engine import Device, Resolved, Rounding
 from pytest_kvguard.domain.errors import NotRunError, RefusedError, SetupError
 from pytest_kvguard.domain.findings import EngineDownError, Finding
 from pytest_kvguard.domain.schedule import Activity, Completion, Logprobs, Mode, Sizes, Trace, Workload
@@ -110,7 +110,9 @@ class FakeEngine:
     def prefill(self, completions: list[Completion]) -> list[Logprobs]:
         return self.reference(completions)
 
-    def reference(self, completions: list[Completion], dtype: str = "float32") -> list[Logprobs]:
+    def reference(
+        self, completions: list[Completion], dtype: str = "float32", rounding: Rounding | None = None
+    ) -> list[Logprobs]:
         return [[{token: scheduler.LOGPROB} for token in done.tokens] for done in completions]
 
     def encode(self, text: str) -> list[int]:

@@ -19,12 +19,14 @@ from pytest_kvguard.inside.ledger.operations import (
     Operation,
     Read,
     StaleInput,
+    StateUse,
     Write,
     Zero,
 )
 from pytest_kvguard.inside.ledger.requests import Request, Requests, Row
 from pytest_kvguard.inside.ledger.rules import Breaches, Rule
 from pytest_kvguard.inside.ledger.shadow import ENTRY, NEVER_WRITTEN, OTHER_GROUP, ZEROED, Shadow
+from pytest_kvguard.inside.ledger.states import States
 
 _CONTENTS = {NEVER_WRITTEN: "never-written", OTHER_GROUP: "other-group", ZEROED: "zeroed"}
 _LEFT_BY_PREEMPTION = ("never-written", "after-preemption")
@@ -39,6 +41,7 @@ class Ledger:
         self._breaches = Breaches(rank)
         self._requests = Requests(self._breaches, is_async)
         self._shadows: dict[AttentionGroup, Shadow] = {}
+        self._states = States(self._breaches)
         # For each position that a preempted request had yet to run: the chain before it, and the last step.
         self._interrupted: dict[int, int] = {}
 
@@ -72,6 +75,7 @@ class Ledger:
             for read in operations:
                 if isinstance(read, Read):
                     self._read(read, rows)
+            self._use_states([use for use in operations if isinstance(use, StateUse)], rows)
         return self._breaches.take()
 
     def dummy_step(self, writes: Sequence[Write]) -> list[Finding]:
@@ -87,6 +91,17 @@ class Ledger:
         """Takes each request's output tokens. Also gives how many came out of steps that it never saw."""
         unseen = self._requests.compare_outputs(outputs)
         return self._breaches.take(), unseen
+
+    def _use_states(self, uses: list[StateUse], rows: list[Row]) -> None:
+        self._states.step(self._step, uses, rows)
+        for use in uses:
+            blocks = np.array([stored.block for stored in use.stored if stored.after is not None], dtype=int)
+            if use.row < len(rows) and len(blocks):
+                writes = np.zeros(len(blocks), dtype=ENTRY)
+                writes["writer"], writes["step"] = rows[use.row].request.number, self._step
+                writes["position"] = rows[use.row].positions[-1]
+                for shadow in self._shadows.values():
+                    shadow.lose_to_other_group(blocks, writes)
 
     def _report_stale(self, stale: StaleInput) -> None:
         what = (
@@ -216,7 +231,7 @@ class Ledger:
                 return
 
     def _read(self, read: Read, rows: list[Row]) -> None:
-        group = read.group
+        group, rows = read.group, _cut_into_chunks(rows, read.group.chunk)
         starts, lengths = read.query_start_loc.tolist(), read.seq_lens.tolist()
         if (room := min(len(starts) - 1, len(lengths), len(read.block_table))) < len(rows):
             what = f"attention is given {room} requests, but {len(rows)} are scheduled."
@@ -229,18 +244,19 @@ class Ledger:
                     f"but attention is given {starts[index + 1] - starts[index]}, from {starts[index]}."
                 )
                 self._breach("scheduled-token-written", "token-count", what, read)
-            if lengths[index] != positions.stop:
+            origin = _chunk_start(positions.start, group.chunk)  # the row's table and length start here
+            if origin + lengths[index] != positions.stop:
                 what = (
                     f"{request.label} ends at position {positions[-1]}, "
-                    f"but attention is given a length of {lengths[index]}."
+                    f"but attention is given a length of {origin + lengths[index]}."
                 )
-                fact = "too-long" if lengths[index] > positions.stop else "too-short"
+                fact = "too-long" if origin + lengths[index] > positions.stop else "too-short"
                 self._breach("reads-whole-context", fact, what, read)
-            context = range(group.first_read(positions.start), positions.stop)
+            context = range(max(group.first_read(positions.start), origin), positions.stop)
             slots = self._slots_read(read, index, request, context)
             if slots is None:
                 continue
-            request.holds[group] = slots[group.first_read(context.stop) - context.start :]
+            request.holds[group] = slots[max(group.first_read(context.stop) - context.start, 0) :]
             is_wrong = self._shadow(group).chains(slots) != request.chain[context.start : context.stop]
             if is_wrong.any():
                 self._report_reads(read, request, context.start + np.flatnonzero(is_wrong), slots[is_wrong])
@@ -260,12 +276,12 @@ class Ledger:
 
     def _slots_read(self, read: Read, row: int, request: Request, context: range) -> Ints | None:
         group, table = read.group, read.block_table[row]
-        size = group.kernel_block_size
-        if context.stop > len(table) * size:
+        size, origin = group.kernel_block_size, _chunk_start(context.start, group.chunk)
+        if context.stop - origin > len(table) * size:
             what = f"{request.label} reads {context.stop} positions through {len(table)} columns of {size}."
             self._breach("index-in-bounds", "short-row", what, read)
             return None
-        columns, offsets = np.divmod(np.arange(context.start, context.stop), size)
+        columns, offsets = np.divmod(np.arange(context.start, context.stop) - origin, size)
         blocks, parts = np.divmod(table[columns].astype(np.int64), group.kernel_block_stride)
         outside = (blocks < 0) | (blocks >= group.num_blocks) | (parts * size >= group.block_size)
         if outside.any():
@@ -337,6 +353,21 @@ class Ledger:
         name = self._requests.names[entry["writer"]]
         where = ", in another group" if entry["chain"] == OTHER_GROUP else ""
         return f"by request {name!r} for position {entry['position']} at step {entry['step']}{where}"
+
+
+def _chunk_start(position: int, chunk: int) -> int:
+    return position // chunk * chunk if chunk else 0
+
+
+def _cut_into_chunks(rows: list[Row], chunk: int) -> list[Row]:
+    if not chunk:
+        return rows
+    pieces = []
+    for request, start, positions in rows:
+        for origin in range(_chunk_start(positions.start, chunk), positions.stop, chunk):
+            piece = range(max(origin, positions.start), min(origin + chunk, positions.stop))
+            pieces.append(Row(request, start + piece.start - positions.start, piece))
+    return pieces
 
 
 def _is_held(holder: Request, group: AttentionGroup, slots: Ints) -> Ints:

@@ -27,6 +27,11 @@ class AttentionGroup:
     block_size: int
     kernel_block_size: int
     kernel_block_stride: int  # from one block's first kernel block to the next block's
+    chunk: int = 0  # attention is given a row for each chunk of this many positions
+
+    @property
+    def holds_state(self) -> bool:
+        return not kinds.KINDS[self.kind].addresses_tokens
 
     def first_read(self, position: int) -> int:
         return kinds.KINDS[self.kind].first_read(position, self.span)
@@ -66,6 +71,30 @@ class Read(Operation):
     block_table: Ints
     query_start_loc: Ints
     seq_lens: Ints
+
+
+@dataclass(frozen=True)
+class StoredState:
+    """A place where a state layer leaves the state, with fingerprints of what was there and what is."""
+
+    block: int
+    tokens: int  # of the row's, that the state has taken in
+    before: int | None  # both are None outside the pool
+    after: int | None
+
+
+@dataclass(frozen=True)
+class StateUse(Operation):
+    """One row of a state layer's batch, for one part of its state."""
+
+    part: Literal["convolution", "recurrent"]
+    row: int
+    tokens: int
+    block: int  # where it takes the state from, if it takes one
+    starts_afresh: bool
+    found: int | None  # the fingerprint of what is there
+    accepted: int | None  # under speculation, the count by which it picks among the last step's states
+    stored: tuple[StoredState, ...]
 
 
 @dataclass(frozen=True)

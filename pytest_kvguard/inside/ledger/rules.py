@@ -7,6 +7,7 @@ from pytest_kvguard.inside.ledger.operations import Operation
 
 Rule = Literal[
     "read-holds-chain",
+    "state-holds-chain",
     "cache-hit-holds-chain",
     "write-is-exclusive",
     "layers-write-alike",

@@ -6,7 +6,8 @@ from typing import Any
 from pytest_kvguard import kinds
 from pytest_kvguard.domain.snapshot import Group, State
 from pytest_kvguard.inside.ledger.operations import AttentionGroup
-from pytest_kvguard.inside.probe import cache_views, groups
+from pytest_kvguard.inside.probe import cache_views, groups, states
+from pytest_kvguard.inside.probe.states import Views
 from pytest_kvguard.support.patching import need
 
 
@@ -19,6 +20,7 @@ class Followed:
     layers: list[str]  # the target model's
     writers: list[str]  # those of them that have a cache of their own
     may_write_through_metadata: bool
+    states: list[Views] = field(default_factory=list)  # of a state group
 
 
 @dataclass
@@ -48,8 +50,15 @@ def survey(worker: Any, state: State) -> Survey:
             if reason := _why_unfollowed(group, attention):
                 found.unfollowed[index] = reason
                 continue
+            described = _describe(where, attention, group, state, groups.chunk_of(layers[served[0]]))
+            if group.holds_state:
+                if parts := states.views([layers[name] for name in served], group.draft_blocks):
+                    found.followed.append(Followed(described, builder, served, [], False, parts))
+                else:
+                    found.unfollowed[index] = "its state is more than convolutions and a recurrence"
+                continue
             followed = Followed(
-                group=_describe(where, attention, group, state),
+                group=described,
                 builder=builder,
                 layers=served,
                 writers=[name for name in served if not _shares_cache(layers[name])],
@@ -64,7 +73,7 @@ def survey(worker: Any, state: State) -> Survey:
     return found
 
 
-def _describe(where: str, attention: Any, group: Group, state: State) -> AttentionGroup:
+def _describe(where: str, attention: Any, group: Group, state: State, chunk: int) -> AttentionGroup:
     # The tensor decides which slot a table entry leads to, whatever the builder believes.
     kernel_block_size = next(
         (cache.tokens_per_block for cache in group.caches if cache.layer in attention.layer_names),
@@ -81,12 +90,15 @@ def _describe(where: str, attention: Any, group: Group, state: State) -> Attenti
         block_size=group.block_size,
         kernel_block_size=kernel_block_size,
         kernel_block_stride=packed_stride or max(group.block_size // kernel_block_size, 1),
+        chunk=chunk,
     )
 
 
 def _why_unfollowed(group: Group, attention: Any) -> str | None:
     if group.kind not in kinds.KINDS:
         return kinds.why_unknown(group.kind)
+    if group.holds_state:
+        return None
     if group.context_parallel > 1:
         return "its tokens are spread over context-parallel ranks, which the ledger cannot follow"
     if cache_views.tokens_per_row(attention.kv_cache_spec) != 1:

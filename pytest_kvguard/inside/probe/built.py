@@ -34,6 +34,7 @@ class Built:
         }
         self.addressing = Addressing(**copies)
         self.metadata: Any = None
+        self.is_in_chunks = False
 
     @functools.cached_property
     def fields(self) -> dict[str, Tensor]:

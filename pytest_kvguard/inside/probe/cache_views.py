@@ -20,6 +20,12 @@ def tensor_of(layer: Any) -> torch.Tensor | None:
     return cache if isinstance(cache, torch.Tensor) and cache.ndim >= 3 else None
 
 
+def states_of(layer: Any) -> list[torch.Tensor]:
+    """A state layer's views of its page, such as the convolution's and then the recurrence's."""
+    parts = need(layer, "kv_cache")
+    return list(parts) if isinstance(parts, list | tuple) else [parts]
+
+
 def block_axes(backend: Any, tensor: torch.Tensor) -> tuple[int, int]:
     """Which axes count blocks, and tokens within a block."""
     if hasattr(backend, "get_kv_cache_shape"):  # until vLLM 0.29, which gave all backends the order below
@@ -53,7 +59,7 @@ class Reader:
         if tensor is None:
             held = type(self._layers[name].kv_cache).__name__
             raise UnreadableCacheError(f"the cache of {name} is a {held}, and not one tensor of blocks")
-        spec, storage = need(attention, "kv_cache_spec"), tensor.untyped_storage()
+        spec = need(attention, "kv_cache_spec")
         block_axis, token_axis = block_axes(need(attention, "backend"), tensor)
         tokens_per_block = int(tensor.shape[token_axis] * tokens_per_row(spec))
         if tokens_per_block < 1:
@@ -61,23 +67,37 @@ class Reader:
                 f"the cache of {name}, of shape {tuple(tensor.shape)}, holds no tokens"
             )
         per_block = need(spec, "block_size") // tokens_per_block
+        cache = self._describe(name, tensor, need(spec, "dtype"), tokens_per_block, block_axis)
+        cache.shared = self._is_shared(name, tensor)
+        cache.kernel_block_stride = self._kernel_block_stride(name, attention, cache.blocks, per_block)
+        return cache
+
+    def read_state(self, name: str, attention: Any) -> list[Cache]:
+        """One for each part of the state. They share a page, which may be padded."""
+        spec = need(attention, "kv_cache_spec")
+        parts = zip(states_of(self._layers[name]), need(spec, "dtypes"), strict=False)
+        return [
+            self._describe(f"{name}[{number}]", tensor, dtype, need(spec, "block_size"), block_axis=0)
+            for number, (tensor, dtype) in enumerate(parts)
+        ]
+
+    def _describe(
+        self, name: str, tensor: torch.Tensor, dtype: torch.dtype, tokens_per_block: int, block_axis: int
+    ) -> Cache:
+        storage = tensor.untyped_storage()
         return Cache(
             layer=name,
             shape=list(tensor.shape),
             strides=list(tensor.stride()),
             dtype=str(tensor.dtype).removeprefix("torch."),
             item_bytes=tensor.element_size(),
-            spec_item_bytes=need(spec, "dtype").itemsize,
+            spec_item_bytes=dtype.itemsize,
             storage=self._storages.setdefault(storage.data_ptr(), len(self._storages) + 1),
             offset=int(tensor.storage_offset()) * tensor.element_size(),
             storage_bytes=storage.nbytes(),
             tokens_per_block=tokens_per_block,
             blocks=tensor.shape[block_axis],
-            shared=self._is_shared(name, tensor),
             block_axis=block_axis,
-            kernel_block_stride=self._kernel_block_stride(
-                name, attention, tensor.shape[block_axis], per_block
-            ),
         )
 
     def _is_shared(self, name: str, tensor: torch.Tensor) -> bool:

@@ -8,11 +8,13 @@ import torch
 
 from pytest_kvguard.domain.steps import Scheduled
 from pytest_kvguard.inside.ledger.operations import AttentionGroup, Batch, Ints, Operation, Pass, Read, Write
+from pytest_kvguard.inside.probe import state_rows
 from pytest_kvguard.inside.probe.attention_groups import Followed
 from pytest_kvguard.inside.probe.built import Addressing, Built
 from pytest_kvguard.inside.probe.graphs import Replay
 from pytest_kvguard.inside.probe.host_copies import host_copy
 from pytest_kvguard.inside.probe.replayed import Replayed
+from pytest_kvguard.inside.probe.states import StatePass
 from pytest_kvguard.support.patching import need
 
 Inputs = Callable[[], tuple[list[str], Any, Any]]
@@ -33,6 +35,7 @@ class ForwardPass:
         self._slot_mappings: dict[str, Ints | None] = {}  # by layer
         self._metadata: dict[str, Any] = {}  # by layer
         self._replayed = Replayed()
+        self._states: dict[AttentionGroup, StatePass] = {}
 
     @property
     def batch(self) -> Batch | None:
@@ -57,6 +60,10 @@ class ForwardPass:
         built = self._built.get(followed.group)
         if built is None:
             return False
+        if followed.states:
+            return followed.group in self._states
+        if followed.group.chunk and not built.is_in_chunks:
+            return False
         return built.addressing.slot_mapping is not None or bool(self._layer_writes(followed, "target"))
 
     def has_seen_layers(self, followed: Followed) -> bool:
@@ -79,6 +86,13 @@ class ForwardPass:
     def after_build(self, group: AttentionGroup, metadata: Any) -> None:
         self._built[group].metadata = metadata
 
+    def split_into_chunks(self, group: AttentionGroup, common: Any, block_table: Any) -> None:
+        """What attention is really given: a row for each chunk."""
+        built = self._built[group]
+        given = {name: need(common, name) for name in ("query_start_loc", "seq_lens")}
+        changes = {name: host_copy(each) for name, each in {**given, "block_table": block_table}.items()}
+        built.addressing, built.is_in_chunks = built.addressing.with_changes(changes), True
+
     def after_reuse(self, group: AttentionGroup, metadata: Any) -> None:
         """Metadata that is copied from another group's may have kept that one's table."""
         built, table = self._built[group], getattr(metadata, "block_table", None)
@@ -97,6 +111,7 @@ class ForwardPass:
         self._has_entered_context = True
         self._read_inputs()
         self._metadata = dict(metadata)
+        self._read_states()
         copies: dict[object, Ints] = {}  # layers share a few tensors
         for followed in self._followed:
             for layer in followed.writers:
@@ -118,11 +133,16 @@ class ForwardPass:
         if layers and not any(layers.intersection(followed.layers) for followed in self._followed):
             return  # a drafter's
         self._read_inputs()
+        self._read_states()
         self._replayed.add(replay, capture, self._built, self._followed)
 
-    def operations(self, followed: Followed) -> list[Operation]:
+    def operations(self, followed: Followed, has_run: bool) -> list[Operation]:
+        """`has_run` is false if the step crashed, and so may have left its states half written."""
         group = followed.group
         in_pass: Pass = "replay" if group in self._replayed.addressings else "target"
+        stale = [each for each in self._replayed.stale if each.group is group]
+        if followed.states:
+            return [*stale, *self._states[group].uses(in_pass)] if has_run else [*stale]
         addressings = self._replayed.addressings.get(group) or self._given_to_layers(followed)
         writes = self._layer_writes(followed, in_pass)
         slots = addressings[0].slot_mapping
@@ -132,7 +152,7 @@ class ForwardPass:
             Read(group, in_pass, each.block_table, each.query_start_loc, each.seq_lens)
             for each in addressings
         ]
-        return [*(each for each in self._replayed.stale if each.group is group), *writes, *reads]
+        return [*stale, *writes, *reads]
 
     def dummy_writes(self) -> list[Write]:
         return [write for followed in self._followed for write in self._layer_writes(followed, "dummy step")]
@@ -153,6 +173,17 @@ class ForwardPass:
         given.discard(id(own.metadata))
         others = [built for built in self._built.values() if id(built.metadata) in given]
         return [built.addressing for built in (own, *others)]
+
+    def _read_states(self) -> None:
+        for followed in self._followed:
+            if not followed.states or followed.group in self._states or followed.group not in self._built:
+                continue
+            own = self._built[followed.group].metadata
+            given = [self._metadata.get(layer, own) for layer in followed.layers]
+            # A layer that is handed another group's metadata is the one to look at.
+            metadata = next((each for each in given if each is not own), own)
+            if routes := state_rows.read(metadata):
+                self._states[followed.group] = StatePass(followed.group, followed.states, routes)
 
     def _read_inputs(self) -> None:
         if self._scheduled:

@@ -7,13 +7,22 @@ from typing import Any
 from pytest_kvguard import kinds
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.snapshot import Builder, Group, Missing, Table
-from pytest_kvguard.inside.probe import builder_sizes, cache_views, runners
+from pytest_kvguard.inside.probe import builder_sizes, cache_views, runners, state_sizes
 from pytest_kvguard.inside.probe.builder_sizes import backend_name
 from pytest_kvguard.inside.probe.cache_views import block_axes, tensor_of
 from pytest_kvguard.inside.probe.runners import Adapter
 from pytest_kvguard.support.patching import need, unrecognised
 
-__all__ = ["Reader", "backend_name", "block_axes", "builders", "layers", "tensor_of", "with_tables"]
+__all__ = [
+    "Reader",
+    "backend_name",
+    "block_axes",
+    "builders",
+    "chunk_of",
+    "layers",
+    "tensor_of",
+    "with_tables",
+]
 
 
 def with_tables(runner: Any, adapter: Adapter) -> list[int]:
@@ -33,6 +42,11 @@ def layers(config: Any) -> dict[str, Any]:
     return dict(need(config, "compilation_config.static_forward_context"))
 
 
+def chunk_of(layer: Any) -> int:
+    """The layer says, since with the hybrid manager off its group is a full one."""
+    return getattr(layer, "attention_chunk_size", None) or 0
+
+
 class Reader:
     """Reads one rank's groups. What it expected and did not find is then in `missing`."""
 
@@ -50,7 +64,9 @@ class Reader:
             if table is None:
                 raise unrecognised(f"KV group {index} has no block table")
             group = self._group(index, number, table)
-            if group.addresses_tokens:
+            if group.holds_state:
+                self._read_states(group)
+            elif group.addresses_tokens:
                 self._read_layers(group)
             else:
                 # It is a gap whatever is found, and one that can be waived, which an exception cannot.
@@ -66,7 +82,7 @@ class Reader:
         group = Group(
             index=index,
             kind=kind.name if kind else class_name,
-            addresses_tokens=kind is not None,
+            addresses_tokens=kind is not None and kind.addresses_tokens,
             block_size=block_size,
             kernel_block_size=self._adapter.kernel_block_sizes()[table_number],
             table_width=table.width * table.tokens_per_column // block_size,
@@ -74,9 +90,11 @@ class Reader:
             has_layers=bool(need(own, "layer_names")),
             copies=self._adapter.block_sizes(table_number),
         )
+        if kind and group.holds_state:
+            group.draft_blocks = need(_policy(own), "num_speculative_blocks")
+            group.context_parallel = 1  # each rank holds the state of all tokens
         if kind and kind.span_attribute:
-            policy = _spec(own) if _is_named_by_spec(own) else need(own, "manager_config.params")
-            group.span = need(policy, kind.span_attribute)
+            group.span = need(_policy(own), kind.span_attribute)
             if kind.span_attribute == "sliding_window":
                 group.sliding_window = group.span
         return group
@@ -114,6 +132,18 @@ class Reader:
             self._miss(group, [f"no attention group serves {min(unseen)}"])
         self._read_spans(group)
 
+    def _read_states(self, group: Group) -> None:
+        unseen = set(_groups(self._runner)[group.index].layer_names)
+        group.copies += state_sizes.block_sizes(self._runner, self._config)
+        for where, index, attention, builder in builders(self._runner):
+            if index == group.index:
+                group.builders.append(state_sizes.builder(where, attention, builder))
+                for name in need(attention, "layer_names"):
+                    unseen.discard(name)
+                    group.caches += self._caches.read_state(name, attention)
+        if unseen:
+            self._miss(group, [f"no attention group serves {min(unseen)}"])
+
     def _read_spans(self, group: Group) -> None:
         attribute = kinds.KINDS[group.kind].span_attribute if group.addresses_tokens else None
         if attribute is None:
@@ -130,6 +160,7 @@ class Reader:
         builder, absent = builder_sizes.read(where, attention, own, self._config)
         self._miss(group, absent)
         served = [self._layers.get(name) for name in builder.layers]
+        builder.chunk = chunk_of(served[0]) if served else 0
         builder.drafts = all(self._is_drafters(layer) for layer in served)
         # A platform may select a backend that has no name in vLLM. An indexer's cache runs no attention.
         has_attention = any(hasattr(layer, "impl") for layer in served)
@@ -173,6 +204,11 @@ def _spec(group: Any) -> Any:
     """The group's spec, or the first that it wraps. A wrapper that is not seen through is unknown."""
     spec = group.kv_cache_spec
     return next(iter(getattr(spec, "kv_cache_specs", {}).values()), spec)
+
+
+def _policy(group: Any) -> Any:
+    """Where the group's window, chunk and the like are kept."""
+    return _spec(group) if _is_named_by_spec(group) else need(group, "manager_config.params")
 
 
 def _class_name(group: Any) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from pytest_kvguard.domain import snapshot
 from pytest_kvguard.domain.schedule import Mode
 from pytest_kvguard.inside import swallowed
-from pytest_kvguard.inside.probe import calls, core, geometry, libraries, pool
+from pytest_kvguard.inside.probe import calls, core, generated_models, geometry, libraries, pool
 from pytest_kvguard.inside.probe.watcher import StepWatcher
 from pytest_kvguard.support import journal
 from pytest_kvguard.support.journal import Entry, ProbeConfig, Raised
@@ -47,6 +47,8 @@ def install(config_json: str) -> None:
     around(need(worker_base, "WorkerWrapperBase"), "init_device", init_device)
     core.install(config, on_scheduler=[pool.on_scheduler, inject.into_scheduler])
     pool.install(config)
+    if config.is_generated:
+        generated_models.seed_dummy_weights()
 
 
 def _returns_outputs(worker: Any) -> bool:
@@ -69,15 +71,17 @@ class WorkerProbe:
             if hasattr(worker, method):
                 self._watch(method, before=snapshot.BLOCK_SIZE_CHOSEN)
         self._watch("determine_available_memory")
-        after(worker, "load_model", lambda _result: self._follow_captures())
+        after(worker, "load_model", lambda _result: self._on_model())
         setattr(worker, calls.DUMMY_STEP, self._dummy_step)
         setattr(worker, calls.READY, self._ready)
         setattr(worker, calls.KERNELS, libraries.available)
         setattr(worker, calls.BEGIN, self._begin)
         setattr(worker, calls.END, self._end)
 
-    def _follow_captures(self) -> None:
+    def _on_model(self) -> None:
         with self._journalling_errors():
+            if self._config.is_generated:
+                generated_models.set_cache_scales(self._worker.vllm_config)
             self.watcher.follow_captures()
 
     def _dummy_step(self) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,8 +12,14 @@ from pytest_kvguard.inside.ledger.operations import Ints
 from pytest_kvguard.virtual_gpu.work import Unseen
 
 
-def host_copy(tensor: torch.Tensor) -> Ints:
+@contextlib.contextmanager
+def unseen() -> Iterator[None]:
     with _way_to_allow_syncs()(), Unseen():
+        yield
+
+
+def host_copy(tensor: torch.Tensor) -> Ints:
+    with unseen():
         copy: Ints = tensor.to("cpu", copy=True).numpy()
     return copy
 

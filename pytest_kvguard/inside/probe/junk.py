@@ -1,34 +1,129 @@
 """Fills the pool with finite junk, so that nothing stale or unwritten can pass for right."""
 
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from pytest_kvguard.domain.snapshot import State
-from pytest_kvguard.inside.probe import groups
+from pytest_kvguard.domain.snapshot import Group, State
+from pytest_kvguard.inside.ledger.operations import AttentionGroup
+from pytest_kvguard.inside.probe import cache_views, groups
+from pytest_kvguard.inside.probe.host_copies import host_copy, unseen
+from pytest_kvguard.support.patching import around
 
+_SPREAD = 4
 _JUNK_BYTE = 0x3C  # finite as fp8, as an exponent, and four in a row as fp32
+_FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+_LOST_FROM_END = 3  # of a prompt, so that the slot is still within any window when decodes read it
 
 
-def caches(worker: Any, state: State) -> list[torch.Tensor]:
-    """Those of every attention layer, followed by the ledger or not. A recurrent state may rely on zeros."""
+@dataclass(frozen=True)
+class _Pool:
+    """One layer's cache, as (kernel blocks, tokens, ...), and a kernel block of junk for it."""
+
+    kv_group: int
+    blocks: Tensor
+    junk: Tensor
+    per_block: int  # kernel blocks
+    stride: int
+
+    def rows(self, block: int) -> Tensor:
+        return self.blocks[block * self.stride : block * self.stride + self.per_block]
+
+
+class Junk:
+    """It covers every attention layer, followed by the ledger or not, and every state."""
+
+    def __init__(self) -> None:
+        self._pools: list[_Pool] = []
+        self._states: list[Tensor] = []
+        self._noted: list[tuple[AttentionGroup, int]] = []
+
+    def attach(self, worker: Any, state: State) -> None:
+        from vllm.v1.worker import utils
+
+        layers, count = groups.layers(worker.vllm_config), state.num_blocks or 0
+        with unseen():
+            for group in state.groups:
+                if not group.holds_state:
+                    self._pools += _pools(worker, group, count)
+                    continue
+                for name in (name for builder in group.builders for name in builder.layers):
+                    self._states += [part[:count] for part in cache_views.states_of(layers[name])]
+        if self._states and hasattr(utils, "KVBlockZeroer"):
+            around(utils.KVBlockZeroer, "zero_block_ids", self._after_zeroing)
+
+    @torch.inference_mode()
+    def fill(self) -> None:
+        """States first, since attention's junk is finite as a state too, and not the other way round."""
+        for part in self._states:
+            part.copy_(_noise(part).to(part.dtype))
+        for pool in self._pools:
+            pool.blocks.copy_(pool.junk)
+
+    def note_slots(self, group: AttentionGroup, common: Any) -> None:
+        """One near the end of each prompt in the step."""
+        starts, slots = host_copy(common.query_start_loc).tolist(), host_copy(common.slot_mapping)
+        for start, end in itertools.pairwise(starts):
+            if end - start > 4 * _LOST_FROM_END:
+                self._noted.append((group, int(slots[end - _LOST_FROM_END])))
+
+    @torch.inference_mode()
+    def spoil_noted_slots(self) -> None:
+        """As if their writes had been lost."""
+        noted, self._noted = self._noted, []
+        for (group, slot), pool in itertools.product(noted, self._pools):
+            if pool.kv_group == group.kv_group and slot >= 0:
+                block, offset = divmod(slot, group.block_size)
+                row, token = divmod(offset, pool.blocks.shape[1])
+                with unseen():
+                    pool.rows(block)[row : row + 1, token] = pool.junk[token]
+
+    @torch.inference_mode()
+    def _after_zeroing(self, original: Callable[..., Any], zeroer: Any, blocks: list[int]) -> None:
+        """A hybrid zeroes new blocks, and a lost write that leaves zeros is quiet. What it missed stays."""
+        original(zeroer, blocks)
+        with unseen():
+            for pool, block in itertools.product(self._pools, blocks):
+                rows = pool.rows(block)
+                rows.copy_(torch.where(rows == 0, pool.junk, rows))
+
+
+def _pools(worker: Any, group: Group, num_blocks: int) -> list[_Pool]:
     layers = groups.layers(worker.vllm_config)
+    backends = {
+        name: attention.backend
+        for _, _, attention, _ in groups.builders(worker.model_runner)
+        for name in attention.layer_names
+    }
     found = []
-    for group in state.groups:
-        for cache in group.caches:
-            if (tensor := groups.tensor_of(layers[cache.layer])) is not None:
-                stride = cache.kernel_block_stride or max(group.block_size // cache.tokens_per_block, 1)
-                # Beyond the pool its memory may be unmapped.
-                found.append(tensor.movedim(cache.block_axis, 0)[: (state.num_blocks or 0) * stride])
+    for cache in group.caches:
+        layer = layers[cache.layer]
+        if (tensor := groups.tensor_of(layer)) is None or cache.layer not in backends:
+            continue
+        per_block = max(group.block_size // cache.tokens_per_block, 1)
+        stride = cache.kernel_block_stride or per_block
+        blocks = tensor.movedim(groups.block_axes(backends[cache.layer], tensor), (0, 1))
+        blocks = blocks[: num_blocks * stride]  # beyond the pool its memory may be unmapped
+        if blocks.itemsize == 1:
+            blocks = blocks.view(torch.uint8)
+        found.append(_Pool(group.index, blocks, _junk_for(layer, blocks), per_block, stride))
     return found
 
 
-@torch.inference_mode()
-def fill(tensors: list[torch.Tensor]) -> None:
+def _noise(blocks: Tensor) -> Tensor:
     generator = torch.Generator().manual_seed(0)
-    for cache in tensors:
-        if cache.element_size() == 1:
-            cache.view(torch.uint8).fill_(_JUNK_BYTE)
-        else:
-            block = 4 * torch.randn(cache.shape[1:], generator=generator)
-            cache.copy_(block.to(cache.device, cache.dtype))
+    return (_SPREAD * torch.randn(blocks.shape[1:], generator=generator, device="cpu")).to(blocks.device)
+
+
+def _junk_for(layer: Any, blocks: Tensor) -> Tensor:
+    if blocks.itemsize > 1:
+        return _noise(blocks).to(blocks.dtype)
+    dtype = _FP8.get(getattr(layer, "kv_cache_dtype", ""))
+    if dtype is None:  # its bytes may hold scales too
+        return blocks.new_full(blocks.shape[1:], _JUNK_BYTE)
+    values = _noise(blocks) / getattr(layer, "_k_scale_float", 1.0)
+    return values.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype).view(torch.uint8)

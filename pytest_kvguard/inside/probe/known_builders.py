@@ -26,7 +26,9 @@ _BUILDERS = {
     "TritonAttentionMetadataBuilder": Expected(backend="TRITON_ATTN", block_size="block_size"),
     "FlexAttentionMetadataBuilder": Expected(backend="FLEX_ATTENTION", block_size="block_size"),
     "FlashInferMetadataBuilder": Expected(
-        backend="FLASHINFER", block_size="page_size", buffers={"paged_kv_indices": "pages"}
+        backend="FLASHINFER",
+        block_size="page_size",
+        buffers={"paged_kv_indices": "pages", "paged_kv_last_page_len": "rows"},
     ),
     "CutlassMLAMetadataBuilder": _dense_mla("CUTLASS_MLA"),
     "FlashAttnMLAMetadataBuilder": _dense_mla("FLASH_ATTN_MLA"),

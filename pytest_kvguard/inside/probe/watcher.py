@@ -1,6 +1,7 @@
 """Hooks a worker's steps, tells the ledger of each, and counts what it was able to tell."""
 
 import collections
+import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,11 +15,12 @@ from pytest_kvguard.domain.snapshot import State
 from pytest_kvguard.domain.steps import Scheduled, Step
 from pytest_kvguard.inside.ledger.ledger import Ledger
 from pytest_kvguard.inside.ledger.operations import AttentionGroup
-from pytest_kvguard.inside.probe import attention_groups, graphs, junk, runners, scheduler_output
+from pytest_kvguard.inside.probe import attention_groups, chunks, graphs, runners, scheduler_output
 from pytest_kvguard.inside.probe.attention_groups import Survey
 from pytest_kvguard.inside.probe.calls import Outputs, WorkerReport
 from pytest_kvguard.inside.probe.dry_runner import DryRunner
 from pytest_kvguard.inside.probe.forward_pass import ForwardPass
+from pytest_kvguard.inside.probe.junk import Junk
 from pytest_kvguard.support.journal import Entry
 from pytest_kvguard.support.patching import around, need
 
@@ -32,6 +34,7 @@ class _Run:
     steps: list[Step] = field(default_factory=list)
     running: set[str] = field(default_factory=set)
     checked: collections.Counter[str] = field(default_factory=collections.Counter)  # by attention group
+    loses_writes: bool = False
     replayed_steps: int = 0
     padded_steps: int = 0
     # Once a step of a group is missed, its shadow lacks writes, and would blame vLLM for them.
@@ -46,9 +49,12 @@ class StepWatcher:
         # For faults: called once the hooks are in, and with each builder's input before anything reads it.
         self.on_attach: list[Callable[[], None]] = []
         self.on_metadata: list[Callable[[Any, AttentionGroup], None]] = []
+        self.on_state_metadata: list[
+            Callable[[Any, Any], None]
+        ] = []  # with a state builder's input and result
         self._write = write
         self._survey = Survey()
-        self._caches: list[torch.Tensor] = []
+        self._junk = Junk()
         self._graphs = graphs.Graphs(self._before_replay)
         self._graph_tokens: list[int] = []  # of each replay in this step that counts
         self._whole_graph_layers: list[str] = []  # if there are whole graphs, their pieces prove too little
@@ -73,13 +79,14 @@ class StepWatcher:
         self._model_hook.remove()
         self.inputs = runners.adapter(self.worker.model_runner).follow_inputs()
         self._survey = attention_groups.survey(self.worker, state)
-        self._caches = junk.caches(self.worker, state)
+        self._junk.attach(self.worker, state)
         layers = [layer for followed in self._survey.followed for layer in followed.layers]
         self._whole_graph_layers = layers if self._graphs.has_whole_graph_of(layers) else []
         for followed in self._survey.followed:
             around(followed.builder, "build", functools.partial(self._build, followed.group))
             if hasattr(followed.builder, "update_block_table"):
                 around(followed.builder, "update_block_table", functools.partial(self._reuse, followed.group))
+        chunks.follow(self._survey.followed, self._on_chunks)
         around(self.worker, "execute_model", self._execute)
         around(self.worker, "sample_tokens", self._sample)
         self._write(Entry(not_covered="ledger: what a kernel then does with the slots it is given"))
@@ -98,13 +105,16 @@ class StepWatcher:
     def begin(self, mode: Mode) -> None:
         self._run = _Run()
         self._graphs.replays = 0
-        if mode != "plain":
+        self._run.loses_writes = mode == "lossy"
+        if mode in ("ledger", "dry"):
             is_async = bool(need(self.worker, "vllm_config.scheduler_config.async_scheduling"))
             self._run.ledger = Ledger(self.worker.rank, is_async)
         if mode == "dry":
-            self._run.dry_runner = DryRunner([followed.group for followed in self._survey.followed])
+            self._run.dry_runner = DryRunner(
+                [each.group for each in self._survey.followed if not each.states]
+            )
         else:
-            junk.fill(self._caches)
+            self._junk.fill()
 
     def end(self, outputs: Outputs) -> WorkerReport:
         run, unseen_tokens = self._run, 0
@@ -136,15 +146,19 @@ class StepWatcher:
         self._unannounced = set()
         forward = self._pass = ForwardPass(self._survey.followed, self.inputs, scheduled)
         self._graph_tokens = []
+        has_run = False
         try:
-            return original(output, *args, **kwargs)
+            reply = original(output, *args, **kwargs)
+            has_run = True
+            self._junk.spoil_noted_slots()
+            return reply
         finally:  # a step that crashes is the one most worth checking
             self._pass = self._last_common = None
             if scheduled and self._graph_tokens:
                 run.replayed_steps += 1
                 run.padded_steps += self._graph_tokens[0] > output.total_num_scheduled_tokens
             if run.ledger:
-                self._check(run.ledger, output, forward)
+                self._check(run.ledger, output, forward, has_run)
 
     def dummy_step(self) -> None:
         """What a data-parallel rank runs when it has no requests and the others do."""
@@ -185,7 +199,7 @@ class StepWatcher:
         if batch:
             self._run.checked.update(group.where for group in runner.groups)
 
-    def _check(self, ledger: Ledger, output: Any, forward: ForwardPass) -> None:
+    def _check(self, ledger: Ledger, output: Any, forward: ForwardPass, has_run: bool) -> None:
         run = self._run
         operations = []
         for followed in self._survey.followed:
@@ -194,9 +208,10 @@ class StepWatcher:
                 run.missed.add(group)
             if group in run.missed:
                 continue
-            operations += scheduler_output.block_operations(output, [group])
+            if not followed.states:  # a state is judged by its bytes, whatever moved them
+                operations += scheduler_output.block_operations(output, [group])
             if forward.has_built(group):
-                operations += forward.operations(followed)
+                operations += forward.operations(followed, has_run)
                 if forward.has_seen_layers(followed):
                     run.checked[group.where] += 1
         if operations:
@@ -229,14 +244,28 @@ class StepWatcher:
     def _watch(
         self, forward: ForwardPass, group: AttentionGroup, build: Callable[[], Any], table: Any, slots: Any
     ) -> Any:
-        for change in self.on_metadata:
-            change(self._last_common, group)
-        if not self._run.ledger:
-            return build()
-        forward.before_build(group, self._last_common, table, slots)
+        common, is_followed = self._last_common, self._run.ledger is not None
+        if common.block_table_tensor is not table:  # it reuses another group's metadata
+            common = copy.copy(common)
+            common.block_table_tensor, common.slot_mapping = table, slots
+        if not group.holds_state:
+            for change in self.on_metadata:
+                change(common, group)
+            if self._run.loses_writes:
+                self._junk.note_slots(group, common)
+        if is_followed:
+            forward.before_build(group, common, table, slots)
         metadata = build()
-        forward.after_build(group, metadata)
+        if group.holds_state:
+            for change_result in self.on_state_metadata:
+                change_result(common, metadata)
+        if is_followed:
+            forward.after_build(group, metadata)
         return metadata
+
+    def _on_chunks(self, group: AttentionGroup, common: Any, table: Any) -> None:
+        if self._pass and self._pass.has_built(group):
+            self._pass.split_into_chunks(group, common, table)
 
     def _enter_context(self, original: Callable[..., Any], forward_context: Any) -> Any:
         if forward_context is not None and not self._is_attached:

@@ -22,12 +22,16 @@ def _parse(value: Any) -> int | None:
 def _verify(spec: EngineSpec, built: Built) -> str | Skip | None:
     if spec.block_size is None:
         return LEFT_TO_VLLM
-    sizes = sorted({group.block_size for group in built.snapshot.groups})
+    groups = built.snapshot.groups
+    sizes = sorted({group.block_size for group in groups if not group.holds_state})
     if sizes == [spec.block_size]:
         return None
+    # A hybrid's blocks grow until a page holds a state, so the size that is asked for is only their unit.
+    if any(group.holds_state for group in groups) and all(size % spec.block_size == 0 for size in sizes):
+        return None
     # Where layers' pages differ in bytes, vLLM evens them out by making the smaller ones' blocks longer.
-    # A generated model's pages never differ.
-    may_be_evened = len(built.snapshot.groups) > 1 and not families.describe(spec.model).is_generated
+    model = families.describe(spec.model)
+    may_be_evened = len(groups) > 1 and (model.is_twin or not model.is_generated)
     if may_be_evened and spec.block_size in sizes:
         return None
     problem = f"Block size {spec.block_size} was asked for, but the cache has {' and '.join(map(str, sizes))}"

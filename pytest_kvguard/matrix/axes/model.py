@@ -5,16 +5,18 @@ from typing import Any
 
 from pytest_kvguard.domain.engine import Built
 from pytest_kvguard.domain.result import Skip
-from pytest_kvguard.domain.spec import EngineSpec, model_label
+from pytest_kvguard.domain.spec import TWIN, EngineSpec, model_label
 from pytest_kvguard.matrix.axes import gpu
 from pytest_kvguard.matrix.axes.axis import Axis
-from pytest_kvguard.models import families, precision, store
+from pytest_kvguard.models import families, precision, store, twins
 
 
 def _parse(value: Any) -> str:
     if not isinstance(value, str) or not value.strip():
         raise ValueError(f"{value!r} is not a model; use {', '.join(families.TINY)}, a hub name or a folder")
     name = value.strip()
+    if (source := twins.source_of(name)) is not None:
+        return TWIN + source
     return name.lower() if name.lower() in families.TINY else name
 
 

@@ -2,7 +2,9 @@
 
 import importlib
 
+from pytest_kvguard.models import twins
 from pytest_kvguard.models.spec import ModelSpec
+from pytest_kvguard.models.twins import source
 
 _MODULES = (
     "gqa",
@@ -15,4 +17,7 @@ TINY = {model.name: model for model in _MODELS}
 
 
 def describe(name: str) -> ModelSpec:
+    """For a twin it reads the real config, which may raise SetupError."""
+    if (real := twins.source_of(name)) is not None:
+        return ModelSpec.twin(name, source.config(real))
     return TINY.get(name) or ModelSpec(name=name)

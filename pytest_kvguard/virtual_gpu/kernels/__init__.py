@@ -5,7 +5,17 @@ import pkgutil
 
 from pytest_kvguard.domain.errors import SetupError
 
-_FAMILIES = ("cache", "flash_attention", "flashinfer", "flex", "mla", "indexer", "model_ops")
+_FAMILIES = (
+    "cache",
+    "flash_attention",
+    "flashinfer",
+    "flex",
+    "mla",
+    "indexer",
+    "model_ops",
+    "experts",
+    "states",
+)
 
 
 def install() -> None:

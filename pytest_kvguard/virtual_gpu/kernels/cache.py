@@ -1,11 +1,12 @@
 """vLLM's own kernels that write the KV cache, gather from it, and merge partial attention."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pytest_kvguard.virtual_gpu.kernels import paged, rules, target
+from pytest_kvguard.virtual_gpu.kernels import fp8, paged, rules, target
 from pytest_kvguard.virtual_gpu.kernels.registry import Kernels
 
 
@@ -14,10 +15,22 @@ def _require_cache_of(kernel: str, cache_dtype: str, tokens: Tensor, **caches: T
     rules.require_dtype(kernel, *rules.FLOATS, tokens=tokens)
     if cache_dtype in ("auto", "float16", "bfloat16"):
         rules.require_dtype(kernel, tokens.dtype, **caches)
-    elif cache_dtype in ("fp8", "fp8_e4m3", "fp8_e5m2"):
+    elif cache_dtype in fp8.PER_TENSOR:
         rules.require_dtype(kernel, torch.uint8, rules.FP8, torch.float8_e5m2, **caches)
-    rules.refuse_quantised(kernel, cache_dtype)
+    else:
+        rules.refuse_quantised(kernel, cache_dtype)
     rules.require_last_contiguous(kernel, **caches)
+
+
+def _write(
+    kernel: str, cache: Tensor, slots: Tensor, tokens: Tensor, dtype: str, scale: Tensor | None
+) -> None:
+    if dtype in fp8.PER_TENSOR:
+        assert scale is not None
+        rules.require_dtype(kernel, torch.float32, scale=scale)
+        narrow = fp8.quantise(tokens, scale.reshape(-1, 1), fp8.PER_TENSOR[dtype])
+        cache, tokens = cache.view(torch.uint8), narrow.view(torch.uint8)
+    paged.write_slots(kernel, cache, slots, tokens)
 
 
 def reshape_and_cache_flash(
@@ -40,28 +53,51 @@ def reshape_and_cache_flash(
     rules.require_contiguous(kernel, **{"each key": key[:1], "each value": value[:1]})
     same_strides = key_cache.stride()[:2] == value_cache.stride()[:2]
     rules.require(same_strides, kernel, "key_cache and value_cache must have the same strides")
-    paged.write_slots(kernel, key_cache, slots, key)
-    paged.write_slots(kernel, value_cache, slots, value)
+    key_scale, value_scale = scales or (None, None)
+    _write(kernel, key_cache, slots, key, dtype, key_scale)
+    _write(kernel, value_cache, slots, value, dtype, value_scale)
 
 
 def concat_and_cache_mla(
-    latent: Tensor, rotary: Tensor, cache: Tensor, slots: Tensor, dtype: str, *_scales: Any
+    latent: Tensor,
+    rotary: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+    dtype: str,
+    scale: Tensor | None = None,
+    *others: Any,
 ) -> None:
     kernel = "concat_and_cache_mla"
     rules.require_dtype(kernel, latent.dtype, k_pe=rotary)
-    _require_cache_of(kernel, dtype, latent, kv_cache=cache)
     rules.require_last_contiguous(kernel, kv_c=latent, k_pe=rotary)
+    rules.refuse_unknown(kernel, {f"{index + 7}": each for index, each in enumerate(others)})
+    if dtype == fp8.DEEPSEEK:
+        rules.require_dtype(kernel, *rules.HALVES, kv_c=latent)
+        rules.require_one_of(
+            kernel, "the sizes", (latent.shape[1], rotary.shape[1]), [(fp8.LATENT, fp8.ROTARY)]
+        )
+        entries = cache.view(torch.uint8)
+        rules.require_shape(kernel, (*cache.shape[:2], fp8.DEEPSEEK_BYTES), kv_cache=entries)
+        paged.write_slots(kernel, entries, slots, fp8.pack_latents(latent, rotary))
+        return
+    _require_cache_of(kernel, dtype, latent, kv_cache=cache)
     rules.require_shape(kernel, (*cache.shape[:2], latent.shape[1] + rotary.shape[1]), kv_cache=cache)
-    paged.write_slots(kernel, cache, slots, torch.cat([latent, rotary], dim=-1))
+    _write(kernel, cache, slots, torch.cat([latent, rotary], dim=-1), dtype, scale)
 
 
 def _gather(
-    kernel: str, cache: Tensor, out: Tensor, table: Tensor, cumulative: Tensor, starts: Tensor | None
+    kernel: str,
+    cache: Tensor,
+    out: Tensor,
+    table: Tensor,
+    cumulative: Tensor,
+    starts: Tensor | None,
+    decode: Callable[[Tensor], Tensor] = lambda entries: entries,
 ) -> None:
     rules.require_indices(kernel, cu_seq_lens=cumulative, seq_starts=starts)
     rules.require_dtype(kernel, torch.int32, block_table=table)
     rules.require_last_contiguous(kernel, block_table=table, dst=out)
-    rules.require_shape(kernel, (len(out), *cache.shape[2:]), dst=out)
+    rules.require_shape(kernel, (len(out), *decode(cache[0, :1]).shape[1:]), dst=out)
     rows = paged.spans_within(kernel, "cu_seq_lens", cumulative, dst=out)
     for index, row in enumerate(rows):
         if row.stop == row.start:
@@ -71,7 +107,7 @@ def _gather(
         if starts is not None:
             rules.require_rows(kernel, index + 1, seq_starts=starts)
             start = int(starts[index])
-        out[row] = paged.read_pages(kernel, cache, table[index], start + row.stop - row.start)[start:]
+        out[row] = decode(paged.read_pages(kernel, cache, table[index], start + row.stop - row.start)[start:])
 
 
 def gather_cache(
@@ -98,7 +134,7 @@ def gather_and_maybe_dequant_cache(
     token_to_request: Tensor,
     tokens: int,
     dtype: str,
-    _scale: Tensor,
+    scale: Tensor,
     starts: Tensor | None = None,
 ) -> None:
     kernel = "gather_and_maybe_dequant_cache"
@@ -110,7 +146,11 @@ def gather_and_maybe_dequant_cache(
     if not target.is_newer(target.VLLM):  # the newer kernel does not read token_to_seq
         agree = token_to_request[:tokens].tolist() == torch.repeat_interleave(cumulative.diff()).tolist()
         rules.require(agree, kernel, "token_to_seq disagrees with cu_seq_lens")
-    _gather(kernel, cache, out, table, cumulative, starts)
+    if dtype in fp8.PER_TENSOR:
+        cache = cache.view(fp8.PER_TENSOR[dtype])
+        _gather(kernel, cache, out, table, cumulative, starts, lambda entries: entries.float() * scale)
+    else:
+        _gather(kernel, cache, out, table, cumulative, starts)
 
 
 def merge_attn_states(

@@ -12,7 +12,7 @@ from pytest_kvguard.virtual_gpu.kernels import paged, rules, schedules, target
 from pytest_kvguard.virtual_gpu.kernels.registry import Kernels
 
 KERNEL = "flash_attn_varlen_func"
-_NEUTRAL = {"q_descale": 1, "k_descale": 1, "v_descale": 1, "cp_world_size": 1}
+_NEUTRAL = {"cp_world_size": 1}
 _GENERATIONS = {2: (8, 9, 10, 11, 12), 3: (9,), 4: (10, 8, 9, 11, 12)}
 _MOST_SPLIT_REQUESTS = 992  # FlashAttention 3 does not split larger batches
 
@@ -97,6 +97,16 @@ def _ragged(k: Tensor, v: Tensor, starts: Tensor, lengths: list[int]) -> Context
     rules.require(all(0 <= span.start <= span.stop for span in spans), KERNEL, "cu_seqlens_k must not fall")
     rules.require_rows(KERNEL, max((span.stop for span in spans), default=0), k=k)
     return [(k[span], v[span]) for span in spans]
+
+
+def _descaled(contexts: Contexts, shape: tuple[int, int], *scales: Tensor | None) -> Contexts:
+    """The query's, the keys' and the values', each by request and KV head. The first goes with the keys."""
+    for name, scale in zip(("q_descale", "k_descale", "v_descale"), scales, strict=True):
+        rules.require_dtype(KERNEL, torch.float32, **{name: scale})
+        rules.require_shape(KERNEL, shape, **{name: scale})
+    query, key, value = (torch.ones(shape) if scale is None else scale for scale in scales)
+    for row, (keys, values) in enumerate(contexts):
+        yield keys.float() * (query * key)[row, :, None], values.float() * value[row, :, None]
 
 
 def _chosen(contexts: Contexts, rows: list[slice], indices: Tensor, counts: Tensor | None) -> Contexts:
@@ -199,6 +209,11 @@ def flash_attn_varlen_func(
     scheduler_metadata: Tensor | None = None,
     num_splits: int = 0,
     fa_version: int = 2,
+    softcap: float = 0,
+    s_aux: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
     gather_kv_indices: Tensor | None = None,
     gather_kv_valid_length: Tensor | None = None,
     **others: Any,
@@ -233,6 +248,9 @@ def flash_attn_varlen_func(
         contexts = _ragged(k, v, cu_seqlens_k, lengths)
     else:
         raise MissingKernelError(f"{KERNEL} with neither block_table nor cu_seqlens_k")
+    if rules.is_quantised(k.dtype):  # the kernels for 16 bits read no scale
+        query_scales = q_descale if rules.is_quantised(q.dtype) else None
+        contexts = _descaled(contexts, (len(rows), k.shape[-2]), query_scales, k_descale, v_descale)
     if gather_kv_indices is not None:
         takes_indices = fa_version == 4 and q_v is not None and block_table is None
         rules.require(takes_indices, KERNEL, "gather_kv_indices needs version 4, q_v and no block_table")
@@ -245,16 +263,19 @@ def flash_attn_varlen_func(
         rules.refuse_unknown(f"sparse {KERNEL}", {"causal": causal})
         contexts = _chosen(contexts, rows, gather_kv_indices, gather_kv_valid_length)
         rows = [slice(token, token + 1) for row in rows for token in range(row.start, row.stop)]
-    rules.refuse_quantised(KERNEL, k.dtype)
+    rules.require(s_aux is None or fa_version > 2, KERNEL, "version 2 takes no s_aux")
+    rules.require_shape(KERNEL, [q.shape[1]], s_aux=s_aux)
     rules.refuse_unknown(KERNEL, others, _NEUTRAL)
     if right >= 0 and not causal:
         raise MissingKernelError(f"{KERNEL} with a window to the right")
 
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
     if q_v is not None:
-        q = torch.cat([q, q_v], dim=-1)
+        q = torch.cat([q.float(), q_v.float()], dim=-1)
         contexts = ((torch.cat([keys, values], dim=-1), values) for keys, values in contexts)
-    log_totals = paged.attend_batch(q, rows, contexts, out, scale, causal, left)
+    log_totals = paged.attend_batch(
+        q, rows, contexts, out, scale, causal, left, variant=paged.Variant(softcap, s_aux)
+    )
     if not return_softmax_lse:
         return out
     return out, log_totals if fa_version == 4 and q_v is not None else log_totals.T.contiguous()

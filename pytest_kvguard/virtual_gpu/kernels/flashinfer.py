@@ -94,6 +94,7 @@ class _Wrapper:
         sm_scale: float | None = None,
         causal: bool = False,
         window_left: int = -1,
+        logits_soft_cap: float | None = None,
         **others: Any,
     ) -> None:
         kernel = f"{self.kernel}.plan"
@@ -112,7 +113,7 @@ class _Wrapper:
         self._head_sizes = (head_dim_qk, head_dim_qk, head_dim_vo or head_dim_qk)
         # vLLM checks these against its own settings.
         self._sm_scale = head_dim_qk**-0.5 if sm_scale is None else sm_scale
-        self._causal, self._window_left, self._logits_soft_cap = causal, window_left, 0.0
+        self._causal, self._window_left, self._logits_soft_cap = causal, window_left, logits_soft_cap or 0.0
         self._is_planned = True
 
     def _require_prefill_head_sizes(self) -> None:
@@ -132,7 +133,7 @@ class _Wrapper:
             ("heads", self._heads, (q.shape[1], keys.shape[-2])),
         ):
             rules.require(planned == found, kernel, f"planned for {what} {planned}, but run with {found}")
-        rules.refuse_quantised(kernel, keys.dtype)
+        rules.refuse_packed(kernel, keys.dtype)
         sizes = (q.shape[-1], keys.shape[-1], values.shape[-1])
         rules.require(
             sizes == self._head_sizes,
@@ -147,14 +148,19 @@ class _Wrapper:
         contexts: list[tuple[Tensor, Tensor]],
         out: Tensor | None = None,
         return_lse: bool = False,
+        q_scale: float | None = None,
+        k_scale: float | None = None,
+        v_scale: float | None = None,
         **others: Any,
     ) -> Tensor | tuple[Tensor, Tensor]:
         kernel = f"{self.kernel}.run"
         out = rules.output(kernel, out, (*q.shape[:2], self._head_sizes[-1]), self._out_dtype)
         neutral = {**UNIT_SCALES, "window_left": self._window_left, "lse_base": "log2", "lse_layout": "NH"}
         rules.refuse_unknown(kernel, others, neutral)
+        scale = self._sm_scale * (q_scale or 1) * (k_scale or 1)
+        variant = paged.Variant(self._logits_soft_cap, value_scale=v_scale or 1)
         log_totals = paged.attend_batch(
-            q, self._rows, contexts, out, self._sm_scale, self._causal, self._window_left
+            q, self._rows, contexts, out, scale, self._causal, self._window_left, variant=variant
         )
         return (out, log_totals * LOG2_E) if return_lse else out
 

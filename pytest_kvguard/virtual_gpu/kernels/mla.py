@@ -19,7 +19,6 @@ from pytest_kvguard.virtual_gpu.kernels.registry import Kernels
 KERNEL = "trtllm_batch_decode_with_kv_cache_mla"
 _TILE = 128
 _NEUTRAL = {
-    "bmm2_scale": 1,
     "cp_world": 1,
     "cute_dsl_impl": "auto",
     "is_var_seq": True,
@@ -84,6 +83,7 @@ def trtllm_mla(
     sparse_mla_top_k: int = 0,
     out: Tensor | None = None,
     bmm1_scale: float = 1.0,
+    bmm2_scale: float = 1.0,
     backend: str = "auto",
     cum_seq_lens_q: Tensor | None = None,
     max_q_len: int | None = None,
@@ -123,19 +123,21 @@ def trtllm_mla(
         only_trtllm = picked == "trtllm-gen" and (backend == "trtllm-gen" or cum_seq_lens_q is not None)
         if not only_trtllm or target.is_older(target.FLASHINFER):
             _require_whole_tiles(KERNEL, block_tables, page_size)
-    rules.refuse_quantised(KERNEL, kv_cache.dtype)
     rules.refuse_unknown(KERNEL, others, _NEUTRAL)
 
     cache = kv_cache.squeeze(1) if kv_cache.dim() == 4 else kv_cache
     tokens, flat_out = query.flatten(0, -3), out.view(-1, *out.shape[-2:])
+    variant = paged.Variant(value_scale=bmm2_scale)
     if sparse_mla_top_k:
         counts = torch.zeros(len(tokens), dtype=torch.int32)
         for row, length in zip(rows, lengths, strict=True):
             counts[row] = length
-        paged.attend_chosen(KERNEL, tokens, cache, block_tables.flatten(0, -2), counts, flat_out, bmm1_scale)
+        paged.attend_chosen(
+            KERNEL, tokens, cache, block_tables.flatten(0, -2), counts, flat_out, bmm1_scale, variant
+        )
     else:
         latents = paged.read_requests(KERNEL, cache, block_tables, lengths)
-        paged.attend_latents(tokens, rows, latents, flat_out, bmm1_scale)
+        paged.attend_latents(tokens, rows, latents, flat_out, bmm1_scale, variant=variant)
     return out
 
 
@@ -175,10 +177,9 @@ def cutlass_mla(
         _TILE % page_size == 0, kernel, f"pages of {page_size} do not divide its {_TILE}-token tile"
     )
     _require_whole_tiles(kernel, table, page_size)
-    rules.refuse_quantised(kernel, cache.dtype)
-    # Only for 16-bit queries: vLLM itself reserves no such room behind an fp8 one.
-    rules.require_storage(kernel, (requests, 128, 512), q_nope=q_nope)
-    rules.require_storage(kernel, (requests, 128, 64), q_pe=q_pe)
+    if q_nope.dtype != rules.FP8:  # vLLM itself reserves no such room behind an fp8 query
+        rules.require_storage(kernel, (requests, 128, 512), q_nope=q_nope)
+        rules.require_storage(kernel, (requests, 128, 64), q_pe=q_pe)
 
     latents = paged.read_requests(kernel, cache, table, seq_lens[:requests].tolist())
     query = torch.cat([q_nope, q_pe], dim=-1)

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -61,20 +62,44 @@ def write_slots(kernel: str, cache: Tensor, slots: Tensor, values: Tensor) -> No
     cache[slots // page_size, slots % page_size] = values[tokens]
 
 
+@dataclass(frozen=True)
+class Variant:
+    """What some models and caches add to plain attention."""
+
+    cap: float = 0  # scores are squashed to within it
+    sinks: Tensor | None = None  # for each head, the score of a key that has no value
+    value_scale: float | Tensor = 1.0
+
+
+PLAIN = Variant()
+
+
 def attend(
-    query: Tensor, keys: Tensor, values: Tensor, scale: float, visible: Tensor | None = None
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float,
+    visible: Tensor | None = None,
+    variant: Variant = PLAIN,
 ) -> tuple[Tensor, Tensor]:
     """Grouped-query attention in fp32 over (tokens, heads, size). Gives the output and its log-sum-exp."""
     tokens, heads, kv_heads = len(query), query.shape[1], keys.shape[1]
     grouped = (query.float() * scale).unflatten(1, (kv_heads, heads // kv_heads)).permute(1, 2, 0, 3)
     scores = grouped.flatten(1, 2) @ keys.float().permute(1, 2, 0)
+    if variant.cap:
+        scores.div_(variant.cap).tanh_().mul_(variant.cap)
     if visible is not None:
         scores.unflatten(1, (heads // kv_heads, tokens)).masked_fill_(~visible, -torch.inf)
     # Both are written so that a query that sees no key gives zeros and -inf.
     peak = scores.amax(-1, keepdim=True).clamp(min=-1e30) if len(keys) else scores.sum(-1, keepdim=True)
     total = scores.sub_(peak).exp_().sum(-1, keepdim=True)
     output, log_total = scores @ values.float().transpose(0, 1) / total.clamp(min=1e-30), peak + total.log()
-    return output.reshape(heads, tokens, values.shape[-1]).transpose(0, 1), log_total.reshape(heads, tokens).T
+    output = output.reshape(heads, tokens, values.shape[-1]).transpose(0, 1)
+    log_total = log_total.reshape(heads, tokens).T
+    if variant.sinks is not None:
+        with_sinks = log_total.logaddexp(variant.sinks.float())
+        output, log_total = output * (log_total - with_sinks).exp()[..., None], with_sinks
+    return output.mul_(variant.value_scale), log_total
 
 
 def visibility(queries: int, keys: int, causal: bool, window_left: int = -1) -> Tensor | None:
@@ -103,6 +128,7 @@ def attend_batch(
     causal: bool,
     window_left: int = -1,
     mask: Tensor | None = None,
+    variant: Variant = PLAIN,
 ) -> Tensor:
     """Fills `out` request by request, and gives the log-sum-exp as (tokens, heads)."""
     log_totals = torch.full(query.shape[:2], -torch.inf, dtype=torch.float32)
@@ -111,7 +137,7 @@ def attend_batch(
             visible = visibility(row.stop - row.start, len(keys), causal, window_left)
             if mask is not None:
                 visible = _also_masked(visible, len(keys), mask[row])
-            out[row], log_totals[row] = attend(query[row], keys, values, scale, visible)
+            out[row], log_totals[row] = attend(query[row], keys, values, scale, visible, variant)
     return log_totals
 
 
@@ -126,14 +152,22 @@ def attend_latents(
     out: Tensor,
     scale: float,
     causal: bool = True,
+    variant: Variant = PLAIN,
 ) -> Tensor:
     """MLA: one shared key head, whose leading part is also the value."""
     contexts = ((latent[:, None], latent[:, None, : out.shape[-1]]) for latent in latents)
-    return attend_batch(query, rows, contexts, out, scale, causal)
+    return attend_batch(query, rows, contexts, out, scale, causal, variant=variant)
 
 
 def attend_chosen(
-    kernel: str, query: Tensor, cache: Tensor, slots: Tensor, counts: Tensor | None, out: Tensor, scale: float
+    kernel: str,
+    query: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+    counts: Tensor | None,
+    out: Tensor,
+    scale: float,
+    variant: Variant = PLAIN,
 ) -> Tensor:
     """Sparse MLA over a (pages, page size, size) cache. A token sees its first `counts` slots, but for -1."""
     if counts is not None:
@@ -142,4 +176,4 @@ def attend_chosen(
     require(bool((slots < len(cache) * page_size).all()), kernel, "an index lies outside the cache")
     chosen = (row[row >= 0].long() for row in slots)
     latents = (cache[row // page_size, row % page_size] for row in chosen)
-    return attend_latents(query, even_rows(len(query), 1), latents, out, scale)
+    return attend_latents(query, even_rows(len(query), 1), latents, out, scale, variant=variant)

@@ -151,6 +151,12 @@ def is_quantised(dtype: torch.dtype) -> bool:
     return dtype.itemsize == 1
 
 
+def refuse_packed(kernel: str, cache_dtype: torch.dtype) -> None:
+    """A cache of integers holds a format of its own, such as nvfp4. One of fp8 is read as it stands."""
+    if not cache_dtype.is_floating_point:
+        raise MissingKernelError(f"{kernel} with a {_named(cache_dtype)} cache")
+
+
 def refuse_quantised(kernel: str, cache_dtype: str | torch.dtype) -> None:
     """Call it after the rules, so that a call that the real kernel refuses is refused as that."""
     if _named(cache_dtype) not in ("auto", "float32", "float16", "bfloat16"):

@@ -40,19 +40,24 @@ def _attend_paged(
     scale: float,
     causal: bool,
     window_left: int,
+    variant: paged.Variant,
     mask: Tensor | None = None,
 ) -> Tensor:
+    rules.require_dtype(kernel, torch.float32, sinks=variant.sinks)
+    rules.require_shape(kernel, [query.shape[1]], sinks=variant.sinks)
     rules.require_grouped_heads(kernel, query.shape[1], halves[0].shape[2])
     rules.require_dimensions(kernel, 2, block_tables=table)
     # These kernels take a row's width for its stride. Rows past the batch are never read.
     rules.require_indices(kernel, block_tables=table, seq_lens=seq_lens)
     rules.require_rows(kernel, len(rows), block_tables=table, seq_lens=seq_lens)
-    rules.refuse_quantised(kernel, halves[0].dtype)
+    rules.refuse_packed(kernel, halves[0].dtype)
     for half in halves:
         rules.require_one_of(kernel, "the cache's head size", half.shape[-1], [query.shape[-1]])
     lengths = seq_lens[: len(rows)].tolist()
     keys, values = (paged.read_requests(kernel, half, table, lengths) for half in halves)
-    paged.attend_batch(query, rows, zip(keys, values, strict=True), out, scale, causal, window_left, mask)
+    paged.attend_batch(
+        query, rows, zip(keys, values, strict=True), out, scale, causal, window_left, mask, variant
+    )
     return out
 
 
@@ -79,6 +84,8 @@ def _trtllm(
     block_tables: Tensor,
     seq_lens: Tensor,
     bmm1_scale: float = 1.0,
+    bmm2_scale: float = 1.0,
+    sinks: Tensor | None = None,
     window_left: int = -1,
     kv_layout: str = "HND",
     causal: bool = True,
@@ -102,7 +109,17 @@ def _trtllm(
     rules.require_within(kernel, "the longest context", longest, seq_lens[: len(rows)].tolist())
     rules.refuse_unknown(kernel, others, _NEUTRAL)
     return _attend_paged(
-        kernel, query, rows, halves, block_tables, seq_lens, out, bmm1_scale, causal, window_left
+        kernel,
+        query,
+        rows,
+        halves,
+        block_tables,
+        seq_lens,
+        out,
+        bmm1_scale,
+        causal,
+        window_left,
+        paged.Variant(sinks=sinks, value_scale=bmm2_scale),
     )
 
 
@@ -209,6 +226,8 @@ def xqa_decode(
     seq_lens: Tensor,
     max_seq_len: int | None = None,  # XQA goes by the table's width
     bmm1_scale: float = 1.0,
+    bmm2_scale: float = 1.0,
+    sinks: Tensor | None = None,
     window_left: int = -1,
     out: Tensor | None = None,
     kv_layout: str = "NHD",
@@ -241,7 +260,18 @@ def xqa_decode(
         sees = _unpacked(kernel, mask, rows[-1].stop if rows else 0, q_len_per_req)
     rules.refuse_unknown(kernel, others, _NEUTRAL)
     return _attend_paged(
-        kernel, query, rows, halves, block_tables, seq_lens, out, bmm1_scale, False, window_left, sees
+        kernel,
+        query,
+        rows,
+        halves,
+        block_tables,
+        seq_lens,
+        out,
+        bmm1_scale,
+        False,
+        window_left,
+        paged.Variant(sinks=sinks, value_scale=bmm2_scale),
+        sees,
     )
 
 

@@ -1,0 +1,149 @@
+"""The ledger of recurrent states: which token chain each state stands for.
+
+A state is known by a fingerprint of its bytes, taken as a layer leaves it. So whatever moves states between
+steps is judged by its result, and need not be followed.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pytest_kvguard.inside.ledger.operations import AttentionGroup, StateUse, StoredState
+from pytest_kvguard.inside.ledger.requests import Row
+from pytest_kvguard.inside.ledger.rules import Breaches, Rule
+
+_Content = tuple[AttentionGroup, str, int | None]  # a group, a part and a fingerprint
+
+
+class _Origin(NamedTuple):
+    name: str  # of the request
+    length: int
+    chain: int
+    block: int
+    step: int
+
+
+class States:
+    def __init__(self, breaches: Breaches) -> None:
+        self._breaches, self._step = breaches, 0
+        # Several chains may leave the same bytes: a convolution sees only the last few tokens.
+        self._origins: dict[_Content, list[_Origin]] = {}
+
+    def step(self, step: int, uses: Sequence[StateUse], rows: list[Row]) -> None:
+        self._step = step
+        for use in uses:
+            if use.row >= len(rows):
+                self._check_padding(use)
+        real = [use for use in uses if use.row < len(rows)]
+        for group in dict.fromkeys(use.group for use in uses):
+            self._require_rows(group, real, rows)
+        for use in real:
+            self._check_start(use, rows[use.row])
+        self._check_sharing(real, rows)
+        for use in real:
+            for stored in use.stored:
+                self._store(use, stored, rows[use.row])
+
+    def _breach(self, rule: Rule, fact: str, what: str, use: StateUse) -> None:
+        self._breaches.add(rule, ("state", fact), self._step, what, use)
+
+    def _check_padding(self, use: StateUse) -> None:
+        if blocks := [stored.block for stored in use.stored if stored.block > 0]:
+            what = f"row {use.row} is padding, but writes the state in block {blocks[0]}."
+            self._breach("write-is-exclusive", "padding", what, use)
+
+    def _require_rows(self, group: AttentionGroup, uses: list[StateUse], rows: list[Row]) -> None:
+        given = {use.row: use.tokens for use in uses if use.group is group}
+        for index, (request, _, positions) in enumerate(rows):
+            if (tokens := given.get(index, 0)) != len(positions):
+                what = (
+                    f"{request.label} has {len(positions)} tokens scheduled, but its state takes in {tokens}."
+                )
+                operation = next((use for use in uses if use.group is group), None)
+                self._breaches.add(
+                    "scheduled-token-written", ("state", "token-count"), self._step, what, operation
+                )
+
+    def _check_start(self, use: StateUse, row: Row) -> None:
+        request, first = row.request, row.positions.start
+        runs = f"{request.label} runs position {first}"
+        if use.starts_afresh:
+            if first:
+                what = f"{runs} from an empty {use.part} state, as if no token came before it."
+                self._breach("state-holds-chain", "initial-state-lost", what, use)
+            return
+        if not self._is_usable(use, use.block, f"{runs} from the {use.part} state in"):
+            return
+        origins = self._origins.get((use.group, use.part, use.found), [])
+        if first and any(origin.chain == request.chain[first - 1] for origin in origins):
+            return
+        fact, contents = self._contents(origins, row)
+        lines = [f"{runs} from the {use.part} state in block {use.block}, which {contents}."]
+        if not first:
+            fact = "stale-on-reuse"
+            lines.append("It is the request's first token, so it should start from no state.")
+        elif use.accepted is not None:
+            lines.append(f"The layer is told that {use.accepted} of the last step's tokens were accepted.")
+        is_hit = first > 0 and first == request.cached
+        if is_hit:
+            lines.append(f"The prefix cache gave it its first {first} positions.")
+        self._breach("cache-hit-holds-chain" if is_hit else "state-holds-chain", fact, "\n".join(lines), use)
+
+    def _contents(self, origins: list[_Origin], row: Row) -> tuple[str, str]:
+        if not origins:
+            return "never-written", "holds no state that any step has left"
+        own = [origin for origin in origins if _is_own(origin, row)]
+        origin = (own or origins)[-1]
+        left = f"left in block {origin.block} at step {origin.step}"
+        if own:
+            return "wrong-position", f"holds the state after {origin.length} of its tokens, {left}"
+        return "other-chain", f"holds the state after {origin.length} tokens of {origin.name!r}, {left}"
+
+    def _is_usable(self, use: StateUse, block: int, what: str) -> bool:
+        if block == 0:
+            self._breach("null-block-untouched", "used", f"{what} the null block, which kernels skip.", use)
+        elif not 0 < block < use.group.num_blocks:
+            outside = f"{what} block {block}, in a pool of {use.group.num_blocks}."
+            self._breach("index-in-bounds", "block", outside, use)
+        return 0 < block < use.group.num_blocks
+
+    def _check_sharing(self, uses: list[StateUse], rows: list[Row]) -> None:
+        """KV groups draw on one pool, so no two of them may write one block either."""
+        writers: dict[int, StateUse] = {}
+        for use in uses:
+            for stored in use.stored:
+                other = writers.setdefault(stored.block, use)
+                if stored.block > 0 and (other.row, other.group.kv_group) != (use.row, use.group.kv_group):
+                    first, second = (
+                        f"{rows[each.row].request.label} in group {each.group.kv_group}"
+                        for each in (other, use)
+                    )
+                    what = f"{first} and {second} both write their state to block {stored.block}."
+                    self._breach("write-is-exclusive", "same-step", what, use)
+
+    def _store(self, use: StateUse, stored: StoredState, row: Row) -> None:
+        request, length = row.request, row.positions.start + min(stored.tokens, len(row.positions))
+        what = f"{request.label} leaves its {use.part} state after {length} tokens in"
+        if not self._is_usable(use, stored.block, what):
+            return
+        content = (use.group, use.part, stored.after)
+        origins = self._origins.setdefault(content, [])
+        # Another chain may rightly have left the same last tokens, but not the same recurrent state.
+        may_stand = origins if use.part == "convolution" else any(_is_own(each, row) for each in origins)
+        if stored.after == stored.before and not may_stand:
+            self._breach(
+                "scheduled-token-written",
+                "unchanged",
+                f"{what} block {stored.block}, which has not changed.",
+                use,
+            )
+            return
+        origins.append(
+            _Origin(request.history.name, length, int(request.chain[length - 1]), stored.block, self._step)
+        )
+
+
+def _is_own(origin: _Origin, row: Row) -> bool:
+    """Whether it is a state of this request's tokens, or of its rejected drafts."""
+    chain = row.request.chain
+    is_of_prefix = origin.length <= len(chain) and chain[origin.length - 1] == origin.chain
+    return bool(is_of_prefix) or origin.name == row.request.history.name

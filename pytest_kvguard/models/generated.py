@@ -1,0 +1,99 @@
+"""The folders of the models that kvguard makes itself, kept in its cache."""
+
+import functools
+import hashlib
+import inspect
+import json
+import pkgutil
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from pytest_kvguard.domain.errors import SetupError
+from pytest_kvguard.domain.spec import model_label
+from pytest_kvguard.models.spec import ModelSpec
+from pytest_kvguard.models.twins import manifest
+from pytest_kvguard.support import installation
+
+WEIGHTS = "model.safetensors"
+
+
+def tiny_folder(model: ModelSpec) -> Path:
+    from safetensors.numpy import save
+
+    config, generate = json.dumps(model.config, indent=1), pkgutil.resolve_name(model.weights)
+    target = _place(model, config.encode() + Path(inspect.getfile(generate)).read_bytes() + _recipe())
+
+    def write(draft: Path) -> None:
+        (draft / "config.json").write_text(config)
+        (draft / WEIGHTS).write_bytes(save(generate(model.config), {"format": "pt"}))
+
+    _make(target, write, lambda: _has_weights(target) and (target / "config.json").read_text() == config)
+    return target
+
+
+def twin_folder(model: ModelSpec) -> Path:
+    return _place(
+        model, json.dumps([model.twin_of, installation.version("transformers")]).encode() + _recipe()
+    )
+
+
+def make_twin(model: ModelSpec, build: Callable[[Path], None]) -> None:
+    target = twin_folder(model)
+
+    def is_whole() -> bool:
+        json.loads((target / "config.json").read_bytes())
+        return not manifest.read(target).has_reference or _has_weights(target)
+
+    _make(target, build, is_whole)
+
+
+@functools.cache
+def _recipe() -> bytes:
+    """The code that makes models, so that a change to it makes them anew."""
+    package = Path(__file__).parent
+    return b"".join(
+        path.read_bytes() for path in [package / "salience.py", *sorted(package.glob("twins/*.py"))]
+    )
+
+
+def _place(model: ModelSpec, recipe: bytes) -> Path:
+    name = f"{model_label(model.name)}-{hashlib.sha256(recipe).hexdigest()[:12]}"
+    return installation.cache_folder() / "models" / name
+
+
+def _make(target: Path, write: Callable[[Path], None], is_whole: Callable[[], bool]) -> None:
+    """Made again if the cached copy is damaged, which vLLM would otherwise be blamed for."""
+    from filelock import FileLock
+
+    if _holds(is_whole):
+        return
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{target}.lock"):
+            if not _holds(is_whole):  # whoever held the lock may have made it
+                draft = Path(f"{target}.draft")
+                draft.mkdir(exist_ok=True)
+                write(draft)
+                shutil.rmtree(target, ignore_errors=True)
+                draft.rename(target)
+    except OSError as error:
+        raise SetupError(
+            f"Cannot write {target}: {error.strerror}. Point KVGUARD_CACHE at a writable folder."
+        ) from None
+
+
+def _holds(is_whole: Callable[[], bool]) -> bool:
+    from safetensors import SafetensorError
+
+    try:
+        return is_whole()
+    except (OSError, SafetensorError, ValueError):
+        return False
+
+
+def _has_weights(folder: Path) -> bool:
+    from safetensors import safe_open
+
+    with safe_open(folder / WEIGHTS, "numpy"):  # checks the header against the length
+        return True

@@ -1,0 +1,76 @@
+"""Seeded weights that keep a fault in the cache loud. It goes by names, so it fills vLLM's models too."""
+
+import math
+import re
+import zlib
+
+import torch
+from torch import Tensor, nn
+
+_SPREAD = 1.28
+# Flat attention lets every cached token count. Its output is then an average, which other layers would drown.
+_QUERY_GAIN, _ATTENTION_GAIN, _FEED_FORWARD_GAIN = 0.25, 6.0, 0.25
+_QUERIES = ("q_proj", "q_b_proj", "wq_b")
+_QUERY_NORMS = ("q_norm", "q_layernorm", "query_layernorm")
+_KEY_MAKERS = ("k_proj", "qkv_proj", "kv_b_proj", "c_attn", "query_key_value", "wqkv", "W_pack")
+_OUTPUTS = ("o_proj", "out_proj", "c_proj", "dense", "wo")
+_FEED_FORWARD = re.compile(r"(down_proj|w2|w2_weight|fc2|dense_4h_to_h)(\.weight)?$")
+# State that fades by about 1% a token. With the usual start it is gone at once, and so is a fault in it.
+_DECAY = {"A_log": -2.0, "dt_bias": -3.0}
+
+
+@torch.no_grad()
+def fill(model: nn.Module, width: int, has_tied_head: bool) -> None:
+    modules = dict(model.named_modules())
+    for name, weight in model.named_parameters():
+        if weight.is_meta or not weight.is_floating_point():
+            continue
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        values = _values(name, weight, torch.randn(weight.shape, generator=generator, device="cpu"), width)
+        *_, part, _ = ["", *name.split(".")]
+        parent = modules[".".join(name.split(".")[:-2])]
+        if "embed" in part and weight.dim() == 2 and not has_tied_head:
+            values *= math.sqrt(width) / _SPREAD
+        elif _is_attention(parent) and name.endswith(".weight"):
+            values = _in_attention(part, parent, values)
+        elif _FEED_FORWARD.search(name):
+            values *= _FEED_FORWARD_GAIN
+        weight.copy_(values.bfloat16())  # with so few digits, they are the same numbers in any dtype
+
+
+def _values(name: str, weight: Tensor, normal: Tensor, width: int) -> Tensor:
+    last = name.rpartition(".")[2]
+    if last in _DECAY:
+        return torch.full_like(normal, _DECAY[last])
+    if "sink" in last:  # each takes the share of a few dozen tokens
+        return normal + 3
+    if "bias" in last:
+        return torch.zeros_like(normal)
+    if "conv" in name and weight.dim() == 3:
+        return normal / 2
+    if weight.dim() > 1:  # experts are stacked, some of them transposed
+        return normal * _SPREAD / math.sqrt(width if weight.dim() == 3 else weight.shape[-1])
+    return weight.detach().float().cpu().clone()  # a norm or a gain, which starts out neutral
+
+
+def _is_attention(module: nn.Module) -> bool:
+    parts = dict(module.named_children())
+    makes_keys = any(name in parts for name in _KEY_MAKERS) or hasattr(module, "is_kv_shared_layer")
+    return makes_keys and not any(name.endswith("A_log") for name, _ in module.named_parameters())
+
+
+def _in_attention(part: str, attention: nn.Module, values: Tensor) -> Tensor:
+    if part in _OUTPUTS:
+        return values * _ATTENTION_GAIN
+    if part in _QUERIES:
+        return values * _QUERY_GAIN
+    if part in _QUERY_NORMS:  # which undoes any gain before it
+        gain = _QUERY_GAIN / _sharpness(attention)
+        return torch.full_like(values, gain if values.mean() > 0.5 else gain - 1)  # some multiply by 1 + w
+    return values
+
+
+def _sharpness(attention: nn.Module) -> float:
+    """Above 1 where scores are not divided by the root of the head size."""
+    scale, size = getattr(attention, "scaling", None), getattr(attention, "head_dim", None)
+    return max(scale * math.sqrt(size), 1) if isinstance(scale, int | float) and size else 1
