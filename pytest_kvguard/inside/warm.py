@@ -46,7 +46,7 @@ def engines() -> None:
 
 
 def references() -> None:
-    kinds = [model.config["model_type"] for model in families.TINY.values()]
+    kinds = [model.config["model_type"] for model in families.TINY.values() if not model.is_twin]
     _import(
         "pytest_kvguard.models.reference", *(f"transformers.models.{kind}.modeling_{kind}" for kind in kinds)
     )

@@ -16,7 +16,6 @@ from pytest_kvguard.domain.engine import Rounding
 Round = Callable[[Tensor], Tensor]
 
 _E4M3, _E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
-_LATENT_GROUP = 128
 # A generated model's scales are powers of two near this one, and so all round alike.
 _SCALE = 1 / 8
 
@@ -39,15 +38,11 @@ def _integers_by_head(values: Tensor, largest: int) -> Tensor:
     return ((values.float() / scales).round() * scales).to(values.dtype)
 
 
-def _fp8_by_group(latent: Tensor) -> Tensor:
-    return _fp8_by_head(latent.unflatten(-1, (-1, _LATENT_GROUP))).flatten(-2)
-
-
 _ROUNDS: dict[str, Round] = {
     "fp8": _fp8,
     "fp8_e4m3": _fp8,
     "fp8_e5m2": functools.partial(_fp8, dtype=_E5M2),
-    "fp8_ds_mla": _fp8_by_group,
+    "fp8_ds_mla": _fp8,  # its own scales are powers of two as well
     "fp8_per_token_head": _fp8_by_head,
     "int8_per_token_head": functools.partial(_integers_by_head, largest=127),
 }

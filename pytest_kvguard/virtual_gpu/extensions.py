@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pytest_kvguard.support import installation
 
-_EXTENSIONS = ("_C*.so", "_moe*.so", "_flashmla*.so", "vllm_flash_attn/*.so")
+_EXTENSIONS = ("_C*.so", "_moe*.so", "_flashkda*.so", "_flashmla*.so", "vllm_flash_attn/*.so")
 
 
 def load() -> None:

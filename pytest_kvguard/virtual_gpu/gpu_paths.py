@@ -25,6 +25,7 @@ _SEE_A_CUDA_DEVICE = frozenset({
 # The packages that address the cache. Elsewhere `is_cuda` only picks a quicker kernel for some arithmetic.
 _SEE_CUDA_TENSORS = (
     "vllm.model_executor.layers.mamba.",
+    "vllm.models.kimi_k3.nvidia.ops.kda_conv",
     "vllm.v1.attention.backends.",
     "vllm.v1.worker.mamba_utils",
 )

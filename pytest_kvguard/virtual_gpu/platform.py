@@ -16,6 +16,7 @@ from pytest_kvguard.virtual_gpu.kernels.registry import Kernels
 from pytest_kvguard.virtual_gpu.memory import DRIVER
 
 _COMMUNICATOR = "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
+_GDN = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn"
 _COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "gather")
 
 
@@ -56,6 +57,9 @@ def stand_in_for_driver() -> None:
     replace("vllm.model_executor.warmup.jit_warmup:JitWarmupRegistry.warmup", returns())
     replace("vllm.model_executor.warmup.kernel_warmup:cutedsl_warmup", returns())
     replace("vllm.model_executor.warmup.kernel_warmup:_warmup_ll_bf16_router_gemm", returns())
+    # vLLM has a Triton port of this kernel, so the way that it addresses states stays vLLM's own.
+    port = launches.on_host(lambda: pkgutil.resolve_name(f"{_GDN}:fused_gdn_decode_post_conv_mtp_triton"))
+    replace(f"{_GDN}:fused_mtp_decode_impl", port)
     _make_collectives_capturable()
 
 

@@ -13,6 +13,7 @@ from pytest_kvguard.support.raised import Raised
 Retry = Callable[[Case], Raised | None]
 
 _READING_SETTINGS = "create_engine_config"
+_LOADING_THE_MODEL = "load_model"
 _TAKING_A_REQUEST = "add_request"
 _RUNNING_THE_MODEL = ("_dummy_run", "compile_or_warm_up_model", "execute_model")
 _REJECTIONS = ("ValueError", "NotImplementedError", "VLLMClientError")
@@ -25,7 +26,13 @@ def rejection(case: Case, raised: Raised, has_started: bool, retry: Retry) -> Se
         return None
     is_reading = raised.passed_through(_READING_SETTINGS)
     is_clean = _is_clean(raised, has_started)
-    if not families.describe(spec.model).is_trusted:  # the model may be what it rejects
+    model = families.describe(spec.model)
+    if model.is_twin and not model.is_trusted and raised.passed_through(_LOADING_THE_MODEL):
+        return SetupError(
+            f"{spec.model} cannot be twinned: this vLLM cannot load the shrunk model. "
+            f"Name the model itself, on a real GPU. vLLM says:\n{raised.summary}"
+        )
+    if not model.is_trusted:  # the model may be what it rejects
         if is_clean or is_reading:
             return _error(f"the model {spec.model} or this case's settings", raised)
         return None

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from pytest_kvguard.inside.faults import graphs, layers, scheduling, serving, startup
+from pytest_kvguard.inside.faults import graphs, layers, scheduling, serving, startup, states
 from pytest_kvguard.inside.faults.startup import Fired
 from pytest_kvguard.inside.probe.watcher import StepWatcher
 from pytest_kvguard.support import journal
@@ -42,6 +42,11 @@ IN_WORKER: dict[str, Callable[[StepWatcher, Fired], None]] = {
     "dummy-step-writes": graphs.dummy_step_writes,
     "pinned-buffer-reused": graphs.pinned_buffer_reused,
     "events-ignored": graphs.events_ignored,
+    "wrong-state-index": states.wrong_state_index,
+    "initial-state-lost": states.initial_state_lost,
+    "stale-state-reused": states.stale_state_reused,
+    "wrong-accepted-count": states.wrong_accepted_count,
+    "boundary-copy-skipped": states.boundary_copy_skipped,
 }
 IN_SCHEDULER: dict[str, Callable[[Any, Fired], None]] = {
     "null-block-counted": scheduling.null_block_counted,

@@ -103,29 +103,14 @@ def decode_slot_shift(watcher: StepWatcher, fired: Fired) -> None:
 
 
 def dropped_kernel_write(watcher: StepWatcher, fired: Fired) -> None:
-    victims: list[int] = []
+    """Models write through many kernels of their own, so the write is undone and not stopped."""
 
-    def choose(common: Any, _group: AttentionGroup) -> None:
-        victims[:] = victim_tokens(common)
-
-    def dropped(slots: torch.Tensor) -> torch.Tensor:
-        tokens = [token for token in victims if token < len(slots)]  # a dummy step chooses none of its own
-        return slots.index_fill(0, slots.new_tensor(tokens), -1)
-
-    def write(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        is_mapping = [isinstance(arg, torch.Tensor) and arg.dtype == torch.int64 for arg in args]
-        if victims and any(is_mapping):
+    def drop(common: Any, group: AttentionGroup) -> None:
+        if victims := victim_tokens(common):
             fired()
-            args = tuple(dropped(arg) if hit else arg for arg, hit in zip(args, is_mapping, strict=True))
-        return original(*args, **kwargs)
+            watcher.junk.lose_writes(group, common.slot_mapping, victims)
 
-    def wrap_kernels() -> None:
-        for layer in groups.layers(watcher.worker.vllm_config).values():
-            if hasattr(getattr(layer, "impl", None), "do_kv_cache_update"):
-                around(layer.impl, "do_kv_cache_update", write)
-
-    watcher.on_metadata.append(choose)
-    watcher.on_attach.append(wrap_kernels)
+    watcher.on_metadata.append(drop)
 
 
 def stray_write(watcher: StepWatcher, fired: Fired) -> None:

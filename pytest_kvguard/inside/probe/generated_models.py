@@ -22,6 +22,9 @@ def seed_dummy_weights() -> None:
 
     def load(_original: Callable[..., Any], _loader: Any, model: Any, model_config: Any) -> None:
         text = need(model_config, "hf_text_config")
+        for weight in model.parameters():
+            if weight.dim() == 1:  # some norms start as bare memory
+                weight.data.fill_(1)
         seeding.fill(model, text.hidden_size, getattr(text, "tie_word_embeddings", False))
 
     around(need(dummy_loader, "DummyModelLoader"), "load_weights", load)

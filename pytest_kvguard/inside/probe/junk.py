@@ -17,7 +17,7 @@ from pytest_kvguard.support.patching import around
 _SPREAD = 4
 _JUNK_BYTE = 0x3C  # finite as fp8, as an exponent, and four in a row as fp32
 _FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
-_LOST_FROM_END = 3  # of a prompt, so that the slot is still within any window when decodes read it
+_LOST_FROM_END = 3
 
 
 @dataclass(frozen=True)
@@ -64,16 +64,12 @@ class Junk:
         for pool in self._pools:
             pool.blocks.copy_(pool.junk)
 
-    def note_slots(self, group: AttentionGroup, common: Any) -> None:
-        """One near the end of each prompt in the step."""
-        starts, slots = host_copy(common.query_start_loc).tolist(), host_copy(common.slot_mapping)
-        for start, end in itertools.pairwise(starts):
-            if end - start > 4 * _LOST_FROM_END:
-                self._noted.append((group, int(slots[end - _LOST_FROM_END])))
+    def lose_writes(self, group: AttentionGroup, slots: Tensor, tokens: list[int]) -> None:
+        """The slots of those tokens of this step will hold junk again once it is over."""
+        self._noted += [(group, slot) for slot in host_copy(slots)[tokens].tolist()]
 
     @torch.inference_mode()
     def spoil_noted_slots(self) -> None:
-        """As if their writes had been lost."""
         noted, self._noted = self._noted, []
         for (group, slot), pool in itertools.product(noted, self._pools):
             if pool.kv_group == group.kv_group and slot >= 0:
@@ -90,6 +86,13 @@ class Junk:
             for pool, block in itertools.product(self._pools, blocks):
                 rows = pool.rows(block)
                 rows.copy_(torch.where(rows == 0, pool.junk, rows))
+
+
+def near_prompt_ends(common: Any) -> list[int]:
+    """A token of each prompt in the step, which is still within any window when decodes read it."""
+    starts = host_copy(common.query_start_loc).tolist()
+    spans = itertools.pairwise(starts)
+    return [end - _LOST_FROM_END for start, end in spans if end - start > 4 * _LOST_FROM_END]
 
 
 def _pools(worker: Any, group: Group, num_blocks: int) -> list[_Pool]:

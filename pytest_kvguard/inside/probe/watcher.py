@@ -20,7 +20,7 @@ from pytest_kvguard.inside.probe.attention_groups import Survey
 from pytest_kvguard.inside.probe.calls import Outputs, WorkerReport
 from pytest_kvguard.inside.probe.dry_runner import DryRunner
 from pytest_kvguard.inside.probe.forward_pass import ForwardPass
-from pytest_kvguard.inside.probe.junk import Junk
+from pytest_kvguard.inside.probe.junk import Junk, near_prompt_ends
 from pytest_kvguard.support.journal import Entry
 from pytest_kvguard.support.patching import around, need
 
@@ -54,7 +54,7 @@ class StepWatcher:
         ] = []  # with a state builder's input and result
         self._write = write
         self._survey = Survey()
-        self._junk = Junk()
+        self.junk = Junk()
         self._graphs = graphs.Graphs(self._before_replay)
         self._graph_tokens: list[int] = []  # of each replay in this step that counts
         self._whole_graph_layers: list[str] = []  # if there are whole graphs, their pieces prove too little
@@ -79,7 +79,7 @@ class StepWatcher:
         self._model_hook.remove()
         self.inputs = runners.adapter(self.worker.model_runner).follow_inputs()
         self._survey = attention_groups.survey(self.worker, state)
-        self._junk.attach(self.worker, state)
+        self.junk.attach(self.worker, state)
         layers = [layer for followed in self._survey.followed for layer in followed.layers]
         self._whole_graph_layers = layers if self._graphs.has_whole_graph_of(layers) else []
         for followed in self._survey.followed:
@@ -114,7 +114,7 @@ class StepWatcher:
                 [each.group for each in self._survey.followed if not each.states]
             )
         else:
-            self._junk.fill()
+            self.junk.fill()
 
     def end(self, outputs: Outputs) -> WorkerReport:
         run, unseen_tokens = self._run, 0
@@ -150,7 +150,7 @@ class StepWatcher:
         try:
             reply = original(output, *args, **kwargs)
             has_run = True
-            self._junk.spoil_noted_slots()
+            self.junk.spoil_noted_slots()
             return reply
         finally:  # a step that crashes is the one most worth checking
             self._pass = self._last_common = None
@@ -252,7 +252,7 @@ class StepWatcher:
             for change in self.on_metadata:
                 change(common, group)
             if self._run.loses_writes:
-                self._junk.note_slots(group, common)
+                self.junk.lose_writes(group, slots, near_prompt_ends(common))
         if is_followed:
             forward.before_build(group, common, table, slots)
         metadata = build()

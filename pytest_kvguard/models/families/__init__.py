@@ -11,6 +11,14 @@ _MODULES = (
     "sliding",
     "mla",
     "sparse_mla",
+    "sinks",
+    "soft_cap",
+    "chunked",
+    "kv_sharing",
+    "mla_experts",
+    "gdn",
+    "mamba2",
+    "short_conv",
 )
 _MODELS: list[ModelSpec] = [importlib.import_module(f"{__name__}.{module}").MODEL for module in _MODULES]
 TINY = {model.name: model for model in _MODELS}

@@ -17,6 +17,7 @@ _OUTPUTS = ("o_proj", "out_proj", "c_proj", "dense", "wo")
 _FEED_FORWARD = re.compile(r"(down_proj|w2|w2_weight|fc2|dense_4h_to_h)(\.weight)?$")
 # State that fades by about 1% a token. With the usual start it is gone at once, and so is a fault in it.
 _DECAY = {"A_log": -2.0, "dt_bias": -3.0}
+_A_LOG_BY_CHANNEL = 0.7  # Kimi's gate is a sigmoid, which this sharpens
 
 
 @torch.no_grad()
@@ -31,6 +32,8 @@ def fill(model: nn.Module, width: int, has_tied_head: bool) -> None:
         parent = modules[".".join(name.split(".")[:-2])]
         if "embed" in part and weight.dim() == 2 and not has_tied_head:
             values *= math.sqrt(width) / _SPREAD
+        elif name.endswith("A_log") and _decays_by_channel(modules[name.rpartition(".")[0]]):
+            values.fill_(_A_LOG_BY_CHANNEL)
         elif _is_attention(parent) and name.endswith(".weight"):
             values = _in_attention(part, parent, values)
         elif _FEED_FORWARD.search(name):
@@ -51,6 +54,11 @@ def _values(name: str, weight: Tensor, normal: Tensor, width: int) -> Tensor:
     if weight.dim() > 1:  # experts are stacked, some of them transposed
         return normal * _SPREAD / math.sqrt(width if weight.dim() == 3 else weight.shape[-1])
     return weight.detach().float().cpu().clone()  # a norm or a gain, which starts out neutral
+
+
+def _decays_by_channel(layer: nn.Module) -> bool:
+    sizes = {name: weight.numel() for name, weight in layer.named_parameters(recurse=False)}
+    return sizes.get("dt_bias", 0) > sizes["A_log"]
 
 
 def _is_attention(module: nn.Module) -> bool:

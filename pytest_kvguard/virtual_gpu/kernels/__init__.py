@@ -15,6 +15,7 @@ _FAMILIES = (
     "model_ops",
     "experts",
     "states",
+    "kimi",
 )
 
 

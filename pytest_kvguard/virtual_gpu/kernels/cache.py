@@ -1,7 +1,6 @@
 """vLLM's own kernels that write the KV cache, gather from it, and merge partial attention."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -65,12 +64,12 @@ def concat_and_cache_mla(
     slots: Tensor,
     dtype: str,
     scale: Tensor | None = None,
-    *others: Any,
+    skips_scale: bool = False,
 ) -> None:
     kernel = "concat_and_cache_mla"
     rules.require_dtype(kernel, latent.dtype, k_pe=rotary)
     rules.require_last_contiguous(kernel, kv_c=latent, k_pe=rotary)
-    rules.refuse_unknown(kernel, {f"{index + 7}": each for index, each in enumerate(others)})
+    scale = torch.ones(()) if skips_scale else scale
     if dtype == fp8.DEEPSEEK:
         rules.require_dtype(kernel, *rules.HALVES, kv_c=latent)
         rules.require_one_of(
@@ -153,6 +152,26 @@ def gather_and_maybe_dequant_cache(
         _gather(kernel, cache, out, table, cumulative, starts)
 
 
+def gather_and_upconvert(
+    cache: Tensor,
+    out: Tensor,
+    table: Tensor,
+    workspace_starts: Tensor,
+    requests: int,
+    starts: Tensor | None = None,
+    *on_host: Tensor | None,
+) -> None:
+    """From DeepSeek's fp8 layout. The last request runs to the end of `out`."""
+    kernel = "cp_gather_and_upconvert_fp8_kv_cache"
+    rules.require_dtype(kernel, torch.bfloat16, dst=out)
+    rules.require_dtype(kernel, torch.int32, workspace_starts=workspace_starts)
+    rules.require_rows(kernel, requests, workspace_starts=workspace_starts)
+    rules.require_shape(kernel, (*cache.shape[:2], fp8.DEEPSEEK_BYTES), src_cache=cache)
+    rules.refuse_unknown(kernel, {"host_cache": any(each is not None for each in on_host)})
+    cumulative = torch.cat([workspace_starts[:requests], workspace_starts.new_tensor([len(out)])])
+    _gather(kernel, cache, out, table, cumulative, starts, fp8.unpack_latents)
+
+
 def merge_attn_states(
     out: Tensor,
     out_lse: Tensor | None,
@@ -205,4 +224,5 @@ def register(kernels: Kernels) -> None:
     kernels.op("_C_cache_ops::concat_and_cache_mla", concat_and_cache_mla)
     kernels.op("_C_cache_ops::cp_gather_cache", gather_cache)
     kernels.op("_C_cache_ops::gather_and_maybe_dequant_cache", gather_and_maybe_dequant_cache)
+    kernels.op("_C_cache_ops::cp_gather_and_upconvert_fp8_kv_cache", gather_and_upconvert)
     kernels.op("_C::merge_attn_states", merge_attn_states)

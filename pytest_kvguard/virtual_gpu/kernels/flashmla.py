@@ -1,4 +1,4 @@
-"""FlashMLA: dense decode with its tile schedule, and sparse attention over a bf16 cache."""
+"""FlashMLA: dense decode with its tile schedule, and sparse attention."""
 
 import math
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pytest_kvguard.domain.errors import MissingKernelError
 from pytest_kvguard.virtual_gpu import launches
-from pytest_kvguard.virtual_gpu.kernels import paged, rules, schedules, target
+from pytest_kvguard.virtual_gpu.kernels import fp8, paged, rules, schedules, target
 
 _LATENT_SIZE = 512
 _HEAD_SIZES = (512, 576)
@@ -86,10 +86,11 @@ def flash_mla_with_kvcache(
     kernel, holder = "flash_mla_with_kvcache", tile_scheduler_metadata
     is_holder = hasattr(holder, "tile_scheduler_metadata")
     rules.require(is_holder and num_splits is None, kernel, "it takes a FlashMLASchedMeta, and no num_splits")
+    scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
     if indices is not None:
-        rules.require_dtype(kernel, torch.bfloat16, q=q)
-        rules.require_dtype(kernel, rules.FP8, torch.int8, torch.uint8, k_cache=k_cache)
-        rules.refuse_quantised(f"sparse {kernel}", k_cache.dtype)
+        rules.require(not causal, kernel, "a sparse call cannot be causal")
+        _require_same_calls(kernel, holder, {"queries": tuple(q.shape[:3]), "top-k": indices.shape[-1]})
+        return launches.launch(_sparse_decode, q, k_cache, indices, head_dim_v, out, scale, **others)
     rules.require_dtype(kernel, *rules.HALVES, q=q)
     _require_dense(kernel, q, k_cache, block_table, cache_seqlens, head_dim_v)
     if out is not None:
@@ -102,16 +103,52 @@ def flash_mla_with_kvcache(
             dense_schedule, cache_seqlens, *heads
         )
     settings = {"queries": tuple(q.shape[:3]), "KV heads": k_cache.shape[2], "causal": causal}
+    _require_same_calls(kernel, holder, settings)
+    schedule = (holder.tile_scheduler_metadata, holder.num_splits)
+    return launches.launch(
+        _dense_decode, q, k_cache, block_table, cache_seqlens, schedule, out, scale, causal, **others
+    )
+
+
+def _require_same_calls(kernel: str, holder: Any, settings: dict[str, Any]) -> None:
     if not holder.have_initialized:
         holder.have_initialized, holder.config = True, settings
     rules.require(
         holder.config == settings, kernel, f"stale schedule: it was made for {holder.config}, not {settings}"
     )
-    scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
-    schedule = (holder.tile_scheduler_metadata, holder.num_splits)
-    return launches.launch(
-        _dense_decode, q, k_cache, block_table, cache_seqlens, schedule, out, scale, causal, **others
+
+
+def _sparse_decode(
+    q: Tensor,
+    k_cache: Tensor,
+    indices: Tensor,
+    value_size: int,
+    out: Tensor | None,
+    scale: float,
+    is_fp8_kvcache: bool = False,
+    topk_length: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, Tensor]:
+    """Over DeepSeek's fp8 layout. It goes by `indices` alone, and reads no table."""
+    kernel = "sparse flash_mla_with_kvcache"
+    target.require_generation(kernel, 9, 10)
+    rules.require(is_fp8_kvcache, kernel, "it needs is_fp8_kvcache")
+    rules.require_dtype(kernel, torch.bfloat16, q=q)
+    rules.require_dtype(kernel, rules.FP8, torch.int8, torch.uint8, k_cache=k_cache)
+    rules.require_dtype(kernel, torch.int32, indices=indices, topk_length=topk_length)
+    rules.require_one_of(kernel, "the number of heads", q.shape[2], (64, 128))
+    rules.require_shape(kernel, (*q.shape[:2], indices.shape[-1]), indices=indices)
+    rules.require_shape(kernel, [len(q)], topk_length=topk_length)
+    if k_cache.shape[2:] != (1, fp8.DEEPSEEK_BYTES):
+        raise MissingKernelError(f"{kernel} with entries of {k_cache.shape[-1]} bytes")
+    rules.refuse_unknown(kernel, others)
+    out = rules.output(kernel, out, (*q.shape[:-1], value_size), q.dtype)
+    counts = None if topk_length is None else topk_length.repeat_interleave(q.shape[1])
+    tokens, slots, flat_out = q.flatten(0, 1), indices.flatten(0, 1), out.flatten(0, 1)
+    log_totals = paged.attend_chosen(
+        kernel, tokens, k_cache[:, :, 0], slots, counts, flat_out, scale, decode=fp8.unpack_latents
     )
+    return out, log_totals.unflatten(0, q.shape[:2]).transpose(1, 2)
 
 
 def _dense_decode(
@@ -143,15 +180,26 @@ def flash_mla_with_kvcache_fp8(
     head_dim_v: int,
     tile_scheduler_metadata: Tensor,
     num_splits: Tensor,
-    *_scales: Any,
-    **_settings: Any,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    descale_q: Tensor | None = None,
+    descale_k: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Only the rules. Here the schedule is a pair of tensors that the caller made."""
+    """Here the schedule is a pair of tensors that the caller made."""
     kernel = "flash_mla_with_kvcache_fp8"
     rules.require_dtype(kernel, rules.FP8, q=q)
     _require_dense(kernel, q, k_cache, block_table, cache_seqlens, head_dim_v)
     _require_schedule(kernel, tile_scheduler_metadata, num_splits, _heads(q, k_cache), cache_seqlens)
-    raise MissingKernelError(f"{kernel}, whose cache is quantised")
+    rules.require_dtype(kernel, torch.float32, descale_q=descale_q, descale_k=descale_k)
+    query_scale, cache_scale = (1.0 if each is None else float(each) for each in (descale_q, descale_k))
+    scale = (softmax_scale or q.shape[-1] ** -0.5) * query_scale * cache_scale
+    out = rules.output(kernel, None, (*q.shape[:-1], head_dim_v), torch.bfloat16)
+    latents = paged.read_requests(kernel, k_cache.squeeze(2), block_table, cache_seqlens.tolist())
+    rows, variant = paged.even_rows(*q.shape[:2]), paged.Variant(value_scale=cache_scale)
+    log_totals = paged.attend_latents(
+        q.flatten(0, 1), rows, latents, out.flatten(0, 1), scale, causal, variant
+    )
+    return out, log_totals.unflatten(0, q.shape[:2]).transpose(1, 2)
 
 
 def _require_sparse_sizes(kernel: str, heads: int, size: int, top_k: int) -> None:

@@ -21,7 +21,7 @@ def quantise(values: Tensor, scale: Tensor | float, dtype: torch.dtype = rules.F
 def pack_latents(latent: Tensor, rotary: Tensor) -> Tensor:
     groups = latent.float().unflatten(-1, (-1, GROUP))
     scales = groups.abs().amax(-1, keepdim=True) / torch.finfo(rules.FP8).max
-    scales = scales.clamp(min=torch.finfo(torch.float32).tiny)
+    scales = scales.clamp(min=1e-4).log2().ceil().exp2()
     parts = (quantise(groups, scales).flatten(-2), scales.flatten(-2), rotary.contiguous())
     return torch.cat([part.view(torch.uint8) for part in parts], dim=-1)
 

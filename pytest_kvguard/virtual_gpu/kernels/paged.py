@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -168,6 +168,7 @@ def attend_chosen(
     out: Tensor,
     scale: float,
     variant: Variant = PLAIN,
+    decode: Callable[[Tensor], Tensor] = lambda entries: entries,
 ) -> Tensor:
     """Sparse MLA over a (pages, page size, size) cache. A token sees its first `counts` slots, but for -1."""
     if counts is not None:
@@ -175,5 +176,5 @@ def attend_chosen(
     page_size = cache.shape[1]
     require(bool((slots < len(cache) * page_size).all()), kernel, "an index lies outside the cache")
     chosen = (row[row >= 0].long() for row in slots)
-    latents = (cache[row // page_size, row % page_size] for row in chosen)
+    latents = (decode(cache[row // page_size, row % page_size]) for row in chosen)
     return attend_latents(query, even_rows(len(query), 1), latents, out, scale, variant=variant)

@@ -1,5 +1,6 @@
-"""The compiled kernels of state layers. Those that address the pool are Triton's, and run as they are."""
+"""The compiled kernels of state layers. Nearly all that address the pool are Triton's, and stay vLLM's."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,21 +10,23 @@ from torch import Tensor
 from pytest_kvguard.virtual_gpu.kernels import paged, rules, target
 from pytest_kvguard.virtual_gpu.kernels.registry import Kernels
 
-_CHUNK = 64
+_GDN_CHUNK, _HEAD_SIZE, _CONVOLUTION = 64, 128, 4
 
 
-def _delta_chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
-    """The gated delta rule over a few tokens at once. Heads come first, and `state` is advanced in place."""
-    faded = decay.clamp(min=1e-30).log().cumsum(-1)  # since the chunk began
-    between = (faded[..., None] - faded[:, None]).tril().exp().tril()
-    from_start = faded.exp()[..., None]
-    # Each token's correction depends on those before it, which makes a triangular system.
-    overlaps = (beta[..., None] * between * (k @ k.mT)).tril(-1)
-    surprise = beta[..., None] * (v - from_start * (k @ state.mT))
-    corrections = torch.linalg.solve_triangular(overlaps, surprise, upper=False, unitriangular=True)
-    output: Tensor = from_start * (q @ state.mT) + (between * (q @ k.mT)) @ corrections
-    state.mul_(from_start[:, -1:]).add_((corrections * between[:, -1, :, None]).mT @ k)
-    return output
+def _delta_rule(
+    state: Tensor, row: slice, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, out: Tensor
+) -> Iterator[int]:
+    """Advances a (heads, values, keys) state in place, and says after each token how many it has taken."""
+    for token in range(row.start, row.stop):
+        state *= decay[token, :, None]
+        surprise = v[token] - (state @ k[token, ..., None])[..., 0]
+        state.baddbmm_((beta[token, :, None] * surprise)[..., None], k[token, :, None])
+        out[token] = (state @ q[token, ..., None])[..., 0]
+        yield token + 1 - row.start
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x.float() * (x.float().square().sum(-1, keepdim=True) + 1e-6).rsqrt()
 
 
 @rules.in_order(
@@ -45,7 +48,8 @@ def chunk_gated_delta_rule(
     checkpoint_cu_starts: Tensor | None = None,
     checkpoint_every_n_tokens: int = 0,
     checkpoint_state_indices: Tensor | None = None,
-    use_cp: Any = None,  # only chooses among kernels
+    use_cp: Any = None,  # these two only choose among kernels
+    backend: str = "auto",
     **others: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """States are (heads, values, keys), and already gathered from the pool. `g` is the decay itself."""
@@ -55,23 +59,19 @@ def chunk_gated_delta_rule(
     rules.require_dtype(kernel, q.dtype, k=k, v=v)
     rules.require_dtype(kernel, torch.float32, g=g, beta=beta)
     rules.require_contiguous(kernel, q=q, k=k, v=v, g=g, beta=beta, initial_state=initial_state)
-    rules.require_one_of(kernel, "the head size", q.shape[-1], [128])
+    rules.require_one_of(kernel, "the head size", q.shape[-1], [_HEAD_SIZE])
     rules.require_grouped_heads(kernel, v.shape[1], q.shape[1])
-    rules.require_multiple(kernel, "checkpoint_every_n_tokens", every, _CHUNK)
+    rules.require_multiple(kernel, "checkpoint_every_n_tokens", every, _GDN_CHUNK)
     rows = paged.spans_within(kernel, "cu_seqlens", cu_seqlens, q=q, k=k, v=v, g=g, beta=beta)
     rules.require_shape(kernel, (len(rows), *v.shape[1:], k.shape[-1]), initial_state=initial_state)
     rules.refuse_unknown(kernel, others)
     output = rules.output(kernel, output, v.shape, v.dtype)
 
     q, k = (each.repeat_interleave(v.shape[1] // each.shape[1], 1) for each in (q, k))
-    inputs = [each.float().transpose(0, 1) for each in (q, k, v, g, beta)]
+    inputs = (q.float() * (scale or _HEAD_SIZE**-0.5), k.float(), v.float(), g[..., None], beta)
     states = initial_state.float().clone()
     for request, row in enumerate(rows):
-        for start in range(row.start, row.stop, _CHUNK):
-            chunk = slice(start, min(start + _CHUNK, row.stop))
-            result = _delta_chunk(states[request], *(each[:, chunk] for each in inputs))
-            output[chunk] = result.transpose(0, 1) * (scale or q.shape[-1] ** -0.5)
-            done = chunk.stop - row.start
+        for done in _delta_rule(states[request], row, *inputs, output):
             if every and done % every == 0:
                 assert state_checkpoints is not None
                 assert checkpoint_cu_starts is not None
@@ -81,6 +81,90 @@ def chunk_gated_delta_rule(
                     rules.require_rows(kernel, index + 1, state_checkpoints=state_checkpoints)
                     state_checkpoints[index] = states[request]
     return (output, states.to(initial_state.dtype)) if output_final_state else output
+
+
+def flash_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float,
+    out: Tensor,
+    _workspace: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    lower_bound: float,
+    cu_seqlens: Tensor,
+    initial_state: Tensor,
+    final_state: Tensor,
+    checkpoint_state: Tensor | None = None,
+    checkpoint_offsets: Tensor | None = None,
+) -> None:
+    """Kimi's delta rule, with a decay for each key channel. It is given raw inputs, in a batch of one."""
+    kernel = "FlashKDA"
+    target.require_generation(kernel, 9, 10, 12)
+    rules.require_dtype(kernel, torch.bfloat16, q=q, k=k, v=v, g=g, beta=beta, out=out)
+    rules.require_shape(kernel, (1, *q.shape[1:3], _HEAD_SIZE), q=q, k=k, v=v, g=g, out=out)
+    rules.require_contiguous(kernel, q=q, k=k, v=v, g=g, out=out, initial_state=initial_state)
+    rows = paged.spans_within(kernel, "cu_seqlens", cu_seqlens, q=q[0])
+    shape = (len(rows), q.shape[2], _HEAD_SIZE, _HEAD_SIZE)
+    rules.require_shape(kernel, shape, initial_state=initial_state, final_state=final_state)
+    decay = (lower_bound * (a_log.view(-1, 1).exp() * (g[0].float() + dt_bias)).sigmoid()).exp()
+    inputs = (_unit(q[0]) * scale, _unit(k[0]), v[0].float(), decay, beta[0].float().sigmoid())
+    offsets = [0] * len(rows) if checkpoint_offsets is None else checkpoint_offsets.tolist()
+    states = initial_state.float().clone()
+    for request, row in enumerate(rows):
+        for done in _delta_rule(states[request], row, *inputs, out[0]):
+            if checkpoint_state is not None and done == offsets[request]:
+                checkpoint_state[request] = states[request]
+    final_state.copy_(states)
+
+
+def gdn_prefill_conv(
+    x: Tensor,
+    weight: Tensor,
+    states: Tensor,
+    cumulative: Tensor,
+    blocks: Tensor,
+    has_state: Tensor,
+    a: Tensor,
+    b: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    key_heads: int,
+    head_size: int,
+    gives_decay: bool,
+    beta_scale: float,
+    null_block: int,
+) -> None:
+    """A prefill's convolution, and from it the delta rule's inputs. A null block's row is left unwritten."""
+    kernel, kept = "gdn_prefill_conv", _CONVOLUTION - 1
+    rules.require_dtype(kernel, torch.bfloat16, x=x, weight=weight, conv_states=states)
+    rules.require_dtype(kernel, torch.float32, A_log=a_log)
+    rules.require_dtype(kernel, torch.int32, query_start_loc=cumulative, cache_indices=blocks)
+    rules.require_one_of(kernel, "the head size", head_size, [_HEAD_SIZE])
+    rules.require_shape(kernel, (x.shape[1], _CONVOLUTION), weight=weight)
+    rows = paged.spans_within(kernel, "query_start_loc", cumulative, x=x)
+    rules.require_rows(kernel, len(rows), cache_indices=blocks, has_initial_state=has_state)
+    for row, block, has in zip(rows, blocks.tolist(), has_state.tolist(), strict=False):
+        if block == null_block or row.stop == row.start:
+            continue
+        rules.require(0 <= block < len(states), kernel, f"block {block} is outside a cache of {len(states)}")
+        earlier = states[block, :, :kept]
+        tokens = torch.cat([earlier if has else torch.zeros_like(earlier), x[row].T], dim=1)
+        earlier.copy_(tokens[:, -kept:])
+        mixed = F.silu((tokens.float().unfold(1, _CONVOLUTION, 1) * weight[:, None]).sum(-1))
+        heads = mixed.T.unflatten(1, (-1, head_size)).tensor_split([key_heads, 2 * key_heads], dim=1)
+        q[row], k[row], v[row] = _unit(heads[0]), _unit(heads[1]), heads[2]
+        log_decay = -a_log.exp() * F.softplus(a[row].float() + dt_bias)
+        g[row] = log_decay.exp() if gives_decay else log_decay
+        beta[row] = beta_scale * b[row].float().sigmoid()
 
 
 def gemma_rmsnorm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
@@ -94,6 +178,8 @@ def gemma_fused_add_rmsnorm(x: Tensor, residual: Tensor, weight: Tensor, eps: fl
 
 
 def register(kernels: Kernels) -> None:
+    kernels.op("_C::gdn_prefill_conv", gdn_prefill_conv)
+    kernels.op("_flashkda_C::fwd", flash_kda)
     kernels.replace("flashinfer.gdn_prefill:chunk_gated_delta_rule", chunk_gated_delta_rule)
     kernels.replace("flashinfer.norm:gemma_rmsnorm", gemma_rmsnorm)
     kernels.replace("flashinfer.norm:gemma_fused_add_rmsnorm", gemma_fused_add_rmsnorm)

@@ -348,7 +348,6 @@ def trtllm_ragged(
     elif skip_all_rows_active_check:
         is_active = all(paged.sizes(rows)) and all(lengths)
         rules.require(is_active, kernel, "with skip_all_rows_active_check, no row may be empty")
-    rules.refuse_quantised(kernel, value.dtype)
     rules.refuse_unknown(kernel, others, UNIT_SCALES)
     contexts = [(key[span], value[span]) for span in spans]
     log_totals = paged.attend_batch(query, rows, contexts, out, bmm1_scale, is_causal, window_left)
