@@ -58,6 +58,7 @@ def sizes(spec: EngineSpec, model: ModelSpec, built: Built) -> Sizes:
         group_block_sizes=tuple(group.block_size for group in state.groups if not group.holds_state),
         state_groups=len(states),
         state_block_size=state_block_size,
+        drafted_token=0 if model.is_twin and drafter == "mtp" else None,
     )
 
 
@@ -140,8 +141,9 @@ def doubt(spec: EngineSpec, model: ModelSpec, built: Built, workload: Workload) 
     for name in (*_CONNECTOR_ARGUMENTS, *_ADMISSION_ARGUMENTS):
         if spec.arguments.get(name):
             return f"the workloads do not allow for {name}"
-    if "draft-accepted" in workload.events and asked_drafter(spec)[0] != "ngram" and not model.is_trusted:
-        return "a trained drafter's luck on random prompts is not known"
+    is_left_to_luck = asked_drafter(spec)[0] != "ngram" and not model.is_trusted
+    if "draft-accepted" in workload.events and is_left_to_luck:
+        return "this drafter's luck on random prompts is not known"
     return None
 
 

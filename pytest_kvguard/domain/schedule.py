@@ -91,6 +91,7 @@ class Sizes:
     group_block_sizes: tuple[int, ...] = ()  # empty if each group has `block_size`
     state_groups: int = 0  # beside those, which hold a state in place of tokens
     state_block_size: int = 0  # 0 where a request's state stays in one block
+    drafted_token: int | None = None  # the one that a twin's drafter always drafts
 
     @property
     def chunk_alignment(self) -> int:

@@ -130,7 +130,7 @@ def place(case: Case, device: str, gpus: list[Gpu]) -> Placement:
             f"{spec.id} needs {spec.tensor_parallel} real {spec.gpu} GPU(s), "
             f"and this machine offers {describe(gpus)}. {', or '.join(remedies)}."
         )
-    if case.ask.needs_real_gpu or spec.kv_cache_dtype != "auto":
+    if case.ask.needs_real_gpu:
         raise NotRunError(f"it needs a real {spec.gpu} GPU")
     return Placement(True, f"virtual {spec.gpu}")
 

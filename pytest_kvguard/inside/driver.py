@@ -83,11 +83,19 @@ class Driver:
             scored.append([])
             if done.tokens:
                 sampling = {"max_tokens": 1, "logprobs": 20, "prompt_logprobs": 20, "detokenize": False}
+                sampling |= self._own_hits(len(done.prompt))
                 (output,) = self._generate([done.prompt + done.tokens[:-1]], "plain", **sampling)
-                scored[-1] = _plain(
-                    [*output.prompt_logprobs[len(done.prompt) :], *output.outputs[0].logprobs]
-                )
+                steps = [*output.prompt_logprobs, *output.outputs[0].logprobs]
+                scored[-1] = _plain(steps[-len(done.tokens) :])
         return scored
+
+    def _own_hits(self, prompt_length: int) -> dict[str, Any]:
+        """In a hybrid's fitted pool a long prompt preempts itself, and gets on only by its own hits."""
+        from vllm import SamplingParams
+
+        if not self._config.model_config.is_hybrid or not hasattr(SamplingParams, "prompt_logprob_start"):
+            return {}
+        return {"skip_reading_prefix_cache": False, "prompt_logprob_start": max(prompt_length - 2, 0)}
 
     def _begin(self, mode: Mode) -> None:
         self._reset_prefix_cache()

@@ -57,6 +57,7 @@ _PLAIN = _case()
 _SPLIT = _case(**_MLA, block_size=128)
 _GRAPHS = _case(eager=False)
 _SLIDING = _case(model="tiny-sliding")
+_HYBRID = _case(model="tiny-gdn", block_size=None)
 
 FAULTS = {
     "block-size-mismatch": Fault(
@@ -200,6 +201,48 @@ FAULTS = {
         "one layer reads through another KV group's table",
         _SLIDING,
         (_ledger("read-holds-chain"), _LOGPROBS),
+    ),
+    "cache-scale-dropped": Fault(
+        "quantised cache",
+        "with an fp8 query, Triton's attention ignores the cache's scales (vllm#42580)",
+        _case(backend="TRITON_ATTN", kv_cache_dtype="fp8"),
+        (_LOGPROBS,),
+    ),
+    "wrong-state-index": Fault(
+        "state",
+        "two decodes swap their states",
+        _HYBRID,
+        (_ledger("state-holds-chain", "other-chain"), _LOGPROBS),
+    ),
+    "initial-state-lost": Fault(
+        "state",
+        "each chunk of a prompt starts from no state",
+        _HYBRID,
+        (_ledger("state-holds-chain", "initial-state-lost"), _LOGPROBS),
+    ),
+    "stale-state-reused": Fault(
+        "state",
+        "a new request starts from what its block held",
+        _HYBRID,
+        (_ledger("state-holds-chain", "stale-on-reuse"), _LOGPROBS),
+    ),
+    "boundary-copy-skipped": Fault(
+        "state",
+        "a state is not carried into its next block",
+        _HYBRID,
+        (_ledger("state-holds-chain", "never-written"), _LOGPROBS),
+    ),
+    "wrong-accepted-count": Fault(
+        "state",
+        "state layers are told that no draft was accepted",
+        _HYBRID.replace(speculation="ngram"),
+        (_ledger("state-holds-chain", "wrong-position"), _LOGPROBS),
+    ),
+    "state-cached-off-boundary": Fault(
+        "state",
+        "a state from inside a block is cached as that of its end (vllm#43559)",
+        _HYBRID,
+        (_ledger("cache-hit-holds-chain", "wrong-position"), _LOGPROBS),
     ),
     "graph-table-copied": Fault(
         "graphs",

@@ -26,6 +26,9 @@ class _Read:
 
 
 _reads: dict[int, list[_Read]] = {}  # by the address of the storage
+# The drafter copies every seat's temperature and seed, and the host may not have waited for it. But an entry
+# changes only when its seat changes hands, and drafts for the request that left are thrown away.
+_USE_NO_CHANGED_ENTRY = {"vllm.v1.worker.gpu.spec_decode.speculator:_copy_request_inputs"}
 _is_watching = False
 _lock = threading.Lock()  # vLLM may wait for a step's outputs in another thread
 
@@ -48,7 +51,7 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 
 def begin_read(tensor: Tensor, reader: str, stream: int, tick: int) -> None:
-    if not _is_watching:
+    if not _is_watching or work.calling_function() in _USE_NO_CHANGED_ENTRY:
         return
     with _lock, work.Unseen():
         reads = _reads.setdefault(tensor.untyped_storage().data_ptr(), [])

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from types import FrameType
 from typing import Any
 
 import torch
@@ -34,12 +35,23 @@ def is_capturing() -> bool:
     return STATE.capture is not None
 
 
-def caller() -> str:
-    """The line that asked for the work: the innermost that is not torch's, Triton's or the virtual GPU's."""
+def _calling_frame() -> FrameType:
+    """The innermost that is not torch's, Triton's or the virtual GPU's."""
     frame = sys._getframe(1)
     while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_PASSES_ON):
         frame = frame.f_back
+    return frame
+
+
+def caller() -> str:
+    """The line that asked for the work."""
+    frame = _calling_frame()
     return f"{frame.f_globals.get('__name__')}:{frame.f_lineno}"
+
+
+def calling_function() -> str:
+    frame = _calling_frame()
+    return f"{frame.f_globals.get('__name__')}:{frame.f_code.co_name}"
 
 
 _PASSES_ON = ("torch.", "triton.", "contextlib", "pytest_kvguard.virtual_gpu", "pytest_kvguard.support")

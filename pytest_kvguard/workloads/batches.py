@@ -80,8 +80,8 @@ def several_chunks(builder: WorkloadBuilder) -> None:
     sizes = builder.sizes
     builder.needs(sizes.chunked_prefill, Lack.CHUNKED_PREFILL, "chunked prefill")
     builder.needs_two_requests()
-    if sizes.chunk_alignment > 1:
-        _several_aligned_chunks(builder, sizes.chunk_alignment)
+    if 2 * sizes.chunk_alignment > sizes.step_tokens:
+        _several_chunks_of_one_block(builder, sizes.chunk_alignment)
         return
     length = sizes.step_tokens * 5 // 4 + 1
     builder.needs_length(sizes.step_tokens + 5)
@@ -93,13 +93,12 @@ def several_chunks(builder: WorkloadBuilder) -> None:
     builder.events += ["several-chunks"]
 
 
-def _several_aligned_chunks(builder: WorkloadBuilder, block: int) -> None:
+def _several_chunks_of_one_block(builder: WorkloadBuilder, block: int) -> None:
     """A filler leaves the first prompt one block of a step. Its last tokens then leave one to the next."""
     sizes = builder.sizes
     builder.needs(sizes.step_tokens >= block + 4, Lack.ROOM, f"steps of {block + 4} tokens")
     lengths = {"filler": sizes.step_tokens - block - 1, "first": block + 3, "second": sizes.step_tokens + 1}
-    first, second = (builder.blocks_to_finish(length + 2) for length in (lengths["first"], sizes.step_tokens))
-    builder.needs_blocks(first + max(second, builder.blocks_to_finish(lengths["filler"])))
+    builder.needs_blocks(sum(builder.blocks_to_finish(length + 2) for length in lengths.values()))
     for name, length in lengths.items():
         builder.add(name, builder.tokens(length), 1 if name == "filler" else 2)
     builder.events += ["several-chunks"]
@@ -153,7 +152,11 @@ def speculation(builder: WorkloadBuilder) -> None:
     builder.needs(sizes.drafter, Lack.DRAFTER, "speculation")
     builder.needs(sizes.chunk_tokens > sizes.drafts, Lack.ROOM, f"chunks of {sizes.drafts + 1} tokens")
     length = max(sizes.block_size - 4, 12)
-    if sizes.has_model_drafter:
+    if sizes.drafted_token is not None:
+        drafted, other = [sizes.drafted_token], builder.tokens(1)
+        for name, allowed in {"accepted": drafted, "rejected": other, "either": drafted + other}.items():
+            builder.add(name, builder.tokens(length), 4 * sizes.drafts + 3, allowed_token_ids=allowed)
+    elif sizes.has_model_drafter:
         for index in range(3):
             builder.add(f"free-{index}", builder.tokens(length + index), 16)
     else:

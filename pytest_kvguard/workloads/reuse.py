@@ -20,6 +20,8 @@ def due_hit(sizes: Sizes, prompt: list[int], earlier: list[int]) -> int:
     blocks = shared // sizes.block_size
     if sizes.state_groups and blocks != (len(earlier) - 1) // sizes.block_size:
         return 0  # a state need be kept only where `earlier` itself would resume
+    if sizes.state_groups and sizes.has_model_drafter and prompt != earlier:
+        return 0  # the drafter's last block differs, and no state is kept at the one before
     if sizes.sliding_window and len(earlier) > sizes.sliding_window and prompt != earlier:
         # A windowed group need keep only what a request takes to go on from the end of `earlier`.
         is_from_the_end = blocks == len(earlier) // sizes.block_size

@@ -33,7 +33,7 @@ def compare(examination: Examination, ask: Ask, run: Run, result: Result) -> Non
         run.references = references.score(examination, ask, run.completions)
         noise, limit = _noise_and_tolerance(examination, ask, run, result)
     name = "cold prefill" if is_cold else "transformers"
-    if not is_cold and deviations.is_too_noisy(noise):
+    if not is_cold and limit > deviations.WIDEST_FROM_NOISE:
         dtype = examination.built.resolved.dtype
         reason = f"rounding to {dtype} alone moves this model's logprobs by {noise:.2f}; run it in float32"
         result.gap(subjects.check("logprobs"), reason)

@@ -16,7 +16,7 @@ _COLD_PREFILL_TOLERANCES = {"float32": 0.05, "float16": 0.25, "bfloat16": 1.5}
 # An engine measures its own noise there, so a broken one must not be able to excuse much.
 _COLD_PREFILL_STRETCH = 2
 # A measured tolerance lies between these multiples of the noise, as near the middle of the gap as they allow.
-_LEAST_OVER_NOISE, _MOST_OVER_NOISE = 2.5, 4
+_LEAST_OVER_NOISE, _MOST_OVER_NOISE = 2.5, 3
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def tolerance(
 
 def tolerance_between(noise: float, signal: float, dtype: str) -> float:
     """It never gives up the margin over the noise, even if a lost write then goes unseen."""
-    least = tolerance(dtype) / _MOST_OVER_NOISE  # an engine rounds in places that transformers does not
+    least = tolerance(dtype) / _NOISE_FACTOR  # an engine rounds in places that transformers does not
     noise = max(noise, least)
     if not math.isfinite(noise):
         raise SetupError(f"This model's logprobs are not finite in {dtype}. Set engine.dtype to bfloat16.")

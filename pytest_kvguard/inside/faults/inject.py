@@ -42,6 +42,7 @@ IN_WORKER: dict[str, Callable[[StepWatcher, Fired], None]] = {
     "dummy-step-writes": graphs.dummy_step_writes,
     "pinned-buffer-reused": graphs.pinned_buffer_reused,
     "events-ignored": graphs.events_ignored,
+    "cache-scale-dropped": layers.cache_scale_dropped,
     "wrong-state-index": states.wrong_state_index,
     "initial-state-lost": states.initial_state_lost,
     "stale-state-reused": states.stale_state_reused,
@@ -56,6 +57,7 @@ IN_SCHEDULER: dict[str, Callable[[Any, Fired], None]] = {
     "reset-keeps-cache": scheduling.reset_keeps_cache,
     "block-handed-out-twice": scheduling.block_handed_out_twice,
     "window-freed-early": scheduling.window_freed_early,
+    "state-cached-off-boundary": scheduling.state_cached_off_boundary,
 }
 
 

@@ -7,7 +7,7 @@ from pytest_kvguard.inside.faults import serving
 from pytest_kvguard.inside.faults.startup import Fired
 from pytest_kvguard.inside.probe import groups
 from pytest_kvguard.inside.probe.watcher import StepWatcher
-from pytest_kvguard.support.patching import after
+from pytest_kvguard.support.patching import after, around
 
 
 def _change_context(watcher: StepWatcher, change: Callable[[Any, Any], None]) -> None:
@@ -99,3 +99,16 @@ def other_groups_table(watcher: StepWatcher, fired: Fired) -> None:
         context.attn_metadata = _give_other_groups(watcher, fired, context.attn_metadata)
 
     _change_context(watcher, mix_up)
+
+
+def cache_scale_dropped(_watcher: StepWatcher, fired: Fired) -> None:
+    from vllm.v1.attention.backends import triton_attn
+
+    def attend(original: Callable[..., Any], **arguments: Any) -> Any:
+        if arguments["q"].element_size() == 1:
+            fired()
+            for name in ("k_descale", "v_descale"):
+                arguments[name] = arguments[name].new_ones(()).expand_as(arguments[name])
+        return original(**arguments)
+
+    around(triton_attn, "unified_attention", attend)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pytest_kvguard.inside.faults.startup import Fired
-from pytest_kvguard.support.patching import around, need
+from pytest_kvguard.support.patching import around, need, returns
 
 
 def _pool(scheduler: Any) -> Any:
@@ -82,3 +82,19 @@ def reset_keeps_cache(scheduler: Any, fired: Fired) -> None:
         return True
 
     around(_pool(scheduler), "reset_prefix_cache", claim_success)
+
+
+def state_cached_off_boundary(scheduler: Any, fired: Fired) -> None:
+    """A chunk ends just short of the prompt's last full block, whose state is cached as if it had not."""
+
+    def split(_original: Callable[..., Any], request: Any, tokens: int, *hits: int) -> int:
+        start, block = request.num_computed_tokens + sum(hits), need(scheduler, "block_size")
+        end = (request.num_prompt_tokens - 1) // block * block - 5
+        if start < end < start + tokens:
+            fired()
+            return int(end - start)
+        return tokens
+
+    around(scheduler, "_mamba_block_aligned_split", split)
+    for manager in need(scheduler, "kv_cache_manager.coordinator.single_type_managers"):
+        manager._record_mid_block_states = returns()  # the later guard against just this

@@ -15,7 +15,7 @@ from pytest_kvguard.inside.probe.host_copies import host_copy, unseen
 from pytest_kvguard.support.patching import around
 
 _SPREAD = 4
-_JUNK_BYTE = 0x3C  # finite as fp8, as an exponent, and four in a row as fp32
+_JUNK_BYTE = 0x40  # finite, and not small, as fp8, as an exponent, and four in a row as fp32
 _FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 _LOST_FROM_END = 3
 

@@ -1,4 +1,7 @@
-"""A twin's MTP layers, which transformers does not build. Each copies one of the model's own."""
+"""A twin's MTP layers, which transformers does not build. Each copies one of the model's own.
+
+Its last norm gives zeros, so it always drafts token 0, and a workload decides which drafts are accepted.
+"""
 
 import re
 
@@ -31,7 +34,6 @@ def _layer(model: Weights, number: int, prefix: str) -> Weights:
 
 
 def _only_the_embedding(norm: Tensor) -> Tensor:
-    """It drops the hidden state, so the drafter is a shallow model of its own, and sometimes agrees."""
     return torch.eye(len(norm), 2 * len(norm), dtype=norm.dtype)
 
 
@@ -39,19 +41,24 @@ def _as_deepseek(model: Weights, config: Config) -> Weights:
     depth, norm = config["num_hidden_layers"], model["model.norm.weight"]
     embeddings = model["model.embed_tokens.weight"]
     own = {
-        **dict.fromkeys(("enorm", "hnorm", "shared_head.norm"), norm),
+        **dict.fromkeys(("enorm", "hnorm"), norm),
+        "shared_head.norm": torch.zeros_like(norm),
         "eh_proj": _only_the_embedding(norm),
         "embed_tokens": embeddings,
         "shared_head.head": model.get("lm_head.weight", embeddings),
     }
     prefix = f"model.layers.{depth}."
-    return _layer(model, depth - 1, prefix) | {f"{prefix}{name}.weight": each for name, each in own.items()}
+    return (
+        _layer(model, depth - 1, prefix)
+        | {f"{prefix}{name}.weight": each for name, each in own.items()}
+    )
 
 
 def _as_qwen(model: Weights, config: Config) -> Weights:
     layer = _layer(model, config["num_hidden_layers"] - 1, "mtp.layers.0.")
     norm = layer["mtp.layers.0.input_layernorm.weight"]
-    own = dict.fromkeys(("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"), norm)
+    own = dict.fromkeys(("pre_fc_norm_embedding", "pre_fc_norm_hidden"), norm)
+    own["norm"] = torch.full_like(norm, -1)  # it multiplies by 1 + w
     own["fc"] = _only_the_embedding(norm)
     return layer | {f"mtp.{name}.weight": each for name, each in own.items()}
 
@@ -61,6 +68,7 @@ def _as_nemotron(model: Weights, config: Config, pattern: str) -> Weights:
     for number, kind in enumerate(pattern):
         found |= _layer(model, config["hybrid_override_pattern"].find(kind), f"mtp.layers.{number}.")
     norm = found["mtp.layers.0.norm.weight"]
-    own = dict.fromkeys(("0.enorm", "0.hnorm", f"{len(pattern) - 1}.final_layernorm"), norm)
+    own = dict.fromkeys(("0.enorm", "0.hnorm"), norm)
+    own[f"{len(pattern) - 1}.final_layernorm"] = torch.zeros_like(norm)
     own["0.eh_proj"] = _only_the_embedding(norm)
     return found | {f"mtp.layers.{name}.weight": each for name, each in own.items()}

@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
+from scipy.linalg import hadamard
 from torch import Tensor
 
 from pytest_kvguard.support.patching import returns
-from pytest_kvguard.virtual_gpu.kernels import rules
+from pytest_kvguard.virtual_gpu.kernels import fp8, rules
 from pytest_kvguard.virtual_gpu.kernels.index_cache import quantise
 from pytest_kvguard.virtual_gpu.kernels.registry import Kernels
 
@@ -68,9 +69,29 @@ def per_token_group_quant_fp8(
     return quantised.flatten(-2), scales.squeeze(-1)
 
 
+def static_scaled_fp8_quant(out: Tensor, x: Tensor, scale: Tensor, group_shape: Any = None) -> None:
+    kernel = "static_scaled_fp8_quant"
+    rules.require_dtype(kernel, *rules.FLOATS, input=x)
+    rules.require_dtype(kernel, torch.float32, scale=scale)
+    rules.output(kernel, out, x.shape, rules.FP8)
+    rules.refuse_unknown(kernel, {"scale of several values": scale.numel() - 1})
+    out.copy_(fp8.quantise(x, scale.reshape(())))
+
+
+def hadacore_transform(x: Tensor, inplace: bool) -> Tensor:
+    """The Hadamard transform of the last axis, scaled to keep its length."""
+    kernel, size = "hadacore_transform", x.shape[-1]
+    rules.require_dtype(kernel, *rules.HALVES, x=x)
+    rules.require(size.bit_count() == 1 and size <= 1 << 15, kernel, f"no kernel has a size of {size}")
+    mixed = (x.float() @ torch.from_numpy(hadamard(size)).float() * size**-0.5).to(x.dtype)
+    return x.copy_(mixed) if inplace else mixed
+
+
 def register(kernels: Kernels) -> None:
     kernels.op("_C_cache_ops::concat_mla_q", concat_mla_q)
     kernels.op("_C::vocab_parallel_embedding", vocab_parallel_embedding)
+    kernels.op("_C::static_scaled_fp8_quant", static_scaled_fp8_quant)
+    kernels.op("_C::hadacore_transform", hadacore_transform)
     kernels.replace("flashinfer.concat_ops:concat_mla_k", concat_mla_k)
     # From Blackwell on vLLM prefers a CuTe kernel here. This has it take its own Triton one.
     kernels.replace(
