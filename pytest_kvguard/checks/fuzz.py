@@ -29,10 +29,13 @@ def run(examination: Examination, ask: Ask, result: Result) -> None:
     deadline = time.monotonic() + ask.fuzz.seconds
     known = [bug for bug in ask.known_failures if bug.applies_to(installation.vllm_release())]
     search = Search(examination.sizes, examination.spec.engine.get("seed"))
+    needs_model = (
+        examination.sizes.drafter or examination.sizes.state_groups
+    )  # for drafts, or a state's bytes
     for number in itertools.count():
         workload = search.schedule(number)
-        # The first is a full one, so that even the shortest search tries the runner. Drafts need a model.
-        is_dry = number % (_DRY_FOR_EACH_FULL + 1) and not examination.sizes.drafter
+        # The first is a full one, so that even the shortest search tries the runner.
+        is_dry = number % (_DRY_FOR_EACH_FULL + 1) and not needs_model
         mode: Mode = "dry" if is_dry else "ledger"
         tried = examination.run(workload, mode)
         if tried.trace:

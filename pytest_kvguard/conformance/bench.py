@@ -129,14 +129,14 @@ class Bench:
             return judge.assumed(self._real.run(trial.call, trial.settings, seed), trial.expects)
         if not trial.violation:
             pair = self._both(trial.call, trial.settings, seed)
-            problem = judge.legal(pair, trial.stated_dtype)
+            problem = judge.legal(pair)
             if not problem and pair.reference.outputs:
                 record.metrics["share_of_tolerance"] = round(judge.share_of_tolerance(pair), 3)
             return problem
         # The twin goes second, or its right answer could linger in a buffer that the kernel fails to write.
         pair = self._both(trial.call, {**trial.settings, **trial.violation}, seed)
         twin = self._both(trial.call, trial.settings, seed)
-        if not (problem := judge.illegal(pair, twin, trial.is_silent, trial.stated_dtype)):
+        if not (problem := judge.illegal(pair, twin, trial.is_silent)):
             record.refusal = pair.real.message or "The real kernel answers, but wrongly."
         return problem
 

@@ -7,6 +7,7 @@ from pytest_kvguard.conformance.trial import Trial
 
 _AMPERE, _HOPPER, _BLACKWELL, _BLACKWELL_RTX = 8, 9, 10, 12
 _DECODES, _DRAFTS, _PREFILLS = (1, 1, 1), (3, 1, 2), (150, 1, 20)
+_FP8 = "float8_e4m3fn"
 # Longer than any kernel's tile, so that a grid sized for less leaves some of it out.
 _LONG_PREFILL = {"queries": (600, 1, 20), "lengths": (611, 77, 131)}
 
@@ -73,7 +74,11 @@ def _cache() -> list[Trial]:
         write.legal("bf16"),
         write.legal("fp16-heads-first", dtype="float16", layout="HND"),
         write.refused("int32-slots", slots_dtype="int32"),
+        write.legal("fp8", kind="fp8"),
+        write.legal("e5m2", kind="fp8_e5m2"),
         write_mla.legal("bf16"),
+        write_mla.legal("fp8", kind="fp8"),
+        write_mla.on(_HOPPER, _BLACKWELL).current().legal("deepseek-fp8", kind="fp8_ds_mla"),
         write_mla.refused("int32-slots", slots_dtype="int32"),
         gather.legal("whole"),
         gather.legal("from-starts", skipped=(64, 0, 16)),
@@ -81,8 +86,13 @@ def _cache() -> list[Trial]:
         gather.refused("another-dtype-out", out_dtype="float16"),
         dequantise.legal("whole"),
         dequantise.legal("from-starts", skipped=(64, 0, 16)),
+        dequantise.legal("fp8", kind="fp8"),
         dequantise.refused("int64-table", table_dtype="int64"),
         dequantise.refused("heads-of-256", size=256),
+        Trial("cp_gather_and_upconvert", "cache:gather_packed")
+        .on(_HOPPER, _BLACKWELL)
+        .current()
+        .legal("whole"),
         merge.legal("bf16"),
         merge.legal("empty-context", empty_lse=-math.inf),
         merge.legal("empty-context-of-version-2", empty_lse=math.inf),
@@ -100,6 +110,7 @@ def _flash_attention_version(version: int, *majors: int) -> list[Trial]:
         paged.legal("decode-fp16", queries=_DECODES, dtype="float16"),
         paged.legal("pages-of-128", page=128),
         paged.legal("window", window=(39, 0)),
+        paged.legal("soft-cap", cap=2.0),
         ragged.legal("ragged-causal", causal=True),
         ragged.legal("ragged-context", causal=False),
         paged.refused("fp32", dtype="float32"),
@@ -114,17 +125,19 @@ def _flash_attention() -> list[Trial]:
     every = (_AMPERE, _HOPPER, _BLACKWELL, _BLACKWELL_RTX)
     second = Trial("flash_attn_2", "flash_attention:paged").on(*every).given(version=2)
     third = Trial("flash_attn_3", "flash_attention:paged").on(_HOPPER).given(version=3)
-    fp8 = third.rules_only(gives="bfloat16").given(dtype="float8_e4m3fn", out_dtype="bfloat16")
+    fp8 = third.given(dtype=_FP8, out_dtype="bfloat16")
     mla = Trial("flash_attn_3", "flash_attention:mla").on(_HOPPER)
     return [
         *_flash_attention_version(2, *every),
         second.refused("pages-of-8", page=8),
+        second.refused("sinks", has_sinks=True),
         second.given(**_LONG_PREFILL).goes_wrong("query-past-its-maximum", max_query=16),
         *_flash_attention_version(3, _HOPPER),
         third.legal("pages-of-8", page=8),
         third.legal("scheduled", scheduled_for=_PREFILLS),
         third.given(scheduled_for=_PREFILLS).goes_wrong("stale-schedule", scheduled_for=_DECODES),
-        fp8.legal("fp8-accepted"),
+        third.legal("sinks", has_sinks=True),
+        fp8.legal("fp8"),
         fp8.refused("fp8-with-fp16-out", out_dtype="float16"),
         mla.legal("mla-decode"),
         mla.legal("mla-drafts-fp16", queries=_DRAFTS, dtype="float16"),
@@ -149,6 +162,8 @@ def _flashinfer() -> list[Trial]:
         context.legal("bf16"),
         context.legal("fp16-pages-of-64", dtype="float16", page=64),
         context.legal("window", window_left=39),
+        context.legal("sinks", has_sinks=True),
+        context.legal("fp8", dtype=_FP8, out_dtype="bfloat16"),
         context.refused("pages-of-48", page=48),
         context.given(**_LONG_PREFILL).goes_wrong("query-past-its-maximum", max_query=16),
         decode.legal("bf16"),
@@ -157,9 +172,8 @@ def _flashinfer() -> list[Trial]:
         decode.legal("drafts", each=3),
         decode.current().legal("pages-of-256", page=256),
         decode.current().legal("pages-of-256-ungrouped-heads", page=256, kv_heads=8),
-        decode.rules_only(gives="bfloat16").legal(
-            "fp8-accepted", dtype="float8_e4m3fn", out_dtype="bfloat16"
-        ),
+        decode.legal("sinks", has_sinks=True),
+        decode.legal("fp8", dtype=_FP8, out_dtype="bfloat16"),
         decode.refused("pages-of-8", page=8),
         decode.refused("pages-of-48", page=48),
         ragged.legal("causal", causal=True),
@@ -169,12 +183,16 @@ def _flashinfer() -> list[Trial]:
         ),
         xqa.legal("bf16"),
         xqa.legal("drafts", each=3),
+        xqa.legal("sinks", has_sinks=True),
+        xqa.legal("fp8-cache", cache_dtype=_FP8),
         xqa.legal("drafts-that-see-each-other", each=3, causal=False),
         xqa.legal("ignores-max-seq-len", max_length=64),
         xqa.refused("pages-of-256", page=256),
         xqa.given(each=3).refused("drafts-without-a-mask", has_mask=False),
         planned_prefill.legal("tokens-first"),
         planned_prefill.legal("heads-first-pages-of-64", layout="HND", page=64),
+        planned_prefill.legal("soft-cap", cap=2.0),
+        planned_prefill.legal("fp8-cache", cache_dtype=_FP8),
         planned_prefill.refused("query-not-as-planned", dtype="float16"),
         planned_prefill.refused("cache-not-as-planned", cache_dtype="float16"),
         planned_decode.legal("tokens-first"),
@@ -193,10 +211,11 @@ def _mla() -> list[Trial]:
     trtllm = Trial("trtllm_mla", "mla:trtllm").on(_BLACKWELL)
     # Left to choose, FlashInfer hands what this kernel refuses to another.
     trtllm_alone = trtllm.given(backend="trtllm-gen")
-    trtllm_fp8 = trtllm.rules_only(gives="bfloat16").given(dtype="float8_e4m3fn")
+    trtllm_fp8 = trtllm.given(dtype=_FP8)
     cutlass = Trial("cutlass_mla", "mla:cutlass").on(_BLACKWELL)
     dense = Trial("flash_mla", "mla:flash_mla").on(_HOPPER)
-    dense_fp8 = Trial("flash_mla", "mla:flash_mla_fp8").on(_HOPPER).rules_only(gives="bfloat16")
+    dense_fp8 = Trial("flash_mla", "mla:flash_mla_fp8").on(_HOPPER)
+    packed = Trial("flash_mla", "mla:flash_mla_packed").on(_HOPPER, _BLACKWELL).current()
     sparse = Trial("flash_mla_sparse", "mla:flash_mla_sparse").on(_HOPPER, _BLACKWELL)
     return [
         trtllm.legal("pages-of-32"),
@@ -212,10 +231,11 @@ def _mla() -> list[Trial]:
         trtllm.given(top_k=256).refused("sparse-table-of-another-width", columns=384),
         trtllm_alone.refused("pages-of-16", page=16),
         trtllm_alone.current().refused("96-heads", heads=96),
-        trtllm_fp8.legal("fp8-accepted"),
+        trtllm_fp8.legal("fp8"),
         trtllm_fp8.given(out_dtype="bfloat16").refused("fp8-with-fp16-out", out_dtype="float16"),
         cutlass.legal("bf16"),
         cutlass.legal("fp16-pages-of-32", dtype="float16", page=32),
+        cutlass.legal("fp8", dtype=_FP8),
         cutlass.refused("pages-of-256", page=256),
         cutlass.refused("fp32", dtype="float32"),
         dense.legal("bf16"),
@@ -225,8 +245,10 @@ def _mla() -> list[Trial]:
         dense.refused("int64-table", table_dtype="int64"),
         dense.refused("extra-table-row", extra_rows=1),
         dense.goes_wrong("stale-schedule", scheduled_for=(60, 60, 60)),
-        dense_fp8.legal("fp8-accepted"),
+        dense_fp8.legal("fp8"),
         dense_fp8.refused("fp8-with-a-bf16-query", dtype="bfloat16"),
+        packed.legal("sparse-deepseek-fp8"),
+        packed.refused("sparse-24-heads", heads=24),
         sparse.legal("64-heads"),
         sparse.legal("128-heads-with-lengths", heads=128, has_lengths=True),
         sparse.on(_HOPPER).current().legal("16-heads", heads=16),
@@ -282,11 +304,48 @@ def _model_ops() -> list[Trial]:
         kernel("concat_mla_k").on(_HOPPER, _BLACKWELL).legal("128-heads"),
         kernel("vocab_parallel_embedding").current().legal("second-rank"),
         kernel("per_token_group_quant_fp8").on(_HOPPER, _BLACKWELL).legal("ue8m0"),
+        kernel("static_scaled_fp8_quant").on(_HOPPER, _BLACKWELL).legal("one-scale"),
+        kernel("hadacore_transform").legal("bf16"),
         fused_q.legal("halves", interleaved=False),
         fused_q.legal("interleaved", interleaved=True),
         kernel("greedy_sample").current().legal("fp32"),
         kernel("token_logprobs").legal("bf16"),
         kernel("token_ranks").legal("bf16"),
+    ]
+
+
+def _experts() -> list[Trial]:
+    softmax, sigmoid = (
+        Trial(kernel, "experts:choose").given(kernel=kernel) for kernel in ("topk_softmax", "topk_sigmoid")
+    )
+    experts = Trial("triton_experts", "experts:experts").current()
+    return [
+        softmax.legal("plain", renormalises=False),
+        softmax.legal("renormalised", renormalises=True),
+        sigmoid.legal("with-a-bias", renormalises=True, has_bias=True),
+        Trial("router", "experts:router").current().legal("bf16"),
+        experts.legal("silu", activation="silu"),
+        experts.legal("gelu", activation="gelu_tanh"),
+        experts.legal("squared-relu", activation="relu2_no_mul"),
+        experts.legal("clamped-with-biases", activation="swigluoai", has_biases=True),
+    ]
+
+
+def _states() -> list[Trial]:
+    def kernel(name: str, call: str) -> Trial:
+        return Trial(name, call).on(_HOPPER, _BLACKWELL).current()
+
+    delta_rule = kernel("chunk_gated_delta_rule", "states:delta_rule")
+    kimi = [kernel(f"kimi_{call}", f"kimi:{call}") for call in ("prefill", "decode", "context")]
+    return [
+        delta_rule.legal("bf16"),
+        delta_rule.legal("checkpoints", every=64),
+        delta_rule.given(every=64).refused("checkpoints-inside-a-chunk", every=48),
+        kernel("flash_kda", "states:kimi_delta_rule").legal("bf16"),
+        kernel("gdn_prefill_conv", "states:convolution").legal("bf16"),
+        kernel("gemma_rmsnorm", "states:gemma_norms").legal("bf16"),
+        *(each.legal("bf16") for each in kimi),
+        *(each.legal("fp8", dtype=_FP8) for each in kimi),
     ]
 
 
@@ -300,4 +359,6 @@ TRIALS = (
     *_mla(),
     *_indexer(),
     *_model_ops(),
+    *_experts(),
+    *_states(),
 )

@@ -58,24 +58,8 @@ def share_of_tolerance(pair: Pair) -> float:
     return max(shares, default=0.0)
 
 
-def _implausible(real: dict[str, Output], dtype: str) -> str | None:
-    """For an answer that has no reference's to be compared with."""
-    if not real:
-        return "The real kernel gave no output."
-    for name, output in real.items():
-        if output.dtype != dtype:
-            return f"{name} is {output.dtype} from the real kernel, but the reference's rule says {dtype}."
-        if not np.isfinite(output.values).all():
-            return "The reference accepts an input that the real kernel answers with NaN or infinity."
-        if not output.values.any():
-            return f"The real kernel left {name} empty, or all zeros."
-    return None
-
-
-def legal(pair: Pair, stated_dtype: str | None = None) -> str | None:
+def legal(pair: Pair) -> str | None:
     reference, real = pair.reference, pair.real
-    if stated_dtype and (reference.state, real.state) == ("accepted", "answered"):
-        return _implausible(real.outputs, stated_dtype)
     if real.state not in ("answered", "refused"):
         return f"The real kernel did not run: {real.message}"
     if reference.state in ("crashed", "broke"):
@@ -91,10 +75,10 @@ def legal(pair: Pair, stated_dtype: str | None = None) -> str | None:
     return difference(reference.outputs, real.outputs)
 
 
-def illegal(pair: Pair, twin: Pair, is_silent: bool, stated_dtype: str | None = None) -> str | None:
+def illegal(pair: Pair, twin: Pair, is_silent: bool) -> str | None:
     """`twin` had the same input without the violation. A kernel that fails on both has refused nothing."""
     reference, real = pair.reference, pair.real
-    if problem := legal(twin, stated_dtype):
+    if problem := legal(twin):
         return f"Its legal twin must agree first. {problem}"
     if real.state in ("accepted", "broke"):
         return f"The real kernel failed, but not by refusing the input: {real.message}"

@@ -9,7 +9,13 @@ from pytest_kvguard.support import installation
 from pytest_kvguard.virtual_gpu.kernels import releases
 
 # The calls, by how their names start, whose real kernels need more than a driver.
-_FLASHINFER_CALLS = ("flashinfer:", "mla:trtllm", "model_ops:concat_mla_k")
+_FLASHINFER_CALLS = (
+    "flashinfer:",
+    "mla:trtllm",
+    "model_ops:concat_mla_k",
+    "states:delta_rule",
+    "states:gemma",
+)
 _DEEP_GEMM_CALLS = ("indexer:mqa_logits", "indexer:paged_mqa_logits")
 
 
@@ -21,7 +27,6 @@ class Trial:
     settings: dict[str, Any] = field(default_factory=dict)  # the call's arguments, for a legal input
     violation: dict[str, Any] = field(default_factory=dict)  # the changes that make the input illegal
     is_silent: bool = False  # the real kernel may answer the illegal input, but wrongly
-    stated_dtype: str | None = None  # of the answer, where the reference only checks the input
     expects: dict[str, int] | None = None  # stated results, where nothing stands in
     majors: tuple[int, ...] | None = None  # of the compute capability; None is all
     needs_vllm: bool = True
@@ -33,9 +38,6 @@ class Trial:
 
     def current(self) -> Self:
         return dataclasses.replace(self, needs_current_release=True)
-
-    def rules_only(self, gives: str) -> Self:
-        return dataclasses.replace(self, stated_dtype=gives)
 
     def given(self, **settings: Any) -> Self:
         return dataclasses.replace(self, settings={**self.settings, **settings})

@@ -41,6 +41,7 @@ class CaseRecord(BaseModel):
     metrics: dict[str, float] = {}
     stages: list[StageChanges] = []
     logprobs: LogprobErrors | None = None
+    shrunk: dict[str, str] = {}  # of a twin: each key of the real config that changed, and how
     rerun: str = ""
 
     @property

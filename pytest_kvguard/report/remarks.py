@@ -39,6 +39,16 @@ def waivers(cases: list[CaseRecord]) -> list[Remark]:
     )
 
 
+def twins(cases: list[CaseRecord]) -> list[Remark]:
+    """What was shrunk, since a pass on a twin is none on the model itself."""
+    return _grouped((_twin_line(case), "", case) for case in cases if case.shrunk)
+
+
+def _twin_line(case: CaseRecord) -> str:
+    changes = "; ".join(f"{key} {change}" for key, change in case.shrunk.items())
+    return f"{case.axes.get('model')} has seeded weights, and: {changes}"
+
+
 def errors_that_failed_nothing(cases: list[CaseRecord]) -> list[Remark]:
     """A narrow test or a known failure let them through. There is at most one for each rule and outcome."""
     return _grouped(

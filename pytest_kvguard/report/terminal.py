@@ -39,6 +39,7 @@ def summary(reporter: pytest.TerminalReporter, report: Report) -> None:
     for case in cases:
         for note in case.notes:
             writer.line(f"{case.label}: {note}")
+    writer.remarks("Twins", remarks.twins(cases))
     writer.remarks("Coverage", remarks.coverage(cases))
     writer.remarks("Waived", remarks.waivers(cases), yellow=True)
     writer.remarks("Gaps", remarks.gaps(cases), red=True)

@@ -21,6 +21,8 @@ from pytest_kvguard.domain.spec import EngineSpec
 from pytest_kvguard.domain.tally import Tally
 from pytest_kvguard.domain.verdict import Verdict
 from pytest_kvguard.matrix import axes
+from pytest_kvguard.models import store, twins
+from pytest_kvguard.models.twins import manifest
 from pytest_kvguard.support import installation
 
 __all__ = ["Examiner", "Run", "kernel_states"]  # an earlier release had Run here
@@ -80,6 +82,8 @@ class Examiner:
         self._examination = examination
         record.resolved = _resolved_values(built)
         record.kernels = kernel_states(resolved.kernels, built.device.virtual)
+        if twins.source_of(self.spec.model) is not None:
+            record.shrunk = manifest.read(store.folder(self.spec.model)).shrunk
         self.carry_out("geometry")
         owed = [subjects.axis(name) for name in axes.VERIFIERS]
         result, _ = self.examine("axes", owed, lambda result: axes.verify(self.spec, built, result))
@@ -137,7 +141,7 @@ class Examiner:
         self.note(result.findings)
         for run in self.examination.runs.values():  # logprobs alone still runs under the ledger
             self.note(run.findings)
-        record.notes += [note for note in result.notes if note not in record.notes]
+        record.notes = list(dict.fromkeys([*record.notes, *result.notes]))
         record.metrics |= result.metrics
         if result.logprobs and record.logprobs:
             record.logprobs.add(result.logprobs.tolerance, result.logprobs.by_position.items())

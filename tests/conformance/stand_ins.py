@@ -6,16 +6,15 @@ import os
 
 import torch
 
-from pytest_kvguard.domain.errors import KernelRuleError, MissingKernelError
+from pytest_kvguard.domain.errors import KernelRuleError
 from pytest_kvguard.inside.conformance.calls import (
     cache,
     flash_attention,
-    flashinfer,
     flex,
     mla,
     model_ops,
 )
-from pytest_kvguard.inside.conformance.lab import Pages, close
+from pytest_kvguard.inside.conformance.lab import Pages
 from pytest_kvguard.support.patching import around, returns
 
 
@@ -34,23 +33,7 @@ def _with_late_copies():
     vars(torch.cuda).update(synchronize=synchronize, _sleep=returns())
 
 
-def _with_fp8_kernels(dtype=torch.bfloat16):
-    """Their references check the rules and then give up. A real kernel would answer."""
-
-    def answer(original, lab, **settings):
-        try:
-            return original(lab, **settings)
-        except MissingKernelError:
-            return {"out": close(torch.ones(1, dtype=dtype))}
-
-    around(flash_attention, "paged", answer)
-    around(flashinfer, "trtllm_decode", answer)
-    around(mla, "flash_mla_fp8", answer)
-    around(mla, "trtllm", answer)
-
-
 def right():
-    _with_fp8_kernels()
     _with_late_copies()
 
 
@@ -107,6 +90,5 @@ def wrong_in_many_ways():
     cache.concat_and_cache_mla = lambda lab, **_: lab.call(_fail(RuntimeError("pages must hold 64 tokens")))
     model_ops.concat_mla_k = lambda lab: lab.call(os.abort)
     model_ops.token_logprobs = lambda lab: lab.call("vllm.no_such_module:kernel")
-    _with_fp8_kernels(torch.float16)
     _with_late_copies()
     torch.cuda.graph = lambda _graph: contextlib.nullcontext()

@@ -82,8 +82,11 @@ def test_a_right_stand_in_agrees_on_every_reference_and_is_never_green(rehearse,
 
 
 def test_one_wrong_token_shows_in_every_kernel_that_reads_a_cache(rehearse):
-    ran = rehearse("one_wrong_token", "h100,b200", "-k", "test_trial and not (illegal or cuda or accepted)")
-    reads_no_cache = ("model_ops:", "cache:merge", "indexer:top_k", "indexer:deep_select", "triton_kernels:")
+    ran = rehearse("one_wrong_token", "h100,b200", "-k", "test_trial and not (illegal or cuda)")
+    reads_no_cache = (
+        "cache:merge", "experts:", "indexer:deep_select", "indexer:top_k", "kimi:context", "model_ops:",
+        "states:", "triton_kernels:",
+    )  # fmt: skip
     trials = trials_of(*GPUS)
     assert len(ran.cases) > 100
     for name, case in ran.cases.items():
@@ -103,7 +106,6 @@ def test_each_kind_of_wrong_stand_in_is_an_error(rehearse):
         "concat_and_cache_mla-illegal-int32-slots": "legal twin must agree",
         "flash_mla-illegal-stale-schedule": "invents a rule: the real kernel answers rightly",
         "concat_mla_q-padded-heads": "float32 (5, 64, 576) from the real kernel",
-        "flash_mla-fp8-accepted": "float16 from the real kernel, but the reference's rule says bfloat16",
         "concat_mla_k-128-heads": "did not run: its process was ended by SIGABRT",
         "token_logprobs-bf16": "did not run: ModuleNotFoundError",
         # To abort, or to answer wrongly where the rule is silent, is to bear the reference out.

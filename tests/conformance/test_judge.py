@@ -77,30 +77,10 @@ def test_an_illegal_input(reference, real, twin, is_silent, problem):
     assert problem in found if problem else found is None
 
 
-def test_a_reference_that_has_rules_only():
-    accepted = Result("accepted", message="no reference for fp8")
-    twin = Pair(accepted, RIGHT)
-    assert "computes no answer" in judge.legal(twin)
-    assert judge.legal(twin, stated_dtype="bfloat16") is None
-    assert "NaN" in judge.legal(Pair(accepted, answer([math.nan])), stated_dtype="bfloat16")
-    assert "lacks a rule" in judge.legal(Pair(accepted, REFUSED), stated_dtype="bfloat16")
-    assert judge.illegal(Pair(REFUSED, REFUSED), twin, False, stated_dtype="bfloat16") is None
-    assert "lacks a rule" in judge.illegal(Pair(accepted, REFUSED), twin, False, stated_dtype="bfloat16")
-
-
-@pytest.mark.parametrize(
-    ("real", "problem"),
-    [
-        (answer([1, 2], "float16"), "out is float16"),
-        (answer([0, 0]), "all zeros"),
-        (answer([]), "empty"),
-        (Result("answered"), "no output"),
-    ],
-)
-def test_an_answer_with_no_reference_must_have_the_stated_dtype_and_some_content(real, problem):
-    pair = Pair(Result("accepted"), real)
-    assert problem in judge.legal(pair, "bfloat16")
-    assert problem in judge.illegal(Pair(REFUSED, REFUSED), pair, False, "bfloat16")
+def test_a_reference_that_computes_no_answer_agrees_with_nothing():
+    accepted = Result("accepted", message="no reference for nvfp4")
+    assert "computes no answer" in judge.legal(Pair(accepted, RIGHT))
+    assert "lacks a rule" in judge.legal(Pair(accepted, REFUSED))
 
 
 def test_an_assumption():

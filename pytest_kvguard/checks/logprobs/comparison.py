@@ -14,6 +14,7 @@ from pytest_kvguard.models import precision
 from pytest_kvguard.workloads.builder import WorkloadBuilder
 
 _NOISE_PROMPTS, _NOISE_TOKENS = 6, 64
+_NO_REFERENCE = "transformers has no such model, so logprobs were compared with the engine's own cold prefill"
 # With these the engine runs another model than the one in the folder, which is all that transformers reads.
 _CHANGE_THE_MODEL = (
     "hf_config_path",
@@ -37,6 +38,8 @@ def compare(examination: Examination, ask: Ask, run: Run, result: Result) -> Non
         dtype = examination.built.resolved.dtype
         reason = f"rounding to {dtype} alone moves this model's logprobs by {noise:.2f}; run it in float32"
         result.gap(subjects.check("logprobs"), reason)
+    if is_cold and examination.model.is_twin and ask.reference == "auto":
+        result.notes.append(_NO_REFERENCE)
     found = deviations.deviations(run.completions, run.references)
     findings = deviations.check(run.workload.name, found, limit, examination.sizes.block_size, name)
     if findings and (cause := _why_incomparable(examination.spec, is_cold)):

@@ -11,7 +11,7 @@ from pytest_kvguard.domain.schedule import Completion, Logprobs
 _TINY_TOLERANCES = {"float32": 0.005, "float16": 0.03, "bfloat16": 0.15}
 # Trained models amplify rounding, so theirs follow the noise measured in the same run.
 _NOISE_FACTOR = 4
-_WIDEST_FROM_NOISE = 3.0  # a factor of 20 in probability
+WIDEST_FROM_NOISE = 3.0  # a factor of 20 in probability: past it a pass means nothing
 _COLD_PREFILL_TOLERANCES = {"float32": 0.05, "float16": 0.25, "bfloat16": 1.5}
 # An engine measures its own noise there, so a broken one must not be able to excuse much.
 _COLD_PREFILL_STRETCH = 2
@@ -62,11 +62,6 @@ def tolerance_between(noise: float, signal: float, dtype: str) -> float:
 def credible(noise: float, dtype: str, is_cache_quantised: bool) -> float:
     """Caps a noise that the engine measured on itself, or a broken one could excuse anything."""
     return min(noise, tolerance(dtype) * (2 if is_cache_quantised else 0.5))
-
-
-def is_too_noisy(noise: float) -> bool:
-    """Whether the tolerance that would allow for it is too wide for a pass to mean anything."""
-    return _NOISE_FACTOR * noise > _WIDEST_FROM_NOISE
 
 
 def deviations(completions: list[Completion], references: list[Logprobs]) -> list[Deviation]:

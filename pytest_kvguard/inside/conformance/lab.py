@@ -21,6 +21,8 @@ DECODES = (1, 1, 1)
 PREFILLS = (150, 1, 20)
 # Three to six units in the last place: kernels round their weights and their partial sums.
 TOLERANCES = {torch.bfloat16: 0.025, torch.float16: 0.005, torch.float32: 0.01}
+FP8 = "float8_e4m3fn"
+_FP8_TOLERANCE = 0.08  # with an fp8 query, a kernel rounds its weights to three bits
 _WORKSPACE_BYTES = 394 << 20  # what vLLM gives FlashInfer
 
 
@@ -55,6 +57,10 @@ def close(tensor: Tensor, tolerance: float | None = None) -> Output:
     values = tensor.cpu().to(torch.float64).numpy()
     dtype = str(tensor.dtype).removeprefix("torch.")
     return Output(dtype, values, TOLERANCES[tensor.dtype] if tolerance is None else tolerance)
+
+
+def attended(out: Tensor, query_dtype: str) -> Output:
+    return close(out, _FP8_TOLERANCE if query_dtype == FP8 else None)
 
 
 class Lab:
@@ -106,6 +112,13 @@ class Pages:
     def cache(self, *entry: int, dtype: str) -> Tensor:
         """Shaped (pages, page size, *entry). Unused slots hold other values, so reading one shows."""
         return self.lab.normal(self.total, self.size, *entry, dtype=dtype)
+
+    def packed_latents(self) -> Tensor:
+        """DeepSeek's fp8 layout: 512 values, a scale for each 128 of them, and the rotary key in bf16."""
+        entries = self.cache(576, dtype="bfloat16")
+        latent, rotary = entries[..., :512].to(torch_dtype(FP8)), entries[..., 512:].contiguous()
+        scales = ints([[[0.5, 1, 2, 1]] * self.size] * self.total, "float32")
+        return torch.cat([part.view(torch.uint8) for part in (latent, scales, rotary)], dim=-1)
 
     def table(self, dtype: str = "int32", extra_rows: int = 0, columns: int | None = None) -> Tensor:
         """Unless told otherwise, a row covers a multiple of 512 tokens."""

@@ -48,10 +48,7 @@ def _as_deepseek(model: Weights, config: Config) -> Weights:
         "shared_head.head": model.get("lm_head.weight", embeddings),
     }
     prefix = f"model.layers.{depth}."
-    return (
-        _layer(model, depth - 1, prefix)
-        | {f"{prefix}{name}.weight": each for name, each in own.items()}
-    )
+    return _layer(model, depth - 1, prefix) | {f"{prefix}{name}.weight": each for name, each in own.items()}
 
 
 def _as_qwen(model: Weights, config: Config) -> Weights:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from pytest_kvguard.inside.conformance.lab import (
+    FP8,
     LENGTHS,
     Lab,
     Outputs,
@@ -16,6 +17,7 @@ from pytest_kvguard.inside.conformance.lab import (
 )
 
 _OPS = "vllm._custom_ops"
+_STORED = {"fp8": FP8, "fp8_e5m2": "float8_e5m2"}
 _PADDING = 3  # tokens past the end of the slot mapping, as under a CUDA graph
 
 
@@ -24,28 +26,38 @@ def slot_mapping(pages: Pages, dtype: str = "int64") -> Tensor:
     return ints([-1 if at % 7 == 3 else slot for at, slot in enumerate(pages.slots(1))], dtype)
 
 
-def _unit_scale() -> Tensor:
-    return torch.ones((), dtype=torch.float32).to("cuda")
+def _scale(value: float) -> Tensor:
+    return ints(value, "float32")
+
+
+def _as_given(cache: Tensor) -> Tensor:
+    """vLLM hands an fp8 cache over as bytes."""
+    return cache.view(torch.uint8) if cache.itemsize == 1 else cache
 
 
 def reshape_and_cache_flash(
-    lab: Lab, dtype: str = "bfloat16", layout: str = "NHD", slots_dtype: str = "int64"
+    lab: Lab, dtype: str = "bfloat16", layout: str = "NHD", slots_dtype: str = "int64", kind: str = "auto"
 ) -> Outputs:
     pages = lab.pages(16)
-    cache, slots = pages.cache(2, 128, dtype=dtype), slot_mapping(pages, slots_dtype)
+    cache, slots = pages.cache(2, 128, dtype=_STORED.get(kind, dtype)), slot_mapping(pages, slots_dtype)
     if layout == "HND":
         cache = cache.transpose(1, 2).contiguous().transpose(1, 2)
     key, value = (lab.normal(len(slots) + _PADDING, 2, 64, dtype=dtype) for _ in range(2))
-    halves, scale = cache.chunk(2, dim=-1), _unit_scale()
-    lab.call(f"{_OPS}:reshape_and_cache_flash", key, value, *halves, slots, "auto", scale, scale)
+    halves, scales = _as_given(cache).chunk(2, dim=-1), (_scale(1 / 256), _scale(1 / 4))  # keys saturate
+    lab.call(f"{_OPS}:reshape_and_cache_flash", key, value, *halves, slots, kind, *scales)
     return {"cache": exact(cache)}
 
 
-def concat_and_cache_mla(lab: Lab, dtype: str = "bfloat16", slots_dtype: str = "int64") -> Outputs:
+def concat_and_cache_mla(
+    lab: Lab, dtype: str = "bfloat16", slots_dtype: str = "int64", kind: str = "auto"
+) -> Outputs:
     pages = lab.pages(32)
-    cache, slots = pages.cache(576, dtype=dtype), slot_mapping(pages, slots_dtype)
+    cache = (
+        pages.packed_latents() if kind == "fp8_ds_mla" else pages.cache(576, dtype=_STORED.get(kind, dtype))
+    )
+    slots = slot_mapping(pages, slots_dtype)
     latent, rotary = (lab.normal(len(slots) + _PADDING, size, dtype=dtype) for size in (512, 64))
-    lab.call(f"{_OPS}:concat_and_cache_mla", latent, rotary, cache, slots, "auto", _unit_scale())
+    lab.call(f"{_OPS}:concat_and_cache_mla", latent, rotary, _as_given(cache), slots, kind, _scale(1 / 4))
     return {"cache": exact(cache)}
 
 
@@ -56,18 +68,27 @@ def gather(
     size: int = 576,
     out_dtype: str = "bfloat16",
     table_dtype: str = "int32",
+    kind: str = "auto",
 ) -> Outputs:
     pages = lab.pages(16)
     counts = [length - skip for length, skip in zip(LENGTHS, skipped or (0, 0, 0), strict=True)]
     out = unwritten(sum(counts), size, dtype=out_dtype)
-    common = (pages.cache(size, dtype="bfloat16"), out, pages.table(table_dtype), starts(counts))
+    cache = _as_given(pages.cache(size, dtype=_STORED.get(kind, "bfloat16")))
+    common = (cache, out, pages.table(table_dtype), starts(counts))
     first = ints(skipped) if skipped else None
     if dequantises:
         owners = ints([request for request, count in enumerate(counts) for _ in range(count)])
         kernel = f"{_OPS}:gather_and_maybe_dequant_cache"
-        lab.call(kernel, *common, owners, sum(counts), "auto", _unit_scale(), first)
+        lab.call(kernel, *common, owners, sum(counts), kind, _scale(1 / 4), first)
     else:
         lab.call(f"{_OPS}:cp_gather_cache", *common, len(counts), first)
+    return {"out": exact(out)}
+
+
+def gather_packed(lab: Lab) -> Outputs:
+    pages, out = lab.pages(64), unwritten(sum(LENGTHS), 576, dtype="bfloat16")
+    kernel = f"{_OPS}:cp_gather_and_upconvert_fp8_kv_cache"
+    lab.call(kernel, pages.packed_latents(), out, pages.table(), starts(LENGTHS[:-1]), len(LENGTHS))
     return {"out": exact(out)}
 
 

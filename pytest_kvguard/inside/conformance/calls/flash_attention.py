@@ -4,12 +4,14 @@ from typing import Any
 
 from pytest_kvguard.inside.conformance.lab import (
     DECODES,
+    FP8,
     LENGTHS,
     PREFILLS,
     Lab,
     Lengths,
     Outputs,
     Pages,
+    attended,
     close,
     ints,
     softmax_scale,
@@ -52,6 +54,8 @@ def paged(
     max_query: int | None = None,
     table_dtype: str = "int32",
     extra_rows: int = 0,
+    cap: float = 0,
+    has_sinks: bool = False,
 ) -> Outputs:
     pages, heads, size = lab.pages(page, lengths), 8, 64
     keys, values = pages.cache(kv_heads, 2 * size, dtype=cache_dtype or dtype).chunk(2, dim=-1)
@@ -69,6 +73,10 @@ def paged(
             window_size=window,
         )
     out = unwritten(sum(queries), heads, size, dtype=out_dtype or dtype)
+    more = {"s_aux": lab.normal(heads, dtype=dtype) + 3} if has_sinks else {}
+    if dtype == FP8:
+        scales = {"q_descale": 0.5, "k_descale": 1.5, "v_descale": 0.25}
+        more |= {name: ints([[each] * kv_heads] * len(lengths), "float32") for name, each in scales.items()}
     lab.call(
         _KERNEL,
         q=lab.normal(sum(queries), heads, size, dtype=dtype),
@@ -85,8 +93,10 @@ def paged(
         block_table=pages.table(table_dtype, extra_rows),
         scheduler_metadata=schedule,
         fa_version=version,
+        softcap=cap,
+        **more,
     )
-    return {"out": close(out)}
+    return {"out": attended(out, dtype)}
 
 
 def ragged(lab: Lab, version: int, causal: bool) -> Outputs:

@@ -7,12 +7,14 @@ from torch import Tensor
 
 from pytest_kvguard.inside.conformance.lab import (
     DECODES,
+    FP8,
     LENGTHS,
     PREFILLS,
     Lab,
     Lengths,
     Outputs,
     Pages,
+    attended,
     close,
     ints,
     softmax_scale,
@@ -23,6 +25,7 @@ from pytest_kvguard.virtual_gpu.kernels.releases import is_current_release
 
 _HEADS, _SIZE = 8, 64
 _SCALE = softmax_scale(_SIZE)
+_KEY_SCALE, _VALUE_SCALE = 1.5, 0.25  # of an fp8 cache
 
 
 def _cache(pages: Pages, dtype: str, kv_heads: int = 2, layout: str = "HND") -> Any:
@@ -32,6 +35,10 @@ def _cache(pages: Pages, dtype: str, kv_heads: int = 2, layout: str = "HND") -> 
         fused = fused.transpose(1, 2).contiguous()
     halves = fused.chunk(2, dim=-1)
     return halves if is_current_release() else torch.stack(halves, dim=1)
+
+
+def _sinks(lab: Lab) -> Tensor:
+    return lab.normal(_HEADS) + 3
 
 
 def _query_and_out(lab: Lab, tokens: int, dtype: str, out_dtype: str | None = None) -> tuple[Tensor, Tensor]:
@@ -47,9 +54,11 @@ def trtllm_context(
     lengths: Lengths = LENGTHS,
     window_left: int = -1,
     max_query: int | None = None,
+    out_dtype: str | None = None,
+    has_sinks: bool = False,
 ) -> Outputs:
     pages = lab.pages(page, lengths)
-    query, out = _query_and_out(lab, sum(queries), dtype)
+    query, out = _query_and_out(lab, sum(queries), dtype, out_dtype)
     lab.call(
         "flashinfer.prefill:trtllm_batch_context_with_kv_cache",
         query=query,
@@ -60,14 +69,15 @@ def trtllm_context(
         max_q_len=max_query or max(queries),
         max_kv_len=max(lengths),
         bmm1_scale=_SCALE,
-        bmm2_scale=1.0,
+        bmm2_scale=_VALUE_SCALE if dtype == FP8 else 1.0,
+        sinks=_sinks(lab) if has_sinks else None,
         batch_size=len(lengths),
         cum_seq_lens_q=starts(queries),
         cum_seq_lens_kv=starts([len(row) for row in pages.owned]),
         window_left=window_left,
         out=out,
     )
-    return {"out": close(out)}
+    return {"out": attended(out, dtype)}
 
 
 def _decode(
@@ -80,6 +90,8 @@ def _decode(
     window_left: int = -1,
     max_length: int = max(LENGTHS),
     out_dtype: str | None = None,
+    cache_dtype: str | None = None,
+    has_sinks: bool = False,
     **more: Any,
 ) -> Outputs:
     pages = lab.pages(page)
@@ -87,20 +99,21 @@ def _decode(
     lab.call(
         kernel,
         query=query,
-        kv_cache=_cache(pages, dtype, kv_heads),
+        kv_cache=_cache(pages, cache_dtype or dtype, kv_heads),
         workspace_buffer=lab.workspace(),
         block_tables=pages.table(),
         seq_lens=ints(LENGTHS),
         max_seq_len=max_length,
         bmm1_scale=_SCALE,
-        bmm2_scale=1.0,
+        bmm2_scale=_VALUE_SCALE if FP8 in (dtype, cache_dtype) else 1.0,
+        sinks=_sinks(lab) if has_sinks else None,
         window_left=window_left,
         out=out,
         kv_layout="HND",
         q_len_per_req=each,
         **more,
     )
-    return {"out": close(out)}
+    return {"out": attended(out, cache_dtype or dtype)}
 
 
 def trtllm_decode(lab: Lab, **settings: Any) -> Outputs:
@@ -151,7 +164,7 @@ def trtllm_ragged(lab: Lab, causal: bool, lengths: Lengths = LENGTHS, mirrors: b
     return {"out": close(out), "lse": close(lse.masked_fill(lse.isneginf(), 0))}
 
 
-# The wrappers are planned for bf16 alone, since each further dtype is a build of a minute or so.
+# The wrappers are planned for a bf16 query alone, since each further dtype is a build of a minute or so.
 _PLANNED: dict[str, Any] = {"q_data_type": torch.bfloat16, "o_data_type": torch.bfloat16}
 
 
@@ -162,6 +175,7 @@ def paged_wrapper(
     cache_dtype: str = "bfloat16",
     layout: str = "NHD",
     page: int = 16,
+    cap: float | None = None,
 ) -> Outputs:
     pages = lab.pages(page)
     queries = DECODES if decodes else PREFILLS
@@ -175,7 +189,8 @@ def paged_wrapper(
         "page_size": page,
         "sm_scale": _SCALE,
         "window_left": -1,
-        "kv_data_type": torch.bfloat16,
+        "logits_soft_cap": cap,
+        "kv_data_type": torch.float8_e4m3fn if cache_dtype == FP8 else torch.bfloat16,
         **_PLANNED,
     }
     if decodes:
@@ -198,7 +213,8 @@ def paged_wrapper(
         )
     query = lab.normal(sum(queries), _HEADS, _SIZE, dtype=dtype)
     out = unwritten(sum(queries), _HEADS, _SIZE, dtype="bfloat16")
-    lab.call(wrapper.run, query, _cache(pages, cache_dtype, layout=layout), out=out)
+    scales = {"k_scale": _KEY_SCALE, "v_scale": _VALUE_SCALE} if cache_dtype == FP8 else {}
+    lab.call(wrapper.run, query, _cache(pages, cache_dtype, layout=layout), out=out, **scales)
     return {"out": close(out)}
 
 

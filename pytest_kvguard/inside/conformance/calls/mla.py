@@ -5,10 +5,12 @@ from typing import Any
 import torch
 
 from pytest_kvguard.inside.conformance.lab import (
+    FP8,
     LENGTHS,
     Lab,
     Lengths,
     Outputs,
+    attended,
     close,
     ints,
     softmax_scale,
@@ -59,16 +61,16 @@ def trtllm(
         qk_rope_head_dim=_ROTARY,
         seq_lens=ints(LENGTHS),
         bmm1_scale=_SCALE,
-        bmm2_scale=1.0,
+        bmm2_scale=0.25 if dtype == FP8 else 1.0,
         backend=backend,
         **arguments,
     )
-    return {"out": close(out)}
+    return {"out": attended(out, dtype)}
 
 
 def cutlass(lab: Lab, dtype: str = "bfloat16", page: int = 128) -> Outputs:
     pages, heads, padded_heads = lab.pages(page), 16, 128
-    out = unwritten(_REQUESTS, padded_heads, _LATENT, dtype=dtype)
+    out = unwritten(_REQUESTS, padded_heads, _LATENT, dtype="bfloat16" if dtype == FP8 else dtype)
     lse = unwritten(_REQUESTS, padded_heads, dtype="float32")
     processors = torch.cuda.get_device_properties(0).multi_processor_count
     needed = lab.call("vllm._custom_ops:sm100_cutlass_mla_get_workspace_size", 512, _REQUESTS, processors, -1)
@@ -86,7 +88,7 @@ def cutlass(lab: Lab, dtype: str = "bfloat16", page: int = 128) -> Outputs:
         _SCALE,
         -1,  # it chooses the number of splits
     )
-    return {"out": close(out[:, :heads]), "lse": close(lse[:, :heads])}
+    return {"out": attended(out[:, :heads], dtype), "lse": close(lse[:, :heads])}
 
 
 def flash_mla(
@@ -123,13 +125,13 @@ def flash_mla(
     return {"out": close(out), "lse": close(lse)}
 
 
-def flash_mla_fp8(lab: Lab, dtype: str = "float8_e4m3fn", page: int = 64) -> Outputs:
-    pages, heads, unit = lab.pages(page), 16, ints([1.0], "float32")
+def flash_mla_fp8(lab: Lab, dtype: str = FP8, page: int = 64) -> Outputs:
+    pages, heads = lab.pages(page), 16
     schedule, splits = lab.call(f"{_FLASHMLA}:get_mla_metadata_dense_fp8", ints(LENGTHS), heads, 1)
     out, _ = lab.call(
         f"{_FLASHMLA}:flash_mla_with_kvcache_fp8",
         q=lab.normal(_REQUESTS, 1, heads, _SIZE, dtype=dtype),
-        k_cache=pages.cache(1, _SIZE, dtype="float8_e4m3fn"),
+        k_cache=pages.cache(1, _SIZE, dtype=FP8),
         block_table=pages.table(),
         cache_seqlens=ints(LENGTHS),
         head_dim_v=_LATENT,
@@ -137,8 +139,26 @@ def flash_mla_fp8(lab: Lab, dtype: str = "float8_e4m3fn", page: int = 64) -> Out
         num_splits=splits,
         softmax_scale=_SCALE,
         causal=True,
-        descale_q=unit,
-        descale_k=unit,
+        descale_q=ints([0.5], "float32"),
+        descale_k=ints([1.5], "float32"),
+    )
+    return {"out": attended(out, FP8)}
+
+
+def flash_mla_packed(lab: Lab, heads: int = 64) -> Outputs:
+    """Sparse decode over DeepSeek's fp8 layout. Its table and lengths are only placeholders."""
+    pages = lab.pages(64)
+    out, _ = lab.call(
+        f"{_FLASHMLA}:flash_mla_with_kvcache",
+        q=lab.normal(_REQUESTS, 1, heads, _SIZE, dtype="bfloat16"),
+        k_cache=pages.packed_latents()[:, :, None],
+        block_table=ints([[0]] * _REQUESTS),
+        head_dim_v=_LATENT,
+        cache_seqlens=ints([256] * _REQUESTS),
+        tile_scheduler_metadata=lab.call(f"{_FLASHMLA}:get_mla_metadata")[0],
+        is_fp8_kvcache=True,
+        indices=pages.slot_lists(256)[:, None],
+        softmax_scale=_SCALE,
     )
     return {"out": close(out)}
 

@@ -42,6 +42,15 @@ def per_token_group_quant_fp8(lab: Lab) -> Outputs:
     return {"values": exact(values), "scales": close(scales)}
 
 
+def static_scaled_fp8_quant(lab: Lab) -> Outputs:
+    values, scale = lab.normal(_TOKENS, 256, dtype="bfloat16"), ints([1 / 256], "float32")  # some saturate
+    return {"values": exact(lab.call(f"{_OPS}:scaled_fp8_quant", values, scale)[0])}
+
+
+def hadacore_transform(lab: Lab) -> Outputs:
+    return {"out": close(lab.call(f"{_OPS}:hadacore_transform", lab.normal(_TOKENS, 128, dtype="bfloat16")))}
+
+
 def fused_q(lab: Lab, interleaved: bool) -> Outputs:
     angles = lab.normal(64, 32)
     cos_sin = torch.cat([angles.cos(), angles.sin()], dim=-1).to(torch.bfloat16)
