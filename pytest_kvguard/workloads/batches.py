@@ -1,5 +1,6 @@
 """Workloads about where tokens fall: in a block, in a step and in a request's length."""
 
+import dataclasses
 import math
 
 from pytest_kvguard.workloads.builder import Lack, WorkloadBuilder
@@ -170,6 +171,15 @@ def speculation(builder: WorkloadBuilder) -> None:
         for name, ending in endings.items():
             start = [token for token in builder.tokens(max(length - len(ending), 1)) if [token] != same]
             builder.add(name, start + ending, 2 * sizes.drafts + 3, allowed_token_ids=same)
+    _keep_from_preempting(builder)
     for request in list(builder.requests):
         _resume_from_state(builder, request.name)
     builder.events += ["draft-accepted", "draft-rejected"]
+
+
+def _keep_from_preempting(builder: WorkloadBuilder) -> None:
+    """A preempted request loses its drafts. So where the pool is too small for all, they take turns."""
+    requests = builder.requests
+    blocks = sum(builder.blocks_to_finish(len(each.prompt) + each.max_tokens) for each in requests)
+    if blocks > builder.sizes.usable_blocks:
+        requests[:] = [dataclasses.replace(each, wave=2 * turn) for turn, each in enumerate(requests)]

@@ -74,8 +74,8 @@ def test_a_right_stand_in_agrees_on_every_reference_and_is_never_green(rehearse,
     }
     assert record.load(ran.folder).is_red
     assert "KernelRuleError" in ran.cases["h100-flash_mla-illegal-pages-of-32"]["refusal"]
-    ran.result.stdout.fnmatch_lines(["conformance [[]virtual b200]", "  cutlass_mla * 4 passed"])
-    assert "| cutlass\\_mla | 4 passed |" in (ran.folder / "report.md").read_text()
+    ran.result.stdout.fnmatch_lines(["conformance [[]virtual b200]", "  cutlass_mla * 5 passed"])
+    assert "| cutlass\\_mla | 5 passed |" in (ran.folder / "report.md").read_text()
     assert 'href="#b200-cutlass_mla-bf16"' in (ran.folder / "report.html").read_text()
     names = {case.get("name") for case in ElementTree.parse(ran.folder / "report.xml").iter("testcase")}
     assert "b200-cutlass_mla-bf16 [virtual]" in names

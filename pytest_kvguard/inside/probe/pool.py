@@ -71,6 +71,11 @@ def _default_length(block: int, own_length: int) -> int:
 
 def _why_no_fit(named: int | None, block: int, own_length: int) -> str:
     longest = (own_length - 1) // block * block
+    if (length := named or _default_length(block, own_length)) <= longest:
+        return (
+            f"Auto-fit has nothing to shrink: the memory for {length} tokens also holds the model's own "
+            f"length, {own_length}, as it does where every layer has a window. Use the length `reduced`."
+        )
     if not longest:
         return (
             f"Auto-fit has nothing to shrink: one block of {block} tokens holds the model's own length, "

@@ -1,6 +1,5 @@
 """Makes a twin's folder. It runs in the reference's process, and never runs a repository's own code."""
 
-import copy
 import json
 from pathlib import Path
 from typing import Any
@@ -38,7 +37,13 @@ def build(real: Config, folder: Path) -> None:
 
 
 def _parse(config: Config) -> Any:
-    return transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
+    fields = json.loads(json.dumps(config), object_hook=_untagged)  # a copy, since a class may change it
+    return transformers.CONFIG_MAPPING[config["model_type"]].from_dict(fields)
+
+
+def _untagged(fields: Config) -> Config | float:
+    """transformers writes infinity as an object."""
+    return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
 
 
 def _complete(config: Config) -> Config:

@@ -34,10 +34,18 @@ def cut(config: Config, depth: int) -> Config:
     """The keys that change. `depth` is the model's own."""
     kept = min(_layers_for_every_kind(config, depth), depth)
     changes: Config = {}
-    if config.get("num_kv_shared_layers"):  # each kind once with a cache, and once borrowing it
+    if shared := config.get("num_kv_shared_layers"):  # each kind once with a cache, and once borrowing it
+        kept = _ending_alike(config.get("layer_types"), kept, depth - shared)
         changes["num_kv_shared_layers"], kept = kept, 2 * kept
     changes |= {key: kept for key in DEPTH_KEYS if key in config}
     return changes | _first_layers(config, depth, kept)
+
+
+def _ending_alike(kinds: list[str] | None, least: int, real: int) -> int:
+    """vLLM finds whose cache to borrow by counting back from the last layer that has one."""
+    if not kinds:
+        return least
+    return next((count for count in range(least, real) if kinds[count - 1] == kinds[real - 1]), real)
 
 
 def _layers_for_every_kind(config: Config, depth: int) -> int:

@@ -15,6 +15,7 @@ Complete = Callable[[Config], Config]
 TEXT_KEYS = ("text_config", "llm_config", "language_config")
 _HIDDEN = 256
 _EXPERTS = 4
+_DENSE_LAYERS = ("first_k_dense_replace", "num_dense_layers")  # before the first that has experts
 _CEILINGS = {
     tiny.VOCABULARY: ("vocab_size", "vocab_size_per_layer_input", "padded_vocab_size", "unpadded_vocab_size"),
     256: (
@@ -37,10 +38,14 @@ _CEILINGS = {
         "mamba_num_heads",
     ),
     1: (
-        "first_k_dense_replace", "mamba_n_groups", "mtp_num_hidden_layers", "n_group", "n_groups",
-        "num_dense_layers", "num_expert_group", "num_nextn_predict_layers", "topk_group",
+        *_DENSE_LAYERS, "mamba_n_groups", "mtp_num_hidden_layers", "n_group", "n_groups", "num_expert_group",
+        "num_nextn_predict_layers", "topk_group",
     ),
 }  # fmt: skip
+_GAINS = (
+    "attention_out_multiplier", "embedding_multiplier", "lm_head_multiplier", "logit_scale", "logits_scaling",
+    "residual_multiplier",
+)  # fmt: skip
 _LENGTHS = ("max_position_embeddings", "max_seq_len", "model_max_length", "n_positions", "seq_length")
 _WIDTHS = ("hidden_size", "d_model", "n_embd")
 _HEADS = ("num_attention_heads", "n_head", "n_heads")
@@ -106,8 +111,8 @@ def _shrink_text(real: Config, complete: Complete) -> Config:
     twin = _without_weight_formats(real) | dict(_ceilings(known)) | _SPECIAL_TOKENS
     twin |= _attention(known) | _experts(known) | _positions(real)
     twin |= _state_sizes(known | twin)
-    twin |= layers.cut(complete(twin) | twin, depth)  # last, since a class derives its pattern from the rest
-    return twin | exceptions.changes(known | twin)
+    twin |= exceptions.changes(known | twin)
+    return twin | layers.cut(complete(twin) | twin, depth)  # last: a class derives its pattern from the rest
 
 
 def _without_weight_formats(config: Config) -> Config:
@@ -124,9 +129,9 @@ def _ceilings(config: Config) -> Iterator[tuple[str, Any]]:
                 yield key, [min(each, ceiling) if type(each) is int else each for each in value]
     if config.get("attn_logit_softcapping"):
         yield "attn_logit_softcapping", 0.5  # flat attention never comes near a real cap
-    for key in ("logit_scale", "logits_scaling", "lm_head_multiplier"):
+    for key in _GAINS:
         if config.get(key):
-            yield key, 1.0  # or every error shrinks with the logits
+            yield key, 1.0  # or every error shrinks with them
 
 
 def _first(config: Config, keys: tuple[str, ...]) -> int | None:
@@ -166,7 +171,10 @@ def _experts(real: Config) -> Config:
         return {}
     chosen = (*_CHOSEN_EXPERTS, "top_k_experts")
     count = 1 if _first(real, chosen) == 1 else min(count, _EXPERTS)  # top-1 has code of its own
-    return _all(real, (*_EXPERT_COUNTS, *chosen), count)
+    changes = _all(real, (*_EXPERT_COUNTS, *chosen), count)
+    if _first(real, _DENSE_LAYERS) and (kinds := real.get("mlp_layer_types")):  # it must say the same
+        changes["mlp_layer_types"] = kinds[:1] + kinds[-1:] * (len(kinds) - 1)
+    return changes
 
 
 def _positions(real: Config) -> Config:
