@@ -132,7 +132,7 @@ def table() -> str:
     ]
     for name in sorted(suite.shipped().keys() - {"conformance"}):  # it builds no engines of this kind
         cases = collect(name)
-        real_only = sum(case.needs_real_gpu or case.kv_cache_dtype != "auto" for case in cases)
+        real_only = sum(case.needs_real_gpu for case in cases)
         gsm8k = sum("gsm8k" in case.checks for case in cases)
         cold, warm = duration(suite_seconds(cases, cold=True)), duration(suite_seconds(cases, cold=False))
         lines.append(f"| `{name}` | {len(cases)} | {real_only} | {gsm8k} | {cold} | {warm} |")

@@ -132,6 +132,42 @@ def test_58149_model_state_follows_the_fitted_length(kv_engine):
     kv_engine.fail_on(kv_engine.findings_of("length-agrees", "model_state"), warnings=True)
 
 
+BUG_49980 = {"vllm": ">=0.24", "link": "https://github.com/vllm-project/vllm/issues/49980"}
+
+
+@case(
+    model="tiny-chunked",
+    gpu="h100",
+    backend="FLASHINFER",
+    length="reduced:521",
+    eager=True,
+    engine={"max_num_seqs": 1, "attention_config": {"use_trtllm_attention": False}},
+)
+class Test49980:
+    """Each chunk of a prompt is a row, and FlashInfer's builder has one row for each request."""
+
+    @case(known_failure={**BUG_49980, "rule": "buffers-cover-batch", "facts": ["chunk-rows"]})
+    def test_49980_buffers_have_a_row_for_each_chunk(self, kv_engine):
+        kv_engine.fail_on(kv_engine.findings_of("buffers-cover-batch", "paged_kv_last_page_len"))
+
+    @case(known_failure={**BUG_49980, "rule": "no-crash", "message": "flashinfer.py"})
+    def test_49980_a_prompt_of_two_chunks_is_served(self, kv_engine):
+        kv_engine.generate([tokens(100)], max_tokens=2)
+
+
+@case(model="tiny-gdn", gpu="h100", length="reduced", speculation="mtp", waive="feature:drafter-steps")
+def test_43559_a_cached_state_is_that_of_its_boundary(kv_engine):
+    """https://github.com/vllm-project/vllm/issues/43559: a hit resumes from some other position's state."""
+    for workload in ("prefix-hits", "shared-blocks", "speculation"):
+        kv_engine.fail_on(kv_engine.run(workload).findings)
+
+
+@case(gpu="h100", backend="TRITON_ATTN", length="reduced:521", kv_cache_dtype="fp8", eager=True)
+def test_42580_an_fp8_query_keeps_the_caches_scales(kv_engine):
+    """https://github.com/vllm-project/vllm/pull/42580"""
+    kv_engine.fail_on(kv_engine.run("decode-across-boundary").findings)
+
+
 # https://github.com/vllm-project/vllm/pull/43569: a request that is preempted in the pass that scheduled
 # it leaves blocks in the prefix cache that were never written. Each route needs this exact pool.
 BUG_43569 = {

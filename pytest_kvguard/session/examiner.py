@@ -20,7 +20,7 @@ from pytest_kvguard.domain.snapshot import Snapshot, State
 from pytest_kvguard.domain.spec import EngineSpec
 from pytest_kvguard.domain.tally import Tally
 from pytest_kvguard.domain.verdict import Verdict
-from pytest_kvguard.matrix import axes
+from pytest_kvguard.matrix import axes, standing_bugs
 from pytest_kvguard.models import store, twins
 from pytest_kvguard.models.twins import manifest
 from pytest_kvguard.support import installation
@@ -183,6 +183,7 @@ class Examiner:
         """The case's outcome, from how each of its tests ended."""
         record, release = self.record, installation.vllm_release()
         known = [bug for ask in self._asks for bug in ask.known_failures if bug.applies_to(release)]
+        known += standing_bugs.in_this_release()
         if not excuses_known:
             known = []
         expected = [finding for test in tests for finding in test.expected]

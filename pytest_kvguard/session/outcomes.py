@@ -12,6 +12,7 @@ from pytest_kvguard.domain.findings import FindingsError
 from pytest_kvguard.domain.record import CaseRecord
 from pytest_kvguard.domain.settings import KnownFailure
 from pytest_kvguard.domain.verdict import Outcome, Verdict
+from pytest_kvguard.matrix import standing_bugs
 from pytest_kvguard.support import installation
 
 ATTRIBUTE = "kvguard"
@@ -42,7 +43,8 @@ def of_test(
     known = known_failures(item, ask)
     if isinstance(error, pytest.skip.Exception):
         error = NotRunError(str(error))
-    ours = verdict.of_exception(error, known, ask.required, virtual) if error else None
+    standing = [] if item.config.getoption("runxfail", False) else standing_bugs.in_this_release()
+    ours = verdict.of_exception(error, known + standing, ask.required, virtual) if error else None
     is_marked_xfail = hasattr(report, "wasxfail") and report.skipped
     # A user's xfail mark must not turn kvguard's own error green.
     if is_marked_xfail and (ours is None or ours.outcome == "failed"):

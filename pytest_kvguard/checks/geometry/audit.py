@@ -67,12 +67,14 @@ class Audit:
         why: str,
         group: Group | None = None,
         severity: Severity = "error",
+        facts: tuple[str, ...] = (),
     ) -> None:
         self._result.findings.append(
             Finding(
                 check="geometry",
                 rule=rule,
                 severity=severity,
+                facts=facts,
                 message=self.history.describe(evidence, why),
                 rank=self.state.rank,
                 group=group.index if group else None,

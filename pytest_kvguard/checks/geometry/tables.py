@@ -96,7 +96,9 @@ def _has_every_row(audit: Audit, group: Group, builder: Builder, buffer: Buffer)
         why = f"A step may have {needed} rows"
         if builder.chunk:
             why += f", since each chunk of {builder.chunk} positions that a request runs is a row of its own"
-        audit.report("buffers-cover-batch", evidence, f"{why}.", group)
+        is_short_only_of_chunks = builder.chunk and buffer.size >= _most_rows(state, chunk=0)
+        facts = ("chunk-rows",) if is_short_only_of_chunks else ()
+        audit.report("buffers-cover-batch", evidence, f"{why}.", group, facts=facts)
 
 
 def _most_rows(state: State, chunk: int) -> int:
