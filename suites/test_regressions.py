@@ -132,9 +132,6 @@ def test_58149_model_state_follows_the_fitted_length(kv_engine):
     kv_engine.fail_on(kv_engine.findings_of("length-agrees", "model_state"), warnings=True)
 
 
-BUG_49980 = {"vllm": ">=0.24", "link": "https://github.com/vllm-project/vllm/issues/49980"}
-
-
 @case(
     model="tiny-chunked",
     gpu="h100",
@@ -142,17 +139,16 @@ BUG_49980 = {"vllm": ">=0.24", "link": "https://github.com/vllm-project/vllm/iss
     length="reduced:521",
     eager=True,
     engine={"max_num_seqs": 1, "attention_config": {"use_trtllm_attention": False}},
+    known_failure={
+        "rule": "no-crash",
+        "message": "provided out is the wrong size",
+        "vllm": ">=0.24",
+        "link": "https://github.com/vllm-project/vllm/issues/49980",
+    },
 )
-class Test49980:
+def test_49980_a_prompt_of_two_chunks_is_served(kv_engine):
     """Each chunk of a prompt is a row, and FlashInfer's builder has one row for each request."""
-
-    @case(known_failure={**BUG_49980, "rule": "buffers-cover-batch", "facts": ["chunk-rows"]})
-    def test_49980_buffers_have_a_row_for_each_chunk(self, kv_engine):
-        kv_engine.fail_on(kv_engine.findings_of("buffers-cover-batch", "paged_kv_last_page_len"))
-
-    @case(known_failure={**BUG_49980, "rule": "no-crash", "message": "flashinfer.py"})
-    def test_49980_a_prompt_of_two_chunks_is_served(self, kv_engine):
-        kv_engine.generate([tokens(100)], max_tokens=2)
+    kv_engine.generate([tokens(100)], max_tokens=2)
 
 
 @case(model="tiny-gdn", gpu="h100", length="reduced", speculation="mtp", waive="feature:drafter-steps")

@@ -30,6 +30,8 @@ _CAPTURE_SIZES = [1, 4, 8, 32, 128]
 _LARGE_MODEL_CAPTURE_SIZES = [1, 4, 8, 16, 32, 64]  # on the virtual GPU, where each costs seconds
 # Their second runner builds a piece's metadata as for a whole graph, which MLA's builder refuses.
 _BREAKABLE_GRAPHS_CRASH = SpecifierSet(">=0.25,<0.29", prereleases=True)
+# These do not break a graph at a state layer, which is then captured with one step's metadata.
+_BREAKABLE_GRAPHS_HOLD_STATE = SpecifierSet("<0.33", prereleases=True)
 
 
 def launch(
@@ -65,7 +67,9 @@ def compiles(spec: EngineSpec) -> bool:
     """Whether Dynamo cuts the virtual GPU's graphs. Our quicker choice must not be what crashes vLLM."""
     release = installation.vllm_release()
     is_our_choice = not spec.eager and "mode" not in spec.compilation and BREAKABLE_GRAPHS not in spec.env
-    lacks_breakable_graphs = release is not None and release in _BREAKABLE_GRAPHS_CRASH
+    has_state = families.describe(spec.model).has_state
+    unsuited = _BREAKABLE_GRAPHS_HOLD_STATE if has_state else _BREAKABLE_GRAPHS_CRASH
+    lacks_breakable_graphs = release is not None and release in unsuited
     return spec.asks_to_compile or (is_our_choice and lacks_breakable_graphs)
 
 

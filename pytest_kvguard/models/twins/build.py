@@ -71,7 +71,16 @@ def _save_weights(twin: Config, folder: Path, dtype: torch.dtype) -> None:
     model.to(dtype).save_pretrained(folder)
     (folder / "generation_config.json").unlink(missing_ok=True)
     weights = load_file(folder / WEIGHTS)
-    save_file(weights | drafter.weights(weights, shrink.text_part(twin)), folder / WEIGHTS, {"format": "pt"})
+    weights |= _unused_key_norms(weights, text) | drafter.weights(weights, shrink.text_part(twin))
+    save_file(weights, folder / WEIGHTS, {"format": "pt"})
+
+
+def _unused_key_norms(weights: dict[str, torch.Tensor], text: Any) -> dict[str, torch.Tensor]:
+    """A layer that borrows its cache makes no keys. Checkpoints have its norm, and older releases want it."""
+    if not getattr(text, "num_kv_shared_layers", 0):
+        return {}
+    norms = {name.replace(".q_norm.", ".k_norm."): each for name, each in weights.items()}
+    return {name: each.clone() for name, each in norms.items() if name not in weights}
 
 
 def _model(config: Any) -> Any:
