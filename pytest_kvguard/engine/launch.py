@@ -11,7 +11,8 @@ from pytest_kvguard.domain.engine import Launch
 from pytest_kvguard.domain.spec import BREAKABLE_GRAPHS, REDUCED_LENGTH, EngineSpec, merge
 from pytest_kvguard.matrix.axes import gpu
 from pytest_kvguard.models import families, precision, tiny
-from pytest_kvguard.models.twins import manifest, shrink
+from pytest_kvguard.models.generated import WEIGHTS
+from pytest_kvguard.models.twins import shrink
 from pytest_kvguard.support import installation
 from pytest_kvguard.support.journal import PROBE_VARIABLE, ProbeConfig
 
@@ -32,6 +33,7 @@ _LARGE_MODEL_CAPTURE_SIZES = [1, 4, 8, 16, 32, 64]  # on the virtual GPU, where 
 _BREAKABLE_GRAPHS_CRASH = SpecifierSet(">=0.25,<0.29", prereleases=True)
 # These do not break a graph at a state layer, which is then captured with one step's metadata.
 _BREAKABLE_GRAPHS_HOLD_STATE = SpecifierSet("<0.33", prereleases=True)
+_STATES_ARE_NOT_CACHED = SpecifierSet("<0.29", prereleases=True)  # unless that is asked for
 
 
 def launch(
@@ -53,9 +55,11 @@ def launch(
         sizes = _CAPTURE_SIZES if model.is_small else _LARGE_MODEL_CAPTURE_SIZES
         sizes = [size for size in sizes if size <= (step_tokens or size)]
         defaults["compilation_config"] = {"cudagraph_capture_sizes": sizes}
+    if model.has_state and "enable_prefix_caching" not in spec.engine and _is_release(_STATES_ARE_NOT_CACHED):
+        defaults |= {"enable_prefix_caching": True, "mamba_cache_mode": "align"}
     if model.is_twin and shrink.is_wrapper(model.twin_of):
         defaults["language_model_only"] = True
-    if model.is_twin and not manifest.read(model_folder).has_reference:
+    if model.is_twin and not (model_folder / WEIGHTS).exists():
         defaults["load_format"] = "dummy"  # which the probe then seeds
     arguments = merge(defaults, spec.arguments) | {"kv_cache_dtype": precision.cache_dtype(spec)}
     if "compilation_config" in spec.engine:
@@ -65,12 +69,15 @@ def launch(
 
 def compiles(spec: EngineSpec) -> bool:
     """Whether Dynamo cuts the virtual GPU's graphs. Our quicker choice must not be what crashes vLLM."""
-    release = installation.vllm_release()
     is_our_choice = not spec.eager and "mode" not in spec.compilation and BREAKABLE_GRAPHS not in spec.env
     has_state = families.describe(spec.model).has_state
     unsuited = _BREAKABLE_GRAPHS_HOLD_STATE if has_state else _BREAKABLE_GRAPHS_CRASH
-    lacks_breakable_graphs = release is not None and release in unsuited
-    return spec.asks_to_compile or (is_our_choice and lacks_breakable_graphs)
+    return spec.asks_to_compile or (is_our_choice and _is_release(unsuited))
+
+
+def _is_release(releases: SpecifierSet) -> bool:
+    release = installation.vllm_release()
+    return release is not None and release in releases
 
 
 def _requests_at_once(spec: EngineSpec) -> int:

@@ -420,7 +420,7 @@ def gather(size=576):
 def gather_dequant(size=576):
     call = gather(size)
     del call.arguments["requests"]
-    call.arguments.update(token_to_request=ints([0] * 5 + [1] * 40), tokens=45, dtype="auto", _scale=None)
+    call.arguments.update(token_to_request=ints([0] * 5 + [1] * 40), tokens=45, dtype="auto", scale=None)
     call.function = cache.gather_and_maybe_dequant_cache
     return call
 

@@ -105,3 +105,17 @@ def test_a_rank_that_differs_is_named():
     assert judged([healthy()], [healthy(rank=1)]).findings == []
     (finding,) = judged([healthy()], [healthy(length=2048, rank=1)]).findings
     assert (finding.rule, finding.rank) == ("ranks-agree", 1)
+
+
+@pytest.mark.parametrize(
+    ("chunk", "size", "facts"),
+    [(0, 8, None), (0, 7, ()), (64, 17, None), (64, 16, ("chunk-rows",)), (64, 7, ())],
+)
+def test_a_buffer_of_rows_has_one_for_each_request_or_each_chunk(chunk, size, facts):
+    """Only a buffer that would do without chunks is vllm#49980."""
+    state = healthy()
+    builder = state.groups[0].builders[0]
+    builder.chunk = chunk
+    builder.buffers.append(snapshot.Buffer(where="builder.lengths", size=size, holds="rows"))
+    found = [(finding.rule, finding.facts) for finding in judged([state]).findings]
+    assert found == ([] if facts is None else [("buffers-cover-batch", facts)])

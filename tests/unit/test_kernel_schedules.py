@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kernel_calls import FP8, LENGTHS, cumulative, ints, on
 
-from pytest_kvguard.domain.errors import KernelRuleError, MissingKernelError
+from pytest_kvguard.domain.errors import KernelRuleError
 from pytest_kvguard.virtual_gpu.kernels import deep_gemm, flash_attention, flashmla, schedules
 
 BATCHES = st.lists(st.integers(0, 1 << 20), min_size=1, max_size=300)
@@ -88,18 +88,17 @@ def test_flashmla_fills_its_schedule_at_the_first_call_and_holds_later_ones_to_i
 
 
 @pytest.mark.parametrize(
-    ("lengths", "heads", "error", "message"),
-    [
-        (LENGTHS, 16, MissingKernelError, "quantised"),
-        ([69, 4, 128], 16, KernelRuleError, "stale schedule"),
-        (LENGTHS, 128, KernelRuleError, "shape of tile_scheduler_metadata"),
-    ],
+    ("lengths", "heads", "message"),
+    [([69, 4, 128], 16, "stale schedule"), (LENGTHS, 128, "shape of tile_scheduler_metadata")],
 )
-def test_flashmlas_schedule_as_a_pair_of_tensors(lengths, heads, error, message):
+def test_flashmlas_schedule_as_a_pair_of_tensors(lengths, heads, message):
     paged = calls.latents()
     tensors = (paged.query[:, None].to(FP8), paged.key_cache.to(FP8), paged.table, paged.lengths)
+    right = map(persisted, flashmla.dense_schedule(paged.lengths, 16, 1))
+    out, _ = on(9, flashmla.flash_mla_with_kvcache_fp8, *tensors, 512, *right, calls.SCALE)
+    torch.testing.assert_close(out[:, 0].float(), paged.dense(latent=512), atol=0.25, rtol=0)
     schedule = map(persisted, flashmla.dense_schedule(ints(lengths), heads, 1))
-    with pytest.raises(error, match=message):
+    with pytest.raises(KernelRuleError, match=message):
         on(9, flashmla.flash_mla_with_kvcache_fp8, *tensors, 512, *schedule)
 
 

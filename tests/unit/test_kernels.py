@@ -202,25 +202,15 @@ def fp8(value):
 @pytest.mark.parametrize(
     ("build", "changes", "named"),
     [
-        (calls.flash, {"softcap": 30.0}, "softcap"),
-        (calls.flash, {"k_descale": torch.full((3, 2), 0.5)}, "k_descale"),
         (calls.flash, {"new_in_a_fork": True}, "new_in_a_fork"),
-        (calls.decode, {"sinks": torch.ones(4)}, "sinks"),
         (calls.decode, {"backend": "another"}, "backend"),
         (calls.ragged, {"backend": "another"}, "backend"),
         (calls.ragged, {"backend": "cute-dsl"}, "backend"),
         (calls.decode, {"skip_all_rows_active_check": True}, "skip_all_rows_active_check"),
         (calls.trtllm_mla, {"return_lse": True}, "return_lse"),
         (calls.flex_attention, {"return_lse": True}, "return_lse"),
-        # The real kernels take each of these quantised calls.
-        (calls.flash3, {"q": fp8, "k": fp8, "v": fp8}, "float8_e4m3fn cache"),
         (calls.flash4, {"out": fp8, "output_scale": torch.ones(1)}, "output_scale"),
-        (calls.decode, {"kv_cache": fp8}, "float8_e4m3fn cache"),
-        (calls.xqa, {"kv_cache": fp8}, "float8_e4m3fn cache"),
-        (calls.planned_decode, {"paged_kv_cache": fp8, "kv_data_type": FP8}, "float8_e4m3fn cache"),
-        (calls.trtllm_mla, {"query": fp8, "kv_cache": fp8}, "float8_e4m3fn cache"),
-        (calls.cutlass, {"q_nope": fp8, "q_pe": fp8, "cache": fp8}, "float8_e4m3fn cache"),
-        (calls.write, {"key_cache": fp8, "value_cache": fp8, "dtype": "fp8"}, "fp8 cache"),
+        (calls.write, {"dtype": "nvfp4"}, "nvfp4"),
     ],
 )
 def test_what_is_not_implemented_is_never_ignored(build, changes, named):

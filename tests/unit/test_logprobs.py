@@ -4,7 +4,10 @@ import itertools
 
 import pytest
 from fakes import examined, rules
+from hypothesis import given
+from hypothesis import strategies as st
 
+from pytest_kvguard.checks.logprobs import deviations
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.engine.fake import FakeEngine, scheduler
 
@@ -78,3 +81,49 @@ def test_a_difference_that_the_settings_explain_is_not_blamed_on_vllm(engine, ca
 
 def test_any_other_difference_is():
     assert rules(examined(Differs, engine={"load_format": "safetensors"}, **BRIEF)) == ["matches-reference"]
+
+
+def calibrated(noise, signal, error=0.0):
+    """Its logprobs move by `noise` through rounding, `signal` through a lost write, `error` by a bug."""
+
+    def shifted(scored, shift):
+        return [[{token: value - shift for token, value in top.items()} for top in steps] for steps in scored]
+
+    class Calibrated(sensitive(100)):
+        def run(self, workload, mode):
+            trace = super().run(workload, mode)
+            for done in trace.completions:
+                (done.logprobs,) = shifted([done.logprobs], signal if mode == "lossy" else error)
+            self.served_prompts = getattr(self, "served_prompts", {}) | self.prompts
+            return trace
+
+        def reference(self, completions, dtype="float32", rounding=None):
+            self.prompts = self.served_prompts
+            return shifted(super().reference(completions), 0 if dtype == "float32" else noise)
+
+    return Calibrated
+
+
+@pytest.mark.parametrize(
+    ("noise", "signal", "tolerance", "is_gross"),
+    [(0.1, 5, 0.3, False), (0.1, 0.28, 0.25, False), (0.1, 0.2, 0.25, True), (0, 5, 0.1125, False)],
+)
+def test_a_quantised_cache_takes_its_tolerance_from_its_noise_and_its_signal(
+    noise, signal, tolerance, is_gross
+):
+    record = examined(calibrated(noise, signal), kv_cache_dtype="fp8", **BRIEF)
+    assert (record.metrics["noise"], record.metrics["lost_write_signal"]) == (noise, signal)
+    assert record.logprobs.tolerance == pytest.approx(tolerance)
+    assert any("gross faults only: one lost write" in note for note in record.notes) == is_gross
+    assert (rules(record), record.coverage.gaps) == ([], [])
+
+
+def test_a_quantised_cache_earns_no_flat_allowance():
+    record = examined(calibrated(0.1, 5, error=0.4), kv_cache_dtype="fp8", **BRIEF)
+    assert rules(record) == ["matches-reference"]
+
+
+@given(noise=st.floats(0, 10), signal=st.floats(0, 100))
+def test_a_measured_tolerance_always_clears_the_noise_and_no_signal_widens_it_much(noise, signal):
+    tolerance = deviations.tolerance_between(noise, signal, "bfloat16")
+    assert 2.5 * noise <= tolerance <= max(3 * noise, deviations.tolerance("bfloat16"))

@@ -71,7 +71,10 @@ def builder(name, module, *bases):
     ],
 )
 def test_a_builder_is_known_by_its_class_its_parent_or_its_backend(known):
-    assert known_builders.expected_of(known, "FLASHINFER").buffers == {"paged_kv_indices": "pages"}
+    assert known_builders.expected_of(known, "FLASHINFER").buffers == {
+        "paged_kv_indices": "pages",
+        "paged_kv_last_page_len": "rows",
+    }
 
 
 def test_nothing_is_expected_of_other_builders():

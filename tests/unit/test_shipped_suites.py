@@ -61,6 +61,14 @@ def test_pull_request_names_every_virtual_backend_and_runs_all_its_workloads_und
         assert not any([case.eager, case.workloads, case.token_budget, case.waive]), case.id
 
 
+@pytest.mark.parametrize("name", ["pull-request", "h100", "b200", "nightly"])
+def test_each_family_and_each_kind_of_quantised_cache_runs_on_the_virtual_gpu(name):
+    cases = [case for case in cases_of(name) if case.required is True]
+    assert {case.model for case in cases} == set(families.TINY)
+    quantised = {(case.kv_cache_dtype, families.TINY[case.model].has_latent_cache) for case in cases}
+    assert quantised >= {("fp8", False), ("fp8", True), ("int8_per_token_head", False)}
+
+
 def test_the_docs_hold_the_cost_scripts_table():
     script = subprocess.run(
         [sys.executable, ROOT / "benchmarks/cost.py"], capture_output=True, text=True, check=True
@@ -76,7 +84,9 @@ def test_a_quick_suite_has_every_backend_graphs_fp8_and_a_large_pool(gpu):
     assert backends(compared) == backends(cases_of(gpu))
     required = [case for case in compared if case.required]
     assert required == compared
-    assert {case.model for case in required if not case.eager} == set(families.TINY)
+    assert {case.model for case in required if not case.eager} == {
+        name for name, model in families.TINY.items() if not model.is_twin
+    }
     assert {case.model for case in required if case.kv_cache_dtype == "fp8"} == {"tiny-gqa", "tiny-mla"}
     assert large_pools(required)
 
@@ -94,7 +104,7 @@ def test_a_quick_suite_gates_the_seed_configuration_on_gsm8k(gpu):
 @pytest.mark.parametrize("name", GPU_SUITES)
 def test_a_case_is_required_only_where_it_can_run(name):
     for case in cases_of(name):
-        if case.needs_real_gpu or case.kv_cache_dtype != "auto":
+        if case.needs_real_gpu:
             assert case.required is not True, case.id
 
 

@@ -18,6 +18,8 @@ def config(source: str) -> dict[str, Any]:
     if not (folder / "config.json").is_file():
         raise SetupError(f"{source!r} has no config.json, which is all that its twin needs.")
     found = files.read_object(folder / "config.json", _CONFIG_LIMIT)
+    if not found:
+        raise SetupError(f"The config.json of {source!r} is empty. Fetch or copy it again.")
     if (folder / _QUANTISER_CONFIG).is_file():
         found.setdefault("quantization_config", files.read_object(folder / _QUANTISER_CONFIG, _CONFIG_LIMIT))
     return found

@@ -1,0 +1,117 @@
+"""Soft caps, sinks, fp8 and state in the reference kernels, against plain arithmetic and transformers."""
+
+import kernel_calls as calls
+import pytest
+import torch
+import torch.nn.functional as F
+from kernel_calls import BF16, FP8, SCALE, cumulative, ints, on
+from transformers.models.qwen3_next.modeling_qwen3_next import torch_recurrent_gated_delta_rule
+
+from pytest_kvguard.domain.errors import KernelRuleError
+from pytest_kvguard.virtual_gpu.kernels import cache, fp8, states
+
+SINKS = torch.tensor([4.0, 2.0, -1.0, 5.0])
+PREFILLS = (9, 5, 1)
+
+
+def plain_attention(paged, cap=None, sinks=None):
+    outputs = []
+    for queries, keys, values in zip(paged.query.split(paged.queries), paged.keys, paged.values, strict=True):
+        for index, query in enumerate(queries):
+            end = len(keys) - len(queries) + index + 1
+            seen_keys, seen_values = (each[:end].float().repeat_interleave(2, 1) for each in (keys, values))
+            scores = torch.einsum("hd,thd->th", query.float(), seen_keys) * SCALE
+            scores = cap * (scores / cap).tanh() if cap else scores
+            weights = (
+                torch.cat([scores, sinks[None]]).softmax(0)[:-1] if sinks is not None else scores.softmax(0)
+            )
+            outputs.append(torch.einsum("th,thd->hd", weights, seen_values))
+    return torch.stack(outputs)
+
+
+@pytest.mark.parametrize(
+    ("build", "queries", "given", "meant"),
+    [
+        (calls.flash, PREFILLS, {"softcap": 0.5}, {"cap": 0.5}),
+        (calls.planned_decode, (1, 1, 1), {"logits_soft_cap": 0.5}, {"cap": 0.5}),
+        (calls.flash3, PREFILLS, {"s_aux": SINKS.to(BF16)}, {"sinks": SINKS}),
+        (calls.context, PREFILLS, {"sinks": SINKS}, {"sinks": SINKS}),
+        (calls.decode, (1, 1, 1), {"sinks": SINKS}, {"sinks": SINKS}),
+        (calls.xqa, (1, 1, 1), {"sinks": SINKS}, {"sinks": SINKS}),
+    ],
+)
+def test_a_cap_or_a_sink_changes_attention_as_it_should(build, queries, given, meant):
+    expected = plain_attention(calls.Paged(queries=queries), **meant)
+    torch.testing.assert_close(build()(**given).float(), expected, atol=6e-3, rtol=6e-3)
+    assert not torch.allclose(build().expected, expected, atol=0.05)
+
+
+def narrowed(value, scale):
+    return (
+        tuple(narrowed(each, scale) for each in value)
+        if isinstance(value, tuple)
+        else (value / scale).to(FP8)
+    )
+
+
+def rounded(paged):
+    paged.keys, paged.values = (
+        [each.to(FP8).float() for each in part] for part in (paged.keys, paged.values)
+    )
+    return paged
+
+
+def test_flash_attention_applies_each_of_an_fp8_caches_scales():
+    paged, scales = rounded(calls.Paged(queries=PREFILLS)), {"q": 1 / 2, "k": 1 / 4, "v": 1 / 8}
+    paged.query = paged.query.to(FP8).float()
+    changes = {name: lambda value, scale=scale: narrowed(value, scale) for name, scale in scales.items()}
+    changes |= {f"{name}_descale": torch.full((3, 2), scale) for name, scale in scales.items()}
+    torch.testing.assert_close(calls.flash3()(**changes).float(), paged.dense(), atol=0.01, rtol=0.01)
+
+
+@pytest.mark.parametrize("build", [calls.decode, calls.xqa])
+def test_trtllm_takes_an_fp8_caches_scales_in_its_two_products(build):
+    found = build()(kv_cache=lambda halves: narrowed(halves, 1 / 4), bmm1_scale=SCALE / 4, bmm2_scale=1 / 4)
+    torch.testing.assert_close(found.float(), rounded(calls.Paged()).dense(), atol=0.01, rtol=0.01)
+
+
+def test_an_fp8_write_divides_by_its_scales_and_saturates():
+    key, value = (torch.tensor([[[1.0, -300.0] * 8]], dtype=BF16) for _ in "kv")
+    keys, values = torch.zeros(2, 1, 16, 1, 16, dtype=torch.uint8)
+    scales = torch.tensor(0.5), torch.tensor(2.0)
+    on(9, cache.reshape_and_cache_flash, key, value, keys, values, torch.tensor([3]), "fp8", *scales)
+    assert keys.view(FP8)[0, 3, 0, :2].float().tolist() == [2, -448]
+    assert values.view(FP8)[0, 3, 0, :2].float().tolist() == [0.5, -144]
+
+
+def test_deepseeks_layout_has_a_scale_for_each_group_and_keeps_the_rotary_key():
+    torch.manual_seed(0)
+    sizes = torch.tensor([1e-2, 1, 100, 3]).repeat_interleave(128)
+    latent, rotary = (torch.randn(5, 512) * sizes).to(BF16), torch.randn(5, 64).to(BF16)
+    packed = fp8.pack_latents(latent, rotary)
+    assert packed.shape == (5, 656)
+    unpacked = fp8.unpack_latents(packed)
+    assert torch.equal(unpacked[:, 512:], rotary)
+    torch.testing.assert_close(unpacked[:, :512] / sizes, latent / sizes, atol=2e-2, rtol=2**-4)
+
+
+def test_the_delta_rule_and_its_checkpoints_are_transformers_own():
+    torch.manual_seed(0)
+    q, k = (F.normalize(torch.randn(70, 2, 128), dim=-1).to(BF16) for _ in "qk")
+    v, start = torch.randn(70, 2, 128).to(BF16), torch.randn(1, 2, 128, 128)
+    decay, beta = (torch.randn(70, 2) + 3).sigmoid(), torch.rand(70, 2)
+
+    def theirs(length):
+        inputs = (each[None, :length].float() for each in (q, k, v, decay.log(), beta))
+        out, state = torch_recurrent_gated_delta_rule(*inputs, start.mT.clone(), True)
+        return out[0], state.mT
+
+    checkpoints = torch.zeros(1, 2, 128, 128)
+    arguments = {"q": q, "k": k, "v": v, "g": decay, "beta": beta, "initial_state": start}
+    arguments |= {"cu_seqlens": cumulative([70]), "output_final_state": True}
+    arguments |= {"state_checkpoints": checkpoints, "checkpoint_cu_starts": ints([0, 1])}
+    out, state = on(9, states.chunk_gated_delta_rule, **arguments, checkpoint_every_n_tokens=64)
+    torch.testing.assert_close((out.float(), state), theirs(70), atol=2e-3, rtol=1e-2)
+    torch.testing.assert_close(checkpoints, theirs(64)[1], atol=1e-4, rtol=1e-4)
+    with pytest.raises(KernelRuleError, match="checkpoint_every_n_tokens"):
+        on(9, states.chunk_gated_delta_rule, **arguments, checkpoint_every_n_tokens=48)
