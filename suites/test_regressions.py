@@ -151,7 +151,15 @@ def test_49980_a_prompt_of_two_chunks_is_served(kv_engine):
     kv_engine.generate([tokens(100)], max_tokens=2)
 
 
-@case(model="tiny-gdn", gpu="h100", length="reduced", speculation="mtp", waive="feature:drafter-steps")
+@case(
+    model="tiny-gdn",
+    gpu="h100",
+    length="reduced",
+    speculation="mtp",
+    engine={"dtype": "float16"},  # in bf16, 0.29 takes a CUDA kernel that has no reference
+    waive="feature:drafter-steps",
+    required="if-present",
+)
 def test_43559_a_cached_state_is_that_of_its_boundary(kv_engine):
     """https://github.com/vllm-project/vllm/issues/43559: a hit resumes from some other position's state."""
     for workload in ("prefix-hits", "shared-blocks", "speculation"):

@@ -31,9 +31,8 @@ _CAPTURE_SIZES = [1, 4, 8, 32, 128]
 _LARGE_MODEL_CAPTURE_SIZES = [1, 4, 8, 16, 32, 64]  # on the virtual GPU, where each costs seconds
 # Their second runner builds a piece's metadata as for a whole graph, which MLA's builder refuses.
 _BREAKABLE_GRAPHS_CRASH = SpecifierSet(">=0.25,<0.29", prereleases=True)
-# These do not break a graph at a state layer, which is then captured with one step's metadata.
-_BREAKABLE_GRAPHS_HOLD_STATE = SpecifierSet("<0.33", prereleases=True)
-_STATES_ARE_NOT_CACHED = SpecifierSet("<0.29", prereleases=True)  # unless that is asked for
+_BREAKS_GRAPHS_AT_STATES = "0.33"  # before it, a state layer is captured with one step's metadata
+_CACHES_STATES_UNASKED = "0.29"
 
 
 def launch(
@@ -55,7 +54,8 @@ def launch(
         sizes = _CAPTURE_SIZES if model.is_small else _LARGE_MODEL_CAPTURE_SIZES
         sizes = [size for size in sizes if size <= (step_tokens or size)]
         defaults["compilation_config"] = {"cudagraph_capture_sizes": sizes}
-    if model.has_state and "enable_prefix_caching" not in spec.engine and _is_release(_STATES_ARE_NOT_CACHED):
+    must_ask_to_cache = model.has_state and installation.is_before(_CACHES_STATES_UNASKED)
+    if must_ask_to_cache and "enable_prefix_caching" not in spec.engine:
         defaults |= {"enable_prefix_caching": True, "mamba_cache_mode": "align"}
     if model.is_twin and shrink.is_wrapper(model.twin_of):
         defaults["language_model_only"] = True
@@ -69,15 +69,12 @@ def launch(
 
 def compiles(spec: EngineSpec) -> bool:
     """Whether Dynamo cuts the virtual GPU's graphs. Our quicker choice must not be what crashes vLLM."""
-    is_our_choice = not spec.eager and "mode" not in spec.compilation and BREAKABLE_GRAPHS not in spec.env
-    has_state = families.describe(spec.model).has_state
-    unsuited = _BREAKABLE_GRAPHS_HOLD_STATE if has_state else _BREAKABLE_GRAPHS_CRASH
-    return spec.asks_to_compile or (is_our_choice and _is_release(unsuited))
-
-
-def _is_release(releases: SpecifierSet) -> bool:
     release = installation.vllm_release()
-    return release is not None and release in releases
+    is_our_choice = not spec.eager and "mode" not in spec.compilation and BREAKABLE_GRAPHS not in spec.env
+    lacks_breakable_graphs = release is not None and release in _BREAKABLE_GRAPHS_CRASH
+    if families.describe(spec.model).has_state:
+        lacks_breakable_graphs = installation.is_before(_BREAKS_GRAPHS_AT_STATES)
+    return spec.asks_to_compile or (is_our_choice and lacks_breakable_graphs)
 
 
 def _requests_at_once(spec: EngineSpec) -> int:

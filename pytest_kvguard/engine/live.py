@@ -21,7 +21,7 @@ from pytest_kvguard.engine.diagnosis import Diagnosis, machine
 from pytest_kvguard.engine.runtime import Runtime
 from pytest_kvguard.matrix.axes import core
 from pytest_kvguard.matrix.case import Case
-from pytest_kvguard.models import store
+from pytest_kvguard.models import families, store
 from pytest_kvguard.support import installation, services
 from pytest_kvguard.support.journal import Journal
 from pytest_kvguard.support.raised import Raised
@@ -63,6 +63,8 @@ class LiveEngine:
             raise NotRunError(f"this vLLM has no {spec.runner} runner")
         if spec.backend != "auto" and spec.backend not in (installation.backends() or [spec.backend]):
             raise NotRunError(f"this vLLM has no backend {spec.backend}")
+        if installation.is_before(oldest := families.describe(spec.model).oldest_release):
+            raise NotRunError(f"{spec.model} needs vLLM {oldest} or later")
         limits.require_startable(spec.engine, bool(placement.candidates))
         self._runtime.prepare_model(spec)
         plan = launch.launch(spec, store.folder(spec.model), virtual, placement.capability)

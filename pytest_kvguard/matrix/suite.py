@@ -19,8 +19,10 @@ from pytest_kvguard.checks import CHECKS
 from pytest_kvguard.domain.ask import DEFAULT_CHECKS, Required
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.settings import Count, Fuzz, Gsm8k, KnownFailure, Strict
+from pytest_kvguard.domain.spec import TWIN
 from pytest_kvguard.matrix import axes, vllm_configs, waivers
 from pytest_kvguard.matrix.axes.axis import one_of
+from pytest_kvguard.models import twins
 from pytest_kvguard.support import files, installation
 from pytest_kvguard.workloads.general import GENERAL
 
@@ -148,5 +150,11 @@ def load(name: str, beside: Path = Path(), including: tuple[Path, ...] = ()) -> 
 
 def _with_folders_beside(table: MatrixTable, folder: Path) -> MatrixTable:
     named = table.named_axes().get("model", [])
-    models = [str(folder / name) if name.startswith(("./", "../")) else name for name in named]
+    models = [_beside(folder, name) for name in named]
     return table.model_copy(update={"model": models}) if models else table
+
+
+def _beside(folder: Path, model: str) -> str:
+    if (source := twins.source_of(model)) is not None:
+        return TWIN + _beside(folder, source)
+    return str(folder / model) if model.startswith(("./", "../")) else model

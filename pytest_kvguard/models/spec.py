@@ -22,6 +22,7 @@ class ModelSpec:
     is_trained: bool = True  # it has a tokenizer, and its answers mean something
     has_measured_tolerance: bool = False
     is_trusted: bool = False  # vLLM has no reason to turn its config down, or to serve it in a lesser way
+    oldest_release: str = "0"  # of vLLM, that can load it
     twin_of: dict[str, Any] = field(default_factory=dict)  # the whole config that a twin is shrunk from
 
     @classmethod
@@ -39,7 +40,9 @@ class ModelSpec:
         )
 
     @classmethod
-    def twin(cls, name: str, real: dict[str, Any], is_trusted: bool = False) -> Self:
+    def twin(
+        cls, name: str, real: dict[str, Any], is_trusted: bool = False, oldest_release: str = "0"
+    ) -> Self:
         """Its `config` is the real one's text part, but for the length and the dtype. No size in it holds."""
         known = {"max_position_embeddings": tiny.LENGTH, "dtype": shrink.dtype(real)}
         return cls(
@@ -48,6 +51,7 @@ class ModelSpec:
             is_small=True,
             is_trained=False,
             is_trusted=is_trusted,
+            oldest_release=oldest_release,
             twin_of=real,
         )
 

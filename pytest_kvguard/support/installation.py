@@ -15,6 +15,7 @@ from packaging.version import InvalidVersion, Version
 from pytest_kvguard.domain.errors import SetupError
 
 TESTED_RELEASES = ("0.24.0", "0.26.0", "0.29.0", "0.33.0", "0.35.0")
+_OLDEST = (0, 24)
 KERNEL_BUILD_FLAG = "-DKVGUARD_KERNEL"  # by which a compiler is known to be building for the virtual GPU
 _RUNNER_FILES = {"v1": "v1/worker/gpu_model_runner.py", "v2": "v1/worker/gpu/model_runner.py"}
 
@@ -43,6 +44,12 @@ def vllm_release() -> Version | None:
         return Version(version("vllm"))
     except InvalidVersion:
         return None
+
+
+def is_before(release: str) -> bool:
+    """A version below the oldest tested one says nothing: a clone with no tags builds 0.1.dev1."""
+    found = vllm_release()
+    return found is not None and _OLDEST <= found.release < Version(release).release
 
 
 def torch_cuda() -> Version | None:

@@ -12,7 +12,7 @@ import pytest
 from pytest_kvguard import kinds
 
 def test_the_kind_is_known():
-    assert kinds.of_class("ChunkedLocalAttentionManager").first_read(70, 32) == 64
+    assert kinds.of_class("AcmeTwoChunkManager").first_read(70, 32) == 32
 """
 SUITE = """
 tests = ["test_kind.py"]

@@ -63,7 +63,7 @@ def test_pull_request_names_every_virtual_backend_and_runs_all_its_workloads_und
 
 @pytest.mark.parametrize("name", ["pull-request", "h100", "b200", "nightly"])
 def test_each_family_and_each_kind_of_quantised_cache_runs_on_the_virtual_gpu(name):
-    cases = [case for case in cases_of(name) if case.required is True]
+    cases = [case for case in cases_of(name) if case.required and not case.needs_real_gpu]
     assert {case.model for case in cases} == set(families.TINY)
     quantised = {(case.kv_cache_dtype, families.TINY[case.model].has_latent_cache) for case in cases}
     assert quantised >= {("fp8", False), ("fp8", True), ("int8_per_token_head", False)}

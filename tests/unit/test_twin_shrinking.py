@@ -6,12 +6,15 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from packaging.version import Version
 
 from pytest_kvguard.domain.errors import SetupError
+from pytest_kvguard.matrix import suite
 from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.models import families, precision
 from pytest_kvguard.models.twins import manifest
 from pytest_kvguard.models.twins.shrink import shrink
+from pytest_kvguard.support import installation
 
 REAL = {
     "model_type": "unheard_of",
@@ -158,3 +161,18 @@ def test_a_file_that_is_no_config_says_why(tmp_path, content, reason):
         (tmp_path / "config.json").write_bytes(content)
     with pytest.raises(SetupError, match=reason):
         families.describe(f"twin:{tmp_path}")
+
+
+def test_a_suites_twin_is_found_beside_the_suite(tmp_path):
+    (tmp_path / "suite.toml").write_text('[[matrix]]\nmodel = ["twin:./served", "twin:owner/model"]')
+    (table,) = suite.load(str(tmp_path / "suite.toml")).tables
+    assert list(table.model) == [f"twin:{tmp_path / 'served'}", "twin:owner/model"]
+
+
+@pytest.mark.parametrize(
+    ("version", "is_before"),
+    [("0.26.0", True), ("0.29.0.dev4", False), ("0.35.0", False), ("0.1.dev1", False)],
+)
+def test_only_a_credible_version_rules_a_model_out(monkeypatch, version, is_before):
+    monkeypatch.setattr(installation, "vllm_release", lambda: Version(version))
+    assert installation.is_before(families.TINY["tiny-gdn"].oldest_release) == is_before

@@ -10,6 +10,7 @@ from pytest_kvguard.models import families
 NAME = "engine"
 IN_CONFIG = {
     "async_scheduling": "scheduler_config.async_scheduling",
+    "disable_hybrid_kv_cache_manager": "scheduler_config.disable_hybrid_kv_cache_manager",
     "long_prefill_token_threshold": "scheduler_config.long_prefill_token_threshold",
 }
 

@@ -21,4 +21,5 @@ MODEL = ModelSpec.twin(
         "mtp_num_hidden_layers": 1,
     },
     is_trusted=True,
+    oldest_release="0.29",
 )

@@ -18,4 +18,5 @@ MODEL = ModelSpec.twin(
         "hidden_size_per_layer_input": 0,
     },
     is_trusted=True,
+    oldest_release="0.29",
 )

@@ -23,4 +23,5 @@ MODEL = ModelSpec.twin(
         },
     },
     is_trusted=True,
+    oldest_release="0.26",
 )

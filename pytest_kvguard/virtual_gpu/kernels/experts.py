@@ -74,8 +74,8 @@ def _activate(name: str, x: Tensor, settings: Any) -> Tensor:
     gate, up = x.tensor_split(2, dim=1)
     if name == "situ":
         beta, up_beta = settings.activation_situ_beta, settings.activation_situ_linear_beta
-        gate = beta * (gate / beta).tanh() * gate.sigmoid()
-        return gate * (up_beta * (up / up_beta).tanh() if up_beta else up)
+        up = up_beta * (up / up_beta).tanh() if up_beta else up
+        return torch.mul(beta * (gate / beta).tanh() * gate.sigmoid(), up)
     function = _FUNCTIONS.get(name.removesuffix("_no_mul"))
     if function is None:
         raise MissingKernelError(f"experts with the activation {name}")
