@@ -8,7 +8,6 @@ from pytest_kvguard.matrix import suite
 from pytest_kvguard.matrix.expand import expand
 from pytest_kvguard.support import installation
 
-_PATH_SETTINGS = {"attention_config", "compilation_config"}
 MLA = [
     "--kvguard-gpu=b200",
     "--kvguard-model=tiny-mla",

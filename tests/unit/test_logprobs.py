@@ -123,6 +123,16 @@ def test_a_quantised_cache_earns_no_flat_allowance():
     assert rules(record) == ["matches-reference"]
 
 
+@pytest.mark.parametrize(("error", "gaps"), [(0.05, []), (0.5, ["check:logprobs"])])
+def test_a_broken_decode_does_not_pass_for_the_engines_own_noise(error, gaps):
+    class ItsOwnReference(calibrated(0, 5, error)):
+        def prefill(self, completions):
+            return FakeEngine.reference(self, completions)
+
+    record = examined(ItsOwnReference, kv_cache_dtype="fp8", reference="cold-prefill", **BRIEF)
+    assert (rules(record), record.coverage.gaps) == ([], gaps)
+
+
 @given(noise=st.floats(0, 10), signal=st.floats(0, 100))
 def test_a_measured_tolerance_always_clears_the_noise_and_no_signal_widens_it_much(noise, signal):
     tolerance = deviations.tolerance_between(noise, signal, "bfloat16")

@@ -91,6 +91,7 @@ def test_any_chunks_are_silent_until_a_state_is_not_carried_to_its_next_block(ch
     ("row", "expected"),
     [
         (Row("a", A[6:8], 6, 1), []),
+        (Row("a", A[6:7], 6, 1, is_stored=False), [("scheduled-token-written", "unchanged")]),
         (Row("a", A[6:8], 6, 2), [("state-holds-chain", "other-chain")]),
         (Row("a", A[6:8], 6, 3), [("state-holds-chain", "wrong-position")]),
         (Row("a", A[6:8], 6, 9), [("state-holds-chain", "never-written")]),
@@ -125,6 +126,13 @@ def test_a_preempted_request_starts_again_from_nothing():
     engine.ledger.preempt("a")
     assert engine.run(Row("a", A[:6], 0, 1)) == []  # the same bytes as before, and rightly so
     assert engine.run(Row("a", A[6:7], 6, 1)) == []
+
+
+def test_a_token_that_repeats_may_leave_the_state_as_it_is():
+    engine = Engine(a=[7] * 6)
+    engine.run(Row("a", [7] * 4, 0, 1))
+    assert engine.run(Row("a", [7], 4, 1, is_stored=False)) == []
+    assert engine.run(Row("a", [7], 5, 1)) == []
 
 
 def test_two_rows_may_not_share_a_block():

@@ -72,6 +72,21 @@ def test_a_pattern_may_be_a_string_a_period_or_layer_numbers():
     assert twin == {"full_attn_layers": [3], "kda_layers": [1, 2], "num_heads": 2, "head_dim": 128}
 
 
+def test_layers_that_differ_still_do():
+    assert twin_of(index_topk_pattern="FFSF" * 12)["index_topk_pattern"] == "FFS"
+    assert twin_of(index_topk_freq=2)["num_hidden_layers"] == 3
+    assert twin_of(sliding_window=[128, 4096, None] * 16)["sliding_window"] == [40, 80, None]
+    twin = twin_of(num_key_value_heads=4, swa_num_key_value_heads=8)
+    assert twin["swa_num_key_value_heads"] == 2 * twin["num_key_value_heads"]
+
+
+@pytest.mark.parametrize(("value_heads", "kept"), [(16, 2), (32, 4), (48, 4)])
+def test_state_heads_stay_grouped_and_kv_heads_keep_pace(value_heads, kept):
+    twin = twin_of(linear_num_key_heads=16, linear_num_value_heads=value_heads)
+    assert (twin["linear_num_key_heads"], twin["linear_num_value_heads"]) == (2, kept)
+    assert twin["num_key_value_heads"] == kept
+
+
 def test_what_shapes_a_page_stays_and_so_does_what_only_vllm_reads():
     kept = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128, "topk_method": "noaux_tc"}
     twin = twin_of(**kept, num_nextn_predict_layers=3)

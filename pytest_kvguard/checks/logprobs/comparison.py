@@ -59,10 +59,15 @@ def _noise_and_tolerance(examination: Examination, ask: Ask, run: Run, result: R
     measured = calibration.measure(examination, ask)
     result.metrics |= {"noise": round(measured.noise, 4), "lost_write_signal": round(measured.signal, 4)}
     if is_cold and not examination.model.is_generated:
-        noise = max(measured.noise, _prefill_noise(examination))
+        noise = _prefill_noise(examination)
         return noise, deviations.tolerance(dtype, noise=noise, cold_prefill=True)
-    is_quantised = precision.is_cache_quantised(examination.spec)
-    noise = deviations.credible(measured.noise, dtype, is_quantised) if is_cold else measured.noise
+    noise = measured.noise
+    if is_cold and noise > (
+        most := deviations.most_own_noise(dtype, precision.is_cache_quantised(examination.spec))
+    ):
+        reason = f"the engine's decodes differ from its own prefill by {noise:.2f}, and rounding explains {most:.2f}"
+        result.gap(subjects.check("logprobs"), reason)
+        noise = most
     return noise, deviations.tolerance_between(noise, measured.signal, dtype)
 
 

@@ -59,9 +59,9 @@ def tolerance_between(noise: float, signal: float, dtype: str) -> float:
     return min(max(math.sqrt(noise * signal), _LEAST_OVER_NOISE * noise), _MOST_OVER_NOISE * noise)
 
 
-def credible(noise: float, dtype: str, is_cache_quantised: bool) -> float:
-    """Caps a noise that the engine measured on itself, or a broken one could excuse anything."""
-    return min(noise, tolerance(dtype) * (2 if is_cache_quantised else 0.5))
+def most_own_noise(dtype: str, is_cache_quantised: bool) -> float:
+    """Of a noise that the engine measured on itself, or a broken one could excuse anything."""
+    return tolerance(dtype) * (2 if is_cache_quantised else 0.5)
 
 
 def deviations(completions: list[Completion], references: list[Logprobs]) -> list[Deviation]:

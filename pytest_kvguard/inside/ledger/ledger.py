@@ -75,7 +75,7 @@ class Ledger:
             for read in operations:
                 if isinstance(read, Read):
                     self._read(read, rows)
-            self._use_states([use for use in operations if isinstance(use, StateUse)], rows)
+            self._use_states([use for use in operations if isinstance(use, StateUse)], rows, batch.tokens)
         return self._breaches.take()
 
     def dummy_step(self, writes: Sequence[Write]) -> list[Finding]:
@@ -92,8 +92,8 @@ class Ledger:
         unseen = self._requests.compare_outputs(outputs)
         return self._breaches.take(), unseen
 
-    def _use_states(self, uses: list[StateUse], rows: list[Row]) -> None:
-        self._states.step(self._step, uses, rows)
+    def _use_states(self, uses: list[StateUse], rows: list[Row], tokens: Ints) -> None:
+        self._states.step(self._step, uses, rows, tokens)
         for use in uses:
             blocks = np.array([stored.block for stored in use.stored if stored.after is not None], dtype=int)
             if use.row < len(rows) and len(blocks):

@@ -7,7 +7,7 @@ steps is judged by its result, and need not be followed.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pytest_kvguard.inside.ledger.operations import AttentionGroup, StateUse, StoredState
+from pytest_kvguard.inside.ledger.operations import AttentionGroup, Ints, StateUse, StoredState
 from pytest_kvguard.inside.ledger.requests import Row
 from pytest_kvguard.inside.ledger.rules import Breaches, Rule
 
@@ -18,6 +18,7 @@ class _Origin(NamedTuple):
     name: str  # of the request
     length: int
     chain: int
+    last_token: int
     block: int
     step: int
 
@@ -28,7 +29,7 @@ class States:
         # Several chains may leave the same bytes: a convolution sees only the last few tokens.
         self._origins: dict[_Content, list[_Origin]] = {}
 
-    def step(self, step: int, uses: Sequence[StateUse], rows: list[Row]) -> None:
+    def step(self, step: int, uses: Sequence[StateUse], rows: list[Row], tokens: Ints) -> None:
         self._step = step
         for use in uses:
             if use.row >= len(rows):
@@ -41,7 +42,7 @@ class States:
         self._check_sharing(real, rows)
         for use in real:
             for stored in use.stored:
-                self._store(use, stored, rows[use.row])
+                self._store(use, stored, rows[use.row], tokens)
 
     def _breach(self, rule: Rule, fact: str, what: str, use: StateUse) -> None:
         self._breaches.add(rule, ("state", fact), self._step, what, use)
@@ -120,15 +121,16 @@ class States:
                     what = f"{first} and {second} both write their state to block {stored.block}."
                     self._breach("write-is-exclusive", "same-step", what, use)
 
-    def _store(self, use: StateUse, stored: StoredState, row: Row) -> None:
-        request, length = row.request, row.positions.start + min(stored.tokens, len(row.positions))
+    def _store(self, use: StateUse, stored: StoredState, row: Row, tokens: Ints) -> None:
+        request, taken = row.request, min(stored.tokens, len(row.positions))
+        length, last_token = row.positions.start + taken, int(tokens[row.start + taken - 1])
         what = f"{request.label} leaves its {use.part} state after {length} tokens in"
         if not self._is_usable(use, stored.block, what):
             return
         content = (use.group, use.part, stored.after)
         origins = self._origins.setdefault(content, [])
-        # Another chain may rightly have left the same last tokens, but not the same recurrent state.
-        may_stand = origins if use.part == "convolution" else any(_is_own(each, row) for each in origins)
+        # The same tokens leave the same bytes, and a token that repeats may leave them as they are.
+        may_stand = any(origin.last_token == last_token for origin in origins)
         if stored.after == stored.before and not may_stand:
             self._breach(
                 "scheduled-token-written",
@@ -137,9 +139,8 @@ class States:
                 use,
             )
             return
-        origins.append(
-            _Origin(request.history.name, length, int(request.chain[length - 1]), stored.block, self._step)
-        )
+        chain = int(request.chain[length - 1])
+        origins.append(_Origin(request.history.name, length, chain, last_token, stored.block, self._step))
 
 
 def _is_own(origin: _Origin, row: Row) -> bool:

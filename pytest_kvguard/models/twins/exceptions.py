@@ -7,8 +7,6 @@ from pytest_kvguard.models.twins.layers import Config
 _CHANGES: dict[str, Callable[[Config], Config]] = {
     # Its cut-off magnifies rounding tenfold.
     "gemma3n_text": lambda twin: {"activation_sparsity_pattern": [0.0] * twin["num_hidden_layers"]},
-    # With one value head for each key head, vLLM hands its kernel a view that it refuses.
-    "qwen3_next": lambda twin: {"linear_num_value_heads": 2 * twin["linear_num_key_heads"]},
 }
 
 

@@ -7,7 +7,7 @@ Config = dict[str, Any]
 
 DEPTH_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 _MOST_KINDS = 6  # a list with more distinct values than this holds sizes, and not a pattern
-_PATTERN_STRINGS = ("hybrid_override_pattern",)
+_PATTERN_STRINGS = ("hybrid_override_pattern", "index_topk_pattern")
 # Lists of layer numbers, each with the number of the first layer.
 _NUMBER_LISTS = {
     "attn_layer_indices": 0,
@@ -50,6 +50,8 @@ def _ending_alike(kinds: list[str] | None, least: int, real: int) -> int:
 
 def _layers_for_every_kind(config: Config, depth: int) -> int:
     needed = [2, *(config[key] for key in _PERIODS if type(config.get(key)) is int)]
+    if config.get("index_topk_freq") not in (None, 1):  # the first layer that borrows the indexer's choice
+        needed.append(config.get("index_skip_topk_offset", 2) + 1)
     for pattern in _patterns(config, depth):
         kinds = [repr(kind) for kind in pattern[:depth]]
         if len(set(kinds)) <= _MOST_KINDS:

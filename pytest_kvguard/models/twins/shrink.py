@@ -30,27 +30,31 @@ _CEILINGS = {
         "index_topk",
     ),
     64: ("attention_chunk_size",),
-    40: ("sliding_window", "sliding_window_size"),  # likewise, and it ends inside a block
     32: ("index_n_heads",),
     16: ("hidden_size_per_layer_input", "laurel_rank"),
-    2: (
-        "linear_num_heads", "linear_num_key_heads", "linear_num_value_heads", "mamba_n_heads",
-        "mamba_num_heads",
-    ),
+    2: ("linear_num_heads", "linear_num_key_heads", "mamba_n_heads", "mamba_num_heads"),
     1: (
         *_DENSE_LAYERS, "mamba_n_groups", "mtp_num_hidden_layers", "n_group", "n_groups", "num_expert_group",
         "num_nextn_predict_layers", "topk_group",
     ),
 }  # fmt: skip
+_WINDOWS = ("sliding_window", "sliding_window_size")
+_WINDOW = 40  # short enough for prompts to pass it, and it ends inside a block
 _GAINS = (
     "attention_out_multiplier", "embedding_multiplier", "lm_head_multiplier", "logit_scale", "logits_scaling",
     "residual_multiplier",
 )  # fmt: skip
 _LENGTHS = ("max_position_embeddings", "max_seq_len", "model_max_length", "n_positions", "seq_length")
 _WIDTHS = ("hidden_size", "d_model", "n_embd")
-_HEADS = ("num_attention_heads", "n_head", "n_heads")
+_HEADS = ("num_attention_heads", "n_head", "n_heads", "swa_num_attention_heads")
 _HEAD_SIZES = ("head_dim", "kv_channels", "attention_head_dim")
-_KV_HEADS = ("num_key_value_heads", "num_global_key_value_heads", "num_kv_heads", "multi_query_group_num")
+_KV_HEADS = (
+    "num_key_value_heads",
+    "num_global_key_value_heads",
+    "num_kv_heads",
+    "multi_query_group_num",
+    "swa_num_key_value_heads",
+)
 _EXPERT_COUNTS = ("moe_num_experts", "n_routed_experts", "num_experts", "num_local_experts")
 _CHOSEN_EXPERTS = ("experts_per_token", "moe_k", "moe_topk", "num_experts_per_tok", "num_experts_per_token")
 _SPECIAL_TOKENS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
@@ -109,7 +113,7 @@ def _shrink_text(real: Config, complete: Complete) -> Config:
     if depth is None:
         raise SetupError(f"it states no number of layers, such as {layers.DEPTH_KEYS[0]}")
     twin = _without_weight_formats(real) | dict(_ceilings(known)) | _SPECIAL_TOKENS
-    twin |= _attention(known) | _experts(known) | _positions(real)
+    twin |= _attention(known) | _windows(known) | _value_heads(known) | _experts(known) | _positions(real)
     twin |= _state_sizes(known | twin)
     twin |= exceptions.changes(known | twin)
     return twin | layers.cut(complete(twin) | twin, depth)  # last: a class derives its pattern from the rest
@@ -155,6 +159,8 @@ def _attention(real: Config) -> Config:
     if len(set(counts.values())) == 1 and divisor % 2 == 0:
         divisor //= 2  # one for each of two ranks
     kv_heads = {key: count // divisor for key, count in counts.items()}
+    if _has_grouped_states(real) and heads % (4 * math.lcm(*kv_heads.values())) == 0:
+        kv_heads = {key: 2 * count for key, count in kv_heads.items()}  # or its blocks double with its states
     widest = math.lcm(*kv_heads.values()) if kv_heads else 2
     is_grouped = max(counts.values(), default=heads) < heads
     new_heads = min(2 * widest if is_grouped else widest, heads)
@@ -162,6 +168,31 @@ def _attention(real: Config) -> Config:
     # A class may derive its head size from the width, whatever the config says.
     new_width = new_heads * head_size if width // heads == head_size else min(width, _HIDDEN)
     return kv_heads | _all(real, _HEADS, new_heads) | _all(real, _WIDTHS, new_width)
+
+
+def _windows(real: Config) -> Config:
+    """Where layers have windows of different sizes, they still do."""
+    changes: Config = {}
+    for key in _WINDOWS:
+        if isinstance(windows := real.get(key), list):
+            sizes = sorted({each for each in windows if type(each) is int and each > 0})
+            changes[key] = [
+                min(each, _WINDOW * (1 + sizes.index(each))) if each in sizes else each for each in windows
+            ]
+        elif window := _first(real, (key,)):
+            changes[key] = min(window, _WINDOW)
+    return changes
+
+
+def _has_grouped_states(real: Config) -> bool:
+    keys, values = (_first(real, (f"linear_num_{part}_heads",)) or 0 for part in ("key", "value"))
+    return values > keys > 0
+
+
+def _value_heads(real: Config) -> Config:
+    """More than the key heads if they were, so that one count taken for the other shows."""
+    keys = min(_first(real, ("linear_num_key_heads",)) or 2, 2)
+    return _all(real, ("linear_num_value_heads",), 2 * keys if _has_grouped_states(real) else keys)
 
 
 def _experts(real: Config) -> Config:
