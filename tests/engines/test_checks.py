@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 
 from pytest_kvguard.matrix import suite
 from pytest_kvguard.matrix.expand import expand
+from pytest_kvguard.models import families
 from pytest_kvguard.support import installation
 
 MLA = [
@@ -53,9 +54,8 @@ def test_smoke_is_green_and_runs_every_workload(kvguard):
 
 def test_pull_requests_own_paths_replay_and_pad_and_its_known_crash_is_named(kvguard):
     """Those with settings of their own: FlashInfer's wrappers, whole graphs for prefills, and Dynamo."""
-    ids = [
-        case.id for case in expand(suite.load("pull-request").tables) if case.engine.keys() & _PATH_SETTINGS
-    ]
+    cases = expand(suite.load("pull-request").tables)
+    ids = [case.id for case in cases if case.engine and not families.TINY[case.model].is_twin]
     ran = kvguard("--kvguard-suite=pull-request", *(f"--kvguard-case={each}" for each in ids))
     *healthy, crashing = ran.cases.values()
     assert (ran.status, len(healthy), crashing["outcome"]) == (0, 5, "known-failure"), ran.text

@@ -62,10 +62,9 @@ def _noise_and_tolerance(examination: Examination, ask: Ask, run: Run, result: R
         noise = _prefill_noise(examination)
         return noise, deviations.tolerance(dtype, noise=noise, cold_prefill=True)
     noise = measured.noise
-    if is_cold and noise > (
-        most := deviations.most_own_noise(dtype, precision.is_cache_quantised(examination.spec))
-    ):
-        reason = f"the engine's decodes differ from its own prefill by {noise:.2f}, and rounding explains {most:.2f}"
+    most = deviations.most_own_noise(dtype, precision.is_cache_quantised(examination.spec))
+    if is_cold and noise > most:
+        reason = f"decodes differ from the engine's own prefill by {noise:.2f}; rounding explains {most:.2f}"
         result.gap(subjects.check("logprobs"), reason)
         noise = most
     return noise, deviations.tolerance_between(noise, measured.signal, dtype)
