@@ -192,6 +192,7 @@ def _flashinfer() -> list[Trial]:
         planned_prefill.legal("tokens-first"),
         planned_prefill.legal("heads-first-pages-of-64", layout="HND", page=64),
         planned_prefill.legal("soft-cap", cap=2.0),
+        planned_prefill.on(_HOPPER, _BLACKWELL_RTX).current().legal("sinks", has_sinks=True),
         planned_prefill.legal("fp8-cache", cache_dtype=_FP8),
         planned_prefill.refused("query-not-as-planned", dtype="float16"),
         planned_prefill.refused("cache-not-as-planned", cache_dtype="float16"),

@@ -99,6 +99,24 @@ def test_each_lane_keeps_to_its_own_tensor_even_where_the_next_begins():
 
 
 @triton.jit
+def store_from_keys(keys, values, element):
+    tl.store(keys + element, 1)
+
+
+def test_tensors_that_interleave_share_their_bounds_and_no_more():
+    cache = torch.zeros(5, 2, 8, dtype=torch.int32)
+    keys, values = cache[:4].unbind(1)
+    store_from_keys[(1,)](keys, values, 63)
+    assert values[-1, -1] == 1
+    with pytest.raises(OutOfBoundsError, match="writes element 64 of keys, which spans 56 "):
+        store_from_keys[(1,)](keys, values, 64)
+    with pytest.raises(OutOfBoundsError, match="writes element -9 of keys, which spans 56 "):
+        store_from_keys[(1,)](values, keys, -9)
+    with pytest.raises(OutOfBoundsError, match="writes element 63 of keys"):
+        store_from_keys[(1,)](keys, values.clone(), 63)
+
+
+@triton.jit
 def fill_through(addresses, start):
     tl.store(tl.load(addresses).to(tl.pointer_type(tl.int32)) + start + tl.arange(0, 4), 7)
 

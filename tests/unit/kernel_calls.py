@@ -247,15 +247,13 @@ def _pages(paged):
     return cumulative(counts), pages, (paged.lengths - 1) % paged.page + 1
 
 
-def planned_prefill(size=64, **options):
+def planned_prefill(size=64, wrapper=flashinfer.PagedPrefill, **options):
     paged = Paged(queries=(9, 5, 1), size=size, **options)
     plan = dict(
         zip(("paged_kv_indptr", "paged_kv_indices", "paged_kv_last_page_len"), _pages(paged), strict=True)
     )
     plan.update(qo_indptr=paged.starts, head_dim_qk=size, page_size=16, causal=True)
-    return _planned(
-        flashinfer.PagedPrefill, paged, plan, {"q": paged.query, "paged_kv_cache": paged.halves}, "HND"
-    )
+    return _planned(wrapper, paged, plan, {"q": paged.query, "paged_kv_cache": paged.halves}, "HND")
 
 
 def planned_decode(**options):

@@ -309,3 +309,8 @@ def test_the_earliest_failure_among_the_processes_is_the_cause(tmp_path):
     journal.write(tmp_path, "rank1", Entry(raised=raised(TOO_SMALL, STEP)))
     journal.write(tmp_path, "rank0", Entry(raised=raised("raise RuntimeError('peer closed')", STEP)))
     assert Journal(tmp_path).first_raised().message == "too small"
+
+
+def test_a_crash_names_the_exception_that_it_began_with_however_long_its_trace(blame):
+    error = raised(wrapping(TOO_SMALL, "RuntimeError('it failed' + '\\n...' * 40)"), DRIVER, STEP)
+    assert "It was raised from ValueError: too small" in str(blame(error, has_started=True))

@@ -1,5 +1,7 @@
 """Soft caps, sinks, fp8 and state in the reference kernels, against plain arithmetic and transformers."""
 
+import functools
+
 import kernel_calls as calls
 import pytest
 import torch
@@ -8,7 +10,7 @@ from kernel_calls import BF16, FP8, SCALE, cumulative, ints, on
 from transformers.models.qwen3_next.modeling_qwen3_next import torch_recurrent_gated_delta_rule
 
 from pytest_kvguard.domain.errors import KernelRuleError
-from pytest_kvguard.virtual_gpu.kernels import cache, fp8, states
+from pytest_kvguard.virtual_gpu.kernels import cache, flashinfer, fp8, states
 
 SINKS = torch.tensor([4.0, 2.0, -1.0, 5.0])
 PREFILLS = (9, 5, 1)
@@ -44,6 +46,36 @@ def test_a_cap_or_a_sink_changes_attention_as_it_should(build, queries, given, m
     expected = plain_attention(calls.Paged(queries=queries), **meant)
     torch.testing.assert_close(build()(**given).float(), expected, atol=6e-3, rtol=6e-3)
     assert not torch.allclose(build().expected, expected, atol=0.05)
+
+
+def sink_wrapper(sinks=SINKS, **built):
+    def make(workspace, layout):
+        sizes = {"head_dim_qk": 64, "head_dim_vo": 64}
+        wrapper = flashinfer.SinkPrefill(workspace, layout, **sizes | built)
+        wrapper.run = functools.partial(wrapper.run, sinks=sinks, sm_scale=SCALE)
+        return wrapper
+
+    return calls.planned_prefill(wrapper=make)
+
+
+def test_the_sink_wrapper_takes_its_scale_from_the_run_and_has_no_cap():
+    found = sink_wrapper()(sm_scale=1.0, logits_soft_cap=0.5)
+    expected = plain_attention(calls.Paged(queries=PREFILLS), sinks=SINKS)
+    torch.testing.assert_close(found.float(), expected, atol=6e-3, rtol=6e-3)
+
+
+@pytest.mark.parametrize(
+    ("change", "rule"),
+    [
+        ({"window_left": 39}, "but planned for"),
+        ({"head_dim_qk": 128}, "but planned for"),
+        ({"sinks": SINKS.to(BF16)}, "float32"),
+        ({"sinks": SINKS[:2]}, "shape of sinks"),
+    ],
+)
+def test_the_sink_wrapper_refuses_what_it_was_not_built_for(change, rule):
+    with pytest.raises(KernelRuleError, match=rule):
+        sink_wrapper(**change)()
 
 
 def narrowed(value, scale):

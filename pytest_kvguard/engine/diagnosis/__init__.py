@@ -33,7 +33,8 @@ class Diagnosis:
         if error := settings.rejection(self.case, raised, self.has_started, retry):
             return error
         log = logs.tail(self.log, 400).partition("Traceback (most recent")[0][-1500:]
-        return self._down("no-crash", f"{raised.summary}\n{_trace(raised)}\nIts log ends:\n{log}")
+        origin = f"\nIt was raised from {raised.origin.summary}" if raised.causes else ""
+        return self._down("no-crash", f"{raised.summary}{origin}\n{_trace(raised)}\nIts log ends:\n{log}")
 
     def of_loss(self, lost: ChildLostError) -> Exception:
         """The engine died or hung, and left no exception."""

@@ -40,6 +40,7 @@ class _Wrapper:
     _make_plan: Callable[..., None]
     _run_plan: Callable[..., Any]
     _backends: tuple[str, ...] = ("auto", "fa2", "fa3")
+    _sinks: Tensor | None = None
 
     def __init__(
         self,
@@ -158,7 +159,7 @@ class _Wrapper:
         neutral = {**UNIT_SCALES, "window_left": self._window_left, "lse_base": "log2", "lse_layout": "NH"}
         rules.refuse_unknown(kernel, others, neutral)
         scale = self._sm_scale * (q_scale or 1) * (k_scale or 1)
-        variant = paged.Variant(self._logits_soft_cap, value_scale=v_scale or 1)
+        variant = paged.Variant(self._logits_soft_cap, self._sinks, v_scale or 1)
         log_totals = paged.attend_batch(
             q, self._rows, contexts, out, scale, self._causal, self._window_left, variant=variant
         )
@@ -256,6 +257,40 @@ class PagedPrefill(_PagedWrapper):
         self._require_prefill_head_sizes()
 
 
+class SinkPrefill(PagedPrefill):
+    """Its kernel is built when it is made. It has no soft cap, and takes its scale with each run."""
+
+    kernel = "BatchAttentionWithAttentionSinkWrapper"
+
+    def __init__(
+        self,
+        *args: Any,
+        q_data_type: torch.dtype = torch.bfloat16,
+        kv_data_type: torch.dtype = torch.bfloat16,
+        head_dim_qk: int = 128,
+        head_dim_vo: int = 128,
+        window_left: int = -1,
+        **others: Any,
+    ) -> None:
+        super().__init__(*args, **others)
+        if q_data_type not in rules.HALVES:
+            raise MissingKernelError(f"{self.kernel} with a query of {q_data_type}")
+        self._built = (q_data_type, kv_data_type, head_dim_qk, head_dim_vo, window_left >= 0)
+
+    def _run_plan(  # type: ignore[override]
+        self, q: Tensor, paged_kv_cache: Cache, sinks: Tensor, sm_scale: float, **rest: Any
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        kernel = f"{self.kernel}.run"
+        rules.require(self._is_planned, kernel, "there is no plan")
+        planned = (self._q_dtype, self._kv_dtype, *self._head_sizes[1:], self._window_left >= 0)
+        rule = f"built for dtypes, head sizes and a window of {self._built}, but planned for {planned}"
+        rules.require(planned == self._built, kernel, rule)
+        rules.require_dtype(kernel, torch.float32, sinks=sinks)
+        rules.require_shape(kernel, [q.shape[1]], sinks=sinks)
+        self._sinks, self._sm_scale, self._logits_soft_cap = sinks, sm_scale, 0.0  # on this run's own copy
+        return super()._run_plan(q, paged_kv_cache, **rest)
+
+
 class PagedDecode(_PagedWrapper):
     """With `use_cuda_graph`, a run reads the buffers that the wrapper was made with, and the latest plan."""
 
@@ -333,5 +368,6 @@ def register(kernels: Kernels) -> None:
     kernels.replace("vllm.utils.flashinfer:flashinfer_xqa_batch_decode_with_kv_cache", xqa_decode)
     kernels.replace("flashinfer:BatchPrefillWithRaggedKVCacheWrapper", RaggedPrefill)
     kernels.replace("flashinfer:BatchPrefillWithPagedKVCacheWrapper", PagedPrefill)
+    kernels.replace("flashinfer:BatchAttentionWithAttentionSinkWrapper", SinkPrefill)
     kernels.replace("flashinfer:BatchDecodeWithPagedKVCacheWrapper", PagedDecode)
     kernels.replace("flashinfer.utils:get_device_sm_count", returns(target.PROCESSORS))

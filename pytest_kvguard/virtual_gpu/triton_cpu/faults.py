@@ -17,6 +17,8 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     element_size: int
+    start: int
+    span: int  # in elements
 
 
 def explain(
@@ -36,13 +38,13 @@ def explain(
 def _target(fault: Fault, layouts: list[Layout], holding_address: list[str]) -> str:
     number, address = divmod(fault.pointer, 1 << runtime.ADDRESS_BITS)
     argument = number - runtime.FIRST_ARGUMENT_EXTENT
-    offset, size = address - fault.extent.start, fault.extent.end - fault.extent.start
     if 0 <= argument < len(layouts):
-        name, shape, strides, element_size = layouts[argument]
+        name, shape, strides, element_size, start, span = layouts[argument]
         return (
-            f"element {offset // element_size} of {name}, which spans {size // element_size} "
+            f"element {(address - start) // element_size} of {name}, which spans {span} "
             f"(shape {tuple(shape)}, strides {strides})"
         )
+    offset, size = address - fault.extent.start, fault.extent.end - fault.extent.start
     origin = f" through an address from {' or '.join(holding_address)}" if holding_address else ""
     if size:
         return f"byte {offset} of a tensor of {size} bytes{origin}"

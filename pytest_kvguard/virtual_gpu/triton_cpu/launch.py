@@ -31,7 +31,7 @@ class Launch:
         self._kernel, self._grid = built, _pack_grid(name, grid)
         self._names = [argument[0] for argument in arguments]
         self._layouts: list[faults.Layout] = []
-        self._bounds: list[int] = []
+        self._bounds: list[tuple[int, int]] = []
         codes, words = "", []
         for argument, kind, value in arguments:
             if kind.startswith(("fp", "bf")):
@@ -41,7 +41,7 @@ class Launch:
                 codes += "Q"
                 words.append(self._pointer(argument, value) if kind[0] == "*" else int(value) & _WORD)
         self._arguments = struct.pack(codes, *words)
-        self._extents = struct.pack(f"{len(self._bounds)}Q", *self._bounds)
+        self._extents = struct.pack(f"{2 * len(self._bounds)}Q", *_joined(self._bounds))
 
     @property
     def written(self) -> set[str]:
@@ -63,9 +63,24 @@ class Launch:
         start, shape, strides, size = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.itemsize
         span = 0 if 0 in shape else 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
         self.tensors[name] = tensor
-        self._layouts.append(faults.Layout(name, shape, strides, size))
-        self._bounds += (start, start + span * size)
+        self._layouts.append(faults.Layout(name, shape, strides, size, start, span))
+        self._bounds.append((start, start + span * size))
         return number << runtime.ADDRESS_BITS | start
+
+
+def _joined(bounds: list[tuple[int, int]]) -> Iterator[int]:
+    """Starts and ends. Tensors that interleave share theirs, as a kernel may reach one from another."""
+    shared: dict[tuple[int, int], list[int]] = {}
+    stretch = [0, 0]
+    for start, end in sorted(bounds):
+        if start == end:
+            continue
+        if start >= stretch[1]:
+            stretch = [start, end]
+        stretch[1] = max(stretch[1], end)
+        shared[start, end] = stretch
+    for each in bounds:
+        yield from shared.get(each, each)
 
 
 def submit(launch: Launch) -> None:

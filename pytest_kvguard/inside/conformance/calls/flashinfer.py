@@ -168,6 +168,13 @@ def trtllm_ragged(lab: Lab, causal: bool, lengths: Lengths = LENGTHS, mirrors: b
 _PLANNED: dict[str, Any] = {"q_data_type": torch.bfloat16, "o_data_type": torch.bfloat16}
 
 
+def _prefill_wrapper(lab: Lab, layout: str, has_sinks: bool) -> Any:
+    if not has_sinks:
+        return lab.call("flashinfer:BatchPrefillWithPagedKVCacheWrapper", lab.workspace(), layout)
+    kind = "flashinfer:BatchAttentionWithAttentionSinkWrapper"
+    return lab.call(kind, lab.workspace(), layout, head_dim_qk=_SIZE, head_dim_vo=_SIZE)
+
+
 def paged_wrapper(
     lab: Lab,
     decodes: bool,
@@ -176,6 +183,7 @@ def paged_wrapper(
     layout: str = "NHD",
     page: int = 16,
     cap: float | None = None,
+    has_sinks: bool = False,
 ) -> Outputs:
     pages = lab.pages(page)
     queries = DECODES if decodes else PREFILLS
@@ -200,7 +208,7 @@ def paged_wrapper(
             wrapper.plan, indptr=indptr, indices=indices, last_page_len=last_page_len, head_dim=_SIZE, **plan
         )
     else:
-        wrapper = lab.call("flashinfer:BatchPrefillWithPagedKVCacheWrapper", lab.workspace(), layout)
+        wrapper = _prefill_wrapper(lab, layout, has_sinks)
         lab.call(
             wrapper.plan,
             qo_indptr=starts(queries, "cpu"),
@@ -214,7 +222,9 @@ def paged_wrapper(
     query = lab.normal(sum(queries), _HEADS, _SIZE, dtype=dtype)
     out = unwritten(sum(queries), _HEADS, _SIZE, dtype="bfloat16")
     scales = {"k_scale": _KEY_SCALE, "v_scale": _VALUE_SCALE} if cache_dtype == FP8 else {}
-    lab.call(wrapper.run, query, _cache(pages, cache_dtype, layout=layout), out=out, **scales)
+    sinks_and_scale = (_sinks(lab), 2 * _SCALE) if has_sinks else ()  # not the plan's scale
+    cache = _cache(pages, cache_dtype, layout=layout)
+    lab.call(wrapper.run, query, cache, *sinks_and_scale, out=out, **scales)
     return {"out": close(out)}
 
 
