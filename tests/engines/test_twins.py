@@ -92,3 +92,12 @@ def test_the_upstream_bugs_of_served_models_are_named(kvguard, pytester):
         ("tiny-gqa", "passed"),
     ]
     assert all("49980" in case["reason"] for case in ran.cases.values() if case["reason"])
+
+
+def test_dry_schedules_of_a_chunked_model_raise_no_alarm(kvguard, pytester):
+    table = 'model = "tiny-chunked"\nchecks = "fuzz"\nfuzz = { engines = 1, seconds = 4 }\neager = true'
+    pytester.makefile(".toml", suite=f'[[matrix]]\ngpu = "h100"\n{table}')
+    ran = kvguard("--kvguard-suite=suite.toml")
+    (case,) = ran.cases.values()
+    assert (case["outcome"], case["findings"]) == ("passed", []), ran.text
+    assert case["metrics"]["fuzz_schedules"] > 1

@@ -26,8 +26,9 @@ class DryRunner:
     """Addresses the cache just as the scheduler says, so what the ledger then finds is the scheduler's."""
 
     def __init__(self, groups: list[AttentionGroup]) -> None:
+        # Splitting blocks, and giving each chunk a row, are the real runner's work.
         self.groups = [
-            dataclasses.replace(group, kernel_block_size=group.block_size, kernel_block_stride=1)
+            dataclasses.replace(group, kernel_block_size=group.block_size, kernel_block_stride=1, chunk=0)
             for group in groups
         ]
         self._requests: dict[str, _Request] = {}
