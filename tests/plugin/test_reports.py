@@ -253,7 +253,7 @@ def test_comparing_fails_on_a_later_run_that_is_not_whole(tmp_path, capsys, flaw
     assert cli.main(["compare", flawed, whole]) == 0
 
 
-@pytest.mark.parametrize("sample", ["report-1.json", "report-1-coverage.json"])
+@pytest.mark.parametrize("sample", ["report-1.json", "report-1-coverage.json", "report-1-twin.json"])
 def test_a_stored_report_merges_and_compares(tmp_path, sample):
     assert cli.main(["merge", "--output", str(tmp_path), str(FORMATS / sample)]) == 0
     assert cli.main(["compare", str(FORMATS / sample), str(tmp_path)]) == 0
