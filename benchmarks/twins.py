@@ -29,7 +29,8 @@ def memory(run: psutil.Process, folder: Path) -> int:
     return total
 
 
-def row(model: str, gpu: str) -> str:
+def measure(model: str, gpu: str) -> int:
+    """Prints its row, and gives pytest's exit status."""
     source = Path(model).resolve() if Path(model).exists() else model
     options = [f"--kvguard-model=twin:{source}", f"--kvguard-gpu={gpu}", "--kvguard-length=autofit"]
     command = [sys.executable, "-m", "pytest", "-p", "kvguard", "--kvguard-report=report", *options]
@@ -41,10 +42,12 @@ def row(model: str, gpu: str) -> str:
             time.sleep(_SAMPLE_SECONDS)
         seconds = time.monotonic() - started
         (case,) = json.loads((folder / "report/report.json").read_text())["cases"]
-    metrics, tolerance = case["metrics"], (case["logprobs"] or {}).get("tolerance")
-    figures = [metrics.get("noise"), tolerance, metrics.get("lost_write_signal")]
-    cells = [Path(model).name, case["outcome"], *("" if each is None else f"{each:.2f}" for each in figures)]
-    return f"| {' | '.join(cells)} | {seconds:.0f} s | {peak / 2**30:.1f} GiB |"
+    metrics, logprobs = case["metrics"], case["logprobs"] or {}
+    figures = [metrics.get("noise"), logprobs.get("tolerance"), metrics.get("lost_write_signal")]
+    cells = [Path(model).name, case["outcome"], logprobs.get("reference", "")]
+    cells += ["" if each is None else f"{each:.2f}" for each in figures]
+    print(f"| {' | '.join(cells)} | {seconds:.0f} s | {peak / 2**30:.1f} GiB |", flush=True)
+    return int(run.returncode)
 
 
 if __name__ == "__main__":
@@ -52,7 +55,7 @@ if __name__ == "__main__":
     parser.add_argument("models", nargs="+", metavar="MODEL")
     parser.add_argument("--gpu", default="h100")
     arguments = parser.parse_args()
-    print("| Twin of | Outcome | Noise | Tolerance | One lost write | Whole run | Peak memory |")
-    print("|---" * 7 + "|")
-    for each in arguments.models:
-        print(row(each, arguments.gpu), flush=True)
+    print("| Twin of | Outcome | Reference | Noise | Tolerance | One lost write | Whole run | Peak memory |")
+    print("|---" * 8 + "|")
+    statuses = [measure(each, arguments.gpu) for each in arguments.models]
+    sys.exit(any(statuses))

@@ -114,6 +114,8 @@ def test_tensors_that_interleave_share_their_bounds_and_no_more():
         store_from_keys[(1,)](values, keys, -9)
     with pytest.raises(OutOfBoundsError, match="writes element 63 of keys"):
         store_from_keys[(1,)](keys, values.clone(), 63)
+    with pytest.raises(OutOfBoundsError, match="writes element 16 of keys"):
+        store_from_keys[(1,)](cache[:1], cache, 16)  # a slice gains nothing from its whole
 
 
 @triton.jit

@@ -71,6 +71,7 @@ def test_the_sink_wrapper_takes_its_scale_from_the_run_and_has_no_cap():
         ({"head_dim_qk": 128}, "but planned for"),
         ({"sinks": SINKS.to(BF16)}, "float32"),
         ({"sinks": SINKS[:2]}, "shape of sinks"),
+        ({"sinks": SINKS.repeat_interleave(2)[::2]}, "contiguous"),
     ],
 )
 def test_the_sink_wrapper_refuses_what_it_was_not_built_for(change, rule):

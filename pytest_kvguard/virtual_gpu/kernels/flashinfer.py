@@ -287,6 +287,8 @@ class SinkPrefill(PagedPrefill):
         rules.require(planned == self._built, kernel, rule)
         rules.require_dtype(kernel, torch.float32, sinks=sinks)
         rules.require_shape(kernel, [q.shape[1]], sinks=sinks)
+        rules.require_contiguous(kernel, sinks=sinks)
+        rules.require_one_of(kernel, "o_data_type", self._out_dtype, (self._q_dtype,))
         self._sinks, self._sm_scale, self._logits_soft_cap = sinks, sm_scale, 0.0  # on this run's own copy
         return super()._run_plan(q, paged_kv_cache, **rest)
 

@@ -20,6 +20,10 @@ class Layout(NamedTuple):
     start: int
     span: int  # in elements
 
+    @property
+    def end(self) -> int:
+        return self.start + self.span * self.element_size
+
 
 def explain(
     kernel: str, fault: Fault, site: Site, layouts: list[Layout], names: list[str]

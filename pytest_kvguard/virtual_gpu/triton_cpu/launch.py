@@ -1,6 +1,7 @@
 """What `kernel[grid](...)` does. Python's part makes a `Launch`, and `submit` runs it."""
 
 import copy
+import math
 import operator
 import struct
 from collections.abc import Iterator, Sequence
@@ -31,7 +32,6 @@ class Launch:
         self._kernel, self._grid = built, _pack_grid(name, grid)
         self._names = [argument[0] for argument in arguments]
         self._layouts: list[faults.Layout] = []
-        self._bounds: list[tuple[int, int]] = []
         codes, words = "", []
         for argument, kind, value in arguments:
             if kind.startswith(("fp", "bf")):
@@ -41,7 +41,7 @@ class Launch:
                 codes += "Q"
                 words.append(self._pointer(argument, value) if kind[0] == "*" else int(value) & _WORD)
         self._arguments = struct.pack(codes, *words)
-        self._extents = struct.pack(f"{2 * len(self._bounds)}Q", *_joined(self._bounds))
+        self._extents = struct.pack(f"{2 * len(self._layouts)}Q", *_bounds(self._layouts))
 
     @property
     def written(self) -> set[str]:
@@ -64,23 +64,19 @@ class Launch:
         span = 0 if 0 in shape else 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
         self.tensors[name] = tensor
         self._layouts.append(faults.Layout(name, shape, strides, size, start, span))
-        self._bounds.append((start, start + span * size))
         return number << runtime.ADDRESS_BITS | start
 
 
-def _joined(bounds: list[tuple[int, int]]) -> Iterator[int]:
+def _bounds(layouts: list[faults.Layout]) -> Iterator[int]:
     """Starts and ends. Tensors that interleave share theirs, as a kernel may reach one from another."""
-    shared: dict[tuple[int, int], list[int]] = {}
-    stretch = [0, 0]
-    for start, end in sorted(bounds):
-        if start == end:
-            continue
-        if start >= stretch[1]:
-            stretch = [start, end]
-        stretch[1] = max(stretch[1], end)
-        shared[start, end] = stretch
-    for each in bounds:
-        yield from shared.get(each, each)
+    with_gaps = [each for each in layouts if each.span > math.prod(each.shape)]
+    for layout in layouts:
+        start, end = layout.start, layout.end
+        if layout in with_gaps:
+            for other in with_gaps:
+                if other.start < layout.end and layout.start < other.end:
+                    start, end = min(start, other.start), max(end, other.end)
+        yield from (start, end)
 
 
 def submit(launch: Launch) -> None:
