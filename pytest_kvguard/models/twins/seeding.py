@@ -3,6 +3,7 @@
 import math
 import re
 import zlib
+from collections import Counter
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,13 @@ _QUERY_NORMS = ("q_norm", "q_layernorm", "query_layernorm")
 _KEY_MAKERS = ("k_proj", "qkv_proj", "kv_b_proj", "c_attn", "query_key_value", "wqkv", "W_pack")
 _OUTPUTS = ("o_proj", "out_proj", "c_proj", "dense", "wo")
 _FEED_FORWARD = re.compile(r"(down_proj|w2|w2_weight|fc2|dense_4h_to_h)(\.weight)?$")
+# In a layer that norms what it adds: the norm after its feed-forward, and the one after its attention.
+_OUTPUT_NORMS = (
+    ("post_feedforward_layernorm", "post_attention_layernorm"),
+    ("post_mlp_layernorm", "post_self_attn_layernorm"),
+    ("post_mlp_layernorm", "post_attention_layernorm"),
+)
+_LAST_NORM = re.compile(r"(\D+\.)?(norm|norm_f|ln_f|embedding_norm|final_layer_?norm)\.weight")
 # State that fades by about 1% a token. With the usual start it is gone at once, and so is a fault in it.
 _DECAY = {"A_log": -2.0, "dt_bias": -3.0}
 _A_LOG_BY_CHANNEL = 0.7  # Kimi's gate is a sigmoid, which this sharpens
@@ -23,6 +31,7 @@ _A_LOG_BY_CHANNEL = 0.7  # Kimi's gate is a sigmoid, which this sharpens
 @torch.no_grad()
 def fill(model: nn.Module, width: int, has_tied_head: bool) -> None:
     modules = dict(model.named_modules())
+    norm_gains = _output_norm_gains(modules)
     for name, weight in model.named_parameters():
         if weight.is_meta or not weight.is_floating_point():
             continue
@@ -32,6 +41,11 @@ def fill(model: nn.Module, width: int, has_tied_head: bool) -> None:
         parent = modules[".".join(name.split(".")[:-2])]
         if "embed" in part and weight.dim() == 2 and not has_tied_head:
             values *= math.sqrt(width) / _SPREAD
+        elif has_tied_head and _LAST_NORM.fullmatch(name):
+            # Otherwise a token's own embedding wins the logits, and the model only repeats it.
+            values = _norm_weight(values, 1 - 2 * (torch.arange(len(values), device="cpu") % 2))
+        elif name in norm_gains:
+            values = _norm_weight(values, norm_gains[name])
         elif name.endswith("A_log") and _decays_by_channel(modules[name.rpartition(".")[0]]):
             values.fill_(_A_LOG_BY_CHANNEL)
         elif _is_attention(parent) and name.endswith(".weight"):
@@ -73,9 +87,25 @@ def _in_attention(part: str, attention: nn.Module, values: Tensor) -> Tensor:
     if part in _QUERIES:
         return values * _QUERY_GAIN
     if part in _QUERY_NORMS:  # which undoes any gain before it
-        gain = _QUERY_GAIN / _sharpness(attention)
-        return torch.full_like(values, gain if values.mean() > 0.5 else gain - 1)  # some multiply by 1 + w
+        return _norm_weight(values, _QUERY_GAIN / _sharpness(attention))
     return values
+
+
+def _norm_weight(neutral: Tensor, gain: float | Tensor) -> Tensor:
+    return torch.zeros_like(neutral) + (gain if neutral.mean() > 0.5 else gain - 1)  # some multiply by 1 + w
+
+
+def _output_norm_gains(modules: dict[str, nn.Module]) -> dict[str, float]:
+    """By weight. Such norms undo the gains before them, and five windows would drown one full layer."""
+    gains, windows = {}, {}
+    for name, layer in modules.items():
+        attention = next((child for child in layer.children() if _is_attention(child)), None)
+        norms = next((pair for pair in _OUTPUT_NORMS if all(hasattr(layer, each) for each in pair)), None)
+        if attention is not None and norms:
+            gains[f"{name}.{norms[0]}.weight"] = _FEED_FORWARD_GAIN
+            windows[f"{name}.{norms[1]}.weight"] = getattr(attention, "sliding_window", None)
+    layers_with = Counter(windows.values())
+    return gains | {name: 1 / layers_with[window] for name, window in windows.items()}
 
 
 def _sharpness(attention: nn.Module) -> float:
