@@ -138,6 +138,17 @@ def test_a_loaded_address_is_held_to_its_storage_for_as_long_as_that_lives(owner
         fill_through[(1,)](addresses, 4)
 
 
+def test_a_loaded_address_gains_the_room_of_a_larger_storage_that_comes_later():
+    memory = bytearray(32)
+    part = torch.frombuffer(memory, dtype=torch.int32, count=4)
+    addresses = torch.tensor([part.data_ptr()])
+    with pytest.raises(OutOfBoundsError, match="a tensor of 16 bytes"):
+        fill_through[(1,)](addresses, 4)
+    whole = torch.frombuffer(memory, dtype=torch.int32)
+    fill_through[(1,)](torch.tensor([whole.data_ptr()]), 4)
+    assert whole.tolist() == [0] * 4 + [7] * 4
+
+
 def test_a_null_address_is_out_of_bounds_but_one_that_is_brought_back_is_not():
     with pytest.raises(OutOfBoundsError, match="writes 0x0 through"):
         fill_through[(1,)](torch.tensor([0]), 0)

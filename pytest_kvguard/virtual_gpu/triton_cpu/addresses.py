@@ -4,6 +4,7 @@ Such an address can only have come from `data_ptr()`, so that call is watched.
 """
 
 import weakref
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ class Allocation(NamedTuple):
 
 
 _handed_out: dict[int, Allocation] = {}
+_found: list[Allocation] = []  # kernels ask for the same few at each step, and graphs keep thousands alive
 
 
 def _note(storage: torch.UntypedStorage) -> int:
@@ -28,6 +30,8 @@ def _note(storage: torch.UntypedStorage) -> int:
     if start and not (known and known.start == start and known.end == end):
         forget = _handed_out.pop  # the module may be gone before the storage is
         _handed_out[key] = Allocation(start, end, weakref.ref(storage, lambda _dead: forget(key, None)))
+        if any(each.start < end and start < each.end for each in _found):
+            _found.clear()
     return start
 
 
@@ -41,7 +45,15 @@ def _data_ptr(tensor: torch.Tensor) -> int:
 
 def find(address: int) -> Allocation | None:
     """The largest, as several storages may wrap one buffer."""
-    around = [each for each in _handed_out.copy().values() if each.start <= address < each.end]
+    if known := _largest_around(address, _found):
+        return known
+    if allocation := _largest_around(address, _handed_out.copy().values()):
+        _found.append(allocation)
+    return allocation
+
+
+def _largest_around(address: int, allocations: Iterable[Allocation]) -> Allocation | None:
+    around = [each for each in allocations if each.start <= address < each.end]
     return max(filter(_is_live, around), key=lambda each: each.end - each.start, default=None)
 
 
