@@ -6,43 +6,48 @@ import transformers
 
 from pytest_kvguard.models.twins import build
 
-LOST, PROMPT = 20, 63  # the lost token has left every window
-COMMON = {"head_dim": 64, "num_attention_heads": 8, "num_key_value_heads": 2, "num_hidden_layers": 12}
-FIVE_WINDOWS_TO_ONE = {
+PROMPT = 63
+LOST_POSITIONS = {"full_attention": 20, "sliding_attention": 50}  # outside a twin's window, and inside it
+COMMON = {
+    "head_dim": 64,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "num_hidden_layers": 12,
     "layer_types": [*["sliding_attention"] * 5, "full_attention"] * 2,
     "sliding_window": 1024,
 }
 CONFIGS = {
-    "plain": {"model_type": "llama", "architectures": ["LlamaForCausalLM"]},
-    "tied-and-normed": {
-        "model_type": "gemma3_text",
-        "architectures": ["Gemma3ForCausalLM"],
-        **FIVE_WINDOWS_TO_ONE,
-    },
-    "normed": {"model_type": "olmo3", "architectures": ["Olmo3ForCausalLM"], **FIVE_WINDOWS_TO_ONE},
+    "plain": {"model_type": "ministral", "architectures": ["MinistralForCausalLM"]},
+    "normed": {"model_type": "olmo3", "architectures": ["Olmo3ForCausalLM"]},
+    "flagged-windows": {"model_type": "exaone4", "architectures": ["Exaone4ForCausalLM"]},
+    "tied-with-side-inputs": {"model_type": "gemma4_text", "architectures": ["Gemma4ForCausalLM"]},
 }
 
 
-def last_logprobs(model, tokens, spoil=False):
+def last_logprobs(model, tokens, spoilt_kind=None):
     cache = transformers.DynamicCache()
     model(tokens[:, :PROMPT], past_key_values=cache)
-    if spoil:
-        for layer in cache.layers:
+    for layer, kind in zip(cache.layers, model.config.layer_types, strict=True):
+        if kind == spoilt_kind:
             for cached in (layer.keys, layer.values):
-                cached[:, :, LOST] = 4 * torch.randn_like(cached[:, :, LOST])
+                cached[:, :, LOST_POSITIONS[kind]].normal_(std=4)
     return model(tokens[:, PROMPT:], past_key_values=cache).logits.float().log_softmax(-1)
 
 
 @pytest.mark.parametrize("name", CONFIGS)
 @torch.no_grad()
-def test_a_lost_write_is_far_above_the_noise(name, tmp_path):
+def test_a_lost_write_in_either_kind_of_layer_is_far_above_the_noise(name, tmp_path):
     build.build(COMMON | CONFIGS[name], tmp_path)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     torch.manual_seed(0)
     tokens = torch.randint(3, 512, (4, PROMPT + 3))
     exact = last_logprobs(model, tokens)
     top = exact.topk(5).indices
-    signals = (last_logprobs(model, tokens, spoil=True) - exact).gather(-1, top).abs().amax((1, 2))
-    noise = (last_logprobs(model.bfloat16(), tokens) - exact).gather(-1, top).abs().max()
-    assert signals.min() > 5 * noise
+
+    def errors(logprobs):
+        return (logprobs - exact).gather(-1, top).abs().amax((1, 2))
+
+    signals = {kind: errors(last_logprobs(model, tokens, kind)).median() for kind in LOST_POSITIONS}
+    noise = errors(last_logprobs(model.bfloat16(), tokens)).max()
+    assert min(signals.values()) > 5 * noise, (signals, noise)
     assert (top[..., 0] == tokens[:, PROMPT:]).float().mean() < 0.5

@@ -22,6 +22,7 @@ _OUTPUT_NORMS = (
     ("post_mlp_layernorm", "post_self_attn_layernorm"),
     ("post_mlp_layernorm", "post_attention_layernorm"),
 )
+_SIDE_NORMS = ("post_per_layer_input_norm", "post_laurel_norm")  # of what else such a layer may add
 _LAST_NORM = re.compile(r"(\D+\.)?(norm|norm_f|ln_f|embedding_norm|final_layer_?norm)\.weight")
 # State that fades by about 1% a token. With the usual start it is gone at once, and so is a fault in it.
 _DECAY = {"A_log": -2.0, "dt_bias": -3.0}
@@ -31,7 +32,8 @@ _A_LOG_BY_CHANNEL = 0.7  # Kimi's gate is a sigmoid, which this sharpens
 @torch.no_grad()
 def fill(model: nn.Module, width: int, has_tied_head: bool) -> None:
     modules = dict(model.named_modules())
-    norm_gains = _output_norm_gains(modules)
+    shares = _shares(modules)
+    norm_gains = _output_norm_gains(modules, shares)
     for name, weight in model.named_parameters():
         if weight.is_meta or not weight.is_floating_point():
             continue
@@ -48,8 +50,8 @@ def fill(model: nn.Module, width: int, has_tied_head: bool) -> None:
             values = _norm_weight(values, norm_gains[name])
         elif name.endswith("A_log") and _decays_by_channel(modules[name.rpartition(".")[0]]):
             values.fill_(_A_LOG_BY_CHANNEL)
-        elif _is_attention(parent) and name.endswith(".weight"):
-            values = _in_attention(part, parent, values)
+        elif parent in shares and name.endswith(".weight"):
+            values = _in_attention(part, parent, values, shares[parent])
         elif _FEED_FORWARD.search(name):
             values *= _FEED_FORWARD_GAIN
         weight.copy_(values.bfloat16())  # with so few digits, they are the same numbers in any dtype
@@ -81,9 +83,9 @@ def _is_attention(module: nn.Module) -> bool:
     return makes_keys and not any(name.endswith("A_log") for name, _ in module.named_parameters())
 
 
-def _in_attention(part: str, attention: nn.Module, values: Tensor) -> Tensor:
+def _in_attention(part: str, attention: nn.Module, values: Tensor, share: float) -> Tensor:
     if part in _OUTPUTS:
-        return values * _ATTENTION_GAIN
+        return values * _ATTENTION_GAIN * share
     if part in _QUERIES:
         return values * _QUERY_GAIN
     if part in _QUERY_NORMS:  # which undoes any gain before it
@@ -95,17 +97,29 @@ def _norm_weight(neutral: Tensor, gain: float | Tensor) -> Tensor:
     return torch.zeros_like(neutral) + (gain if neutral.mean() > 0.5 else gain - 1)  # some multiply by 1 + w
 
 
-def _output_norm_gains(modules: dict[str, nn.Module]) -> dict[str, float]:
-    """By weight. Such norms undo the gains before them, and five windows would drown one full layer."""
-    gains, windows = {}, {}
+def _shares(modules: dict[str, nn.Module]) -> dict[nn.Module, float]:
+    """Of each attention's output, so that five windows do not drown one full layer."""
+    # Some give every layer the window, and a flag for whether it counts.
+    kinds = {
+        module: (str(getattr(module, "sliding_window", None)), getattr(module, "is_sliding", None))
+        for module in modules.values()
+        if _is_attention(module)
+    }
+    layers_of = Counter(kinds.values())
+    return {module: min(layers_of.values()) / layers_of[kind] for module, kind in kinds.items()}
+
+
+def _output_norm_gains(modules: dict[str, nn.Module], shares: dict[nn.Module, float]) -> dict[str, float]:
+    """By the weight's name. Such norms undo the gains before them."""
+    gains = {}
     for name, layer in modules.items():
-        attention = next((child for child in layer.children() if _is_attention(child)), None)
+        attention = next((child for child in layer.children() if child in shares), None)
         norms = next((pair for pair in _OUTPUT_NORMS if all(hasattr(layer, each) for each in pair)), None)
         if attention is not None and norms:
-            gains[f"{name}.{norms[0]}.weight"] = _FEED_FORWARD_GAIN
-            windows[f"{name}.{norms[1]}.weight"] = getattr(attention, "sliding_window", None)
-    layers_with = Counter(windows.values())
-    return gains | {name: 1 / layers_with[window] for name, window in windows.items()}
+            for norm in (norms[0], *_SIDE_NORMS):
+                gains[f"{name}.{norm}.weight"] = _FEED_FORWARD_GAIN
+            gains[f"{name}.{norms[1]}.weight"] = shares[attention]
+    return gains
 
 
 def _sharpness(attention: nn.Module) -> float:

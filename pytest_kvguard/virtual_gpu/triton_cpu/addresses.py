@@ -18,6 +18,12 @@ class Allocation(NamedTuple):
     end: int
     storage: "weakref.ref[torch.UntypedStorage]"
 
+    def overlaps(self, other: "Allocation") -> bool:
+        return self.start < other.end and other.start < self.end
+
+    def holds(self, other: "Allocation") -> bool:
+        return self.start <= other.start and other.end <= self.end
+
 
 _handed_out: dict[int, Allocation] = {}
 _found: list[Allocation] = []  # kernels ask for the same few at each step, and graphs keep thousands alive
@@ -30,7 +36,7 @@ def _note(storage: torch.UntypedStorage) -> int:
     if start and not (known and known.start == start and known.end == end):
         forget = _handed_out.pop  # the module may be gone before the storage is
         _handed_out[key] = Allocation(start, end, weakref.ref(storage, lambda _dead: forget(key, None)))
-        if any(each.start < end and start < each.end for each in _found):
+        if any(map(_handed_out[key].overlaps, _found)):
             _found.clear()
     return start
 
@@ -47,7 +53,9 @@ def find(address: int) -> Allocation | None:
     """The largest, as several storages may wrap one buffer."""
     if known := _largest_around(address, _found):
         return known
-    if allocation := _largest_around(address, _handed_out.copy().values()):
+    every = _handed_out.copy().values()
+    allocation = _largest_around(address, every)
+    if allocation and all(map(allocation.holds, filter(allocation.overlaps, every))):
         _found.append(allocation)
     return allocation
 
