@@ -109,6 +109,7 @@ def test_a_fault_on_one_rank_is_reported_as_that_ranks(kvguard, pytester):
 
 
 def test_one_wrong_table_entry_fails_logprobs_on_every_backend(kvguard, pytester):
+    """Smoke is the healthy twin: it has each of these backends."""
     pytester.makefile(
         ".toml",
         suite="".join(
@@ -124,26 +125,28 @@ def test_one_wrong_table_entry_fails_logprobs_on_every_backend(kvguard, pytester
             )
         ),
     )
-    assert {case["outcome"] for case in kvguard("--kvguard-suite=suite.toml", "-n2").cases.values()} == {
-        "passed"
-    }
     broken = kvguard("--kvguard-suite=suite.toml", "-n2", "--kvguard-fault=wrong-table-entry").cases.values()
     assert len({case["resolved"]["backend"] for case in broken}) == 11
     assert all(rules(case, "logprobs") == {"matches-reference"} for case in broken)
 
 
-def test_the_regressions_are_green_and_the_live_bug_is_named(kvguard):
+def test_the_regressions_are_green_and_the_live_bugs_are_named(kvguard):
     ran = kvguard("--kvguard-suite=regressions", "-n2", "-k", "not sm80 and not sm103 and not sm120")
     assert ran.status == 0, ran.text
-    known = [case for case in ran.cases.values() if case["outcome"] != "passed"]
-    assert {test for case in known for test in case["tests"]} == {
-        "test_43569_preempted_mid_prefill",
-        "test_43569_preempted_while_decoding",
+    known = {
+        test: case for case in ran.cases.values() if case["outcome"] != "passed" for test in case["tests"]
     }
-    assert {case["outcome"] for case in known} == {"known-failure"}
+    evidence = {
+        "test_43569_preempted_mid_prefill": "never written",
+        "test_43569_preempted_while_decoding": "never written",
+        "test_49980_a_prompt_of_two_chunks_is_served": "each chunk of 64 positions",
+    }
+    assert known.keys() == evidence.keys()
+    for test, case in known.items():
+        assert case["outcome"] == "known-failure"
+        assert any(evidence[test] in finding["message"] for finding in case["findings"])
     waived = {subject for case in ran.cases.values() for subject in case["coverage"]["waived"]}
     assert waived == {"feature:drafter-steps"}
-    assert all("never written" in case["findings"][0]["message"] for case in known)
 
 
 USERS_TESTS = """

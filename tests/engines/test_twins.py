@@ -78,20 +78,13 @@ def test_pull_requests_families_and_quantised_caches_pass_on_their_gpu_paths(kvg
         assert "launched get_aligned_state_indices_multi_group_kernel" in log
 
 
-def test_the_upstream_bugs_of_served_models_are_named(kvguard, pytester):
-    chunked = (
-        '[[matrix]]\nmodel = "tiny-chunked"\ngpu = "b200"\nworkloads = "one-token-prompts"\neager = true'
-    )
-    pytester.makefile(".toml", suite=f'include = ["regressions"]\n{chunked}')
-    ran = kvguard("--kvguard-suite=suite.toml", "-k", "tiny-chunked or 43559 or 42580")
-    assert ran.status == 0, ran.text
-    outcomes = sorted((case["axes"]["model"], case["outcome"]) for case in ran.cases.values())
-    assert outcomes == [
-        *[("tiny-chunked", "known-failure")] * 2,
-        ("tiny-gdn", "passed"),
-        ("tiny-gqa", "passed"),
-    ]
-    assert all("49980" in case["reason"] for case in ran.cases.values() if case["reason"])
+def test_a_standing_bug_is_a_known_failure_in_a_case_that_does_not_name_it(kvguard, pytester):
+    table = 'model = "tiny-chunked"\ngpu = "b200"\nworkloads = "one-token-prompts"\neager = true'
+    pytester.makefile(".toml", suite=f"[[matrix]]\n{table}")
+    ran = kvguard("--kvguard-suite=suite.toml")
+    (case,) = ran.cases.values()
+    assert (ran.status, case["outcome"]) == (0, "known-failure"), ran.text
+    assert "49980" in case["reason"]
 
 
 def test_dry_schedules_of_a_chunked_model_raise_no_alarm(kvguard, pytester):
