@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from pytest_kvguard.checks.examination import Run
 from pytest_kvguard.domain.schedule import Completion, Logprobs
 
 _TOP = 5
@@ -20,6 +21,13 @@ def _first_differences(
             if token != _top(theirs)[0]:
                 yield token, _top(ours), _top(theirs)
                 break
+
+
+def freely_decoded(run: Run) -> tuple[list[Completion], list[Logprobs]]:
+    """What both methods can judge: a token that the workload forced is not the engine's choice."""
+    forced = {request.name for request in run.workload.requests if request.allowed_token_ids}
+    free = [index for index, done in enumerate(run.completions) if done.name not in forced]
+    return [run.completions[index] for index in free], [run.references[index] for index in free]
 
 
 def greedy_tokens_differ(completions: list[Completion], references: list[Logprobs]) -> bool:

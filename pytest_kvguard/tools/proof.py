@@ -162,9 +162,7 @@ def _cells(examiner: Examiner, required: Sequence[Catch]) -> list[str]:
         seconds = total if shown.check == "engine" else elapsed.get(shown.workload, start)
         cells.append(f"{shown.rule}, {seconds:.1f} s")
     for peer in _PEER_COLUMNS.values():
-        failed = [
-            name for name, run in runs.items() if run.references and peer(run.completions, run.references)
-        ]
+        failed = [name for name, run in runs.items() if run.references and peer(*peers.freely_decoded(run))]
         cells.append(f"fails, {elapsed[failed[0]]:.1f} s" if failed else _SILENT)
     return cells
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from pytest_kvguard import Request, Workload
 from pytest_kvguard.checks import events
+from pytest_kvguard.checks.examination import Run
 from pytest_kvguard.checks.logprobs import deviations as logprobs
 from pytest_kvguard.domain.errors import NotRunError, SetupError
 from pytest_kvguard.domain.schedule import Completion, Scheduled, Sizes, Step, Trace
@@ -213,6 +214,16 @@ def test_the_peers_look_only_at_the_first_difference():
         for ours in (top, swapped, far)
     ]
     assert verdicts == [[False, False], [True, False], [True, True]]
+
+
+@pytest.mark.parametrize("peer", [peers.greedy_tokens_differ, peers.top_five_rule_fails])
+@pytest.mark.parametrize(("allowed", "fails"), [([7], False), (None, True)])
+def test_the_peers_do_not_blame_the_engine_for_a_forced_token(peer, allowed, fails):
+    top = {token: -float(token) for token in range(1, 8)}
+    requests = [Request(name="a", prompt=[0], allowed_token_ids=allowed), Request(name="b", prompt=[0])]
+    completions = [Completion("b", [0], [1], [top]), Completion("a", [0], [7], [top])]
+    run = Run(Workload("w", requests), completions, [], references=[[top], [top]])
+    assert peer(*peers.freely_decoded(run)) == fails
 
 
 def test_shrinking_keeps_just_what_the_failure_needs():
