@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -51,6 +52,18 @@ class Service:
         threading.Thread(target=print_for_ever).start()
         time.sleep(600)
 
+    def stop_beside_a_timer(self):
+        """The timer falls due while the process is stopped."""
+
+        def catch_up():
+            until = time.monotonic() + 0.1
+            while time.monotonic() < until:
+                pass
+
+        threading.Timer(0.5, catch_up).start()
+        os.kill(os.getpid(), signal.SIGSTOP)
+        time.sleep(600)
+
     def say(self, text):
         sys.stdout.write(text)
 
@@ -98,6 +111,13 @@ def test_an_endless_loop_at_start_is_a_hang_in_the_end(child):
 def test_after_the_start_a_loop_is_no_progress(child):
     with pytest.raises(ChildLostError, match="no progress for 1 s"):
         child.service(Deadline(1)).spin()
+
+
+def test_a_stopped_childs_stacks_are_taken_once_its_threads_have_caught_up(child):
+    with pytest.raises(ChildLostError) as lost:
+        child.service(Deadline(1)).stop_beside_a_timer()
+    assert "in stop_beside_a_timer" in lost.value.stacks
+    assert "threading.py" not in lost.value.stacks
 
 
 def test_waiting_for_another_engines_build_is_progress_while_it_lasts(child, tmp_path):
