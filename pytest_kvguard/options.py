@@ -11,6 +11,7 @@ import pytest
 
 SESSION_PLUGIN = "kvguard-session"
 AXES = ("model", "gpu", "backend", "block_size", "length", "tensor_parallel")
+AS_WRITTEN = "--kvguard-serve-as-written"
 CHECKED_NOTHING = (
     "kvguard checked nothing: no collected test uses its fixtures. To run a suite, "
     "pass --kvguard-suite smoke and no paths."
@@ -34,6 +35,7 @@ _OPTIONS = {
         "a shipped suite (smoke, regressions, gsm8k, conformance, h100-quick, b200-quick, h100, b200, "
         "nightly, fuzz), a TOML file, or one of vLLM's GSM8K configs or lists of them",
     ),
+    "serve": ("'MODEL ARGS'|FILE", "check a vllm serve line, or its YAML file, on the model's twin"),
     "model": ("LIST", "a tiny model such as tiny-gqa or tiny-mla, a hub name or a folder"),
     "gpu": ("LIST", "h100, b200, b300, a compute capability such as 12.0, or local"),
     "backend": ("LIST", "vLLM's names for attention backends, or auto"),
@@ -67,6 +69,12 @@ def add(parser: pytest.Parser) -> None:
         action="store_true",
         default=None,
         help="record baselines from the cases that pass",
+    )
+    group.addoption(
+        AS_WRITTEN,
+        action="store_true",
+        default=None,
+        help="run --kvguard-serve on the model itself, at its own sizes, on this machine's GPUs",
     )
 
 
@@ -117,7 +125,9 @@ def is_listing(parsed: argparse.Namespace) -> bool:
 
 
 def is_any_given(config: pytest.Config) -> bool:
-    return bool(given(config) or config.getoption("--kvguard-update-baselines"))
+    return bool(
+        given(config) or config.getoption("--kvguard-update-baselines") or config.getoption(AS_WRITTEN)
+    )
 
 
 def has_paths(config: pytest.Config) -> bool:
@@ -126,7 +136,7 @@ def has_paths(config: pytest.Config) -> bool:
 
 def runs_own_tests(config: pytest.Config) -> bool:
     """Whether a matrix was asked for with no paths, so that only kvguard's tests are collected."""
-    return not has_paths(config) and bool(given(config).keys() & {"suite", "replay", *AXES})
+    return not has_paths(config) and bool(given(config).keys() & {"suite", "serve", "replay", *AXES})
 
 
 def is_named(config: pytest.Config) -> bool:

@@ -31,11 +31,13 @@ from pytest_kvguard.support.raised import Raised
 
 if TYPE_CHECKING:  # children find these by name, so only here can mypy hold each to its protocol
     from pytest_kvguard.inside.conformance.service import Service as TrialService
+    from pytest_kvguard.inside.serve_parser import ServeParser
     from pytest_kvguard.inside.service import EngineService
     from pytest_kvguard.models.reference import Reference
-    from pytest_kvguard.support.services import Beat, EngineCalls, ReferenceCalls, TrialCalls
+    from pytest_kvguard.support.services import Beat, EngineCalls, ParserCalls, ReferenceCalls, TrialCalls
 
     _engine: Callable[[Beat], EngineCalls] = EngineService
+    _parser: Callable[[Beat], ParserCalls] = ServeParser
     _reference: Callable[[Beat], ReferenceCalls] = Reference
     _trials: Callable[[Beat], TrialCalls] = TrialService
 

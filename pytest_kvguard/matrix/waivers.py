@@ -7,6 +7,7 @@ from typing import Any
 
 from pytest_kvguard.checks import CHECKS, features
 from pytest_kvguard.domain import subjects
+from pytest_kvguard.domain.deployment import ARGUMENT
 from pytest_kvguard.matrix.axes import VERIFIERS
 from pytest_kvguard.workloads.general import GENERAL
 
@@ -24,7 +25,8 @@ def parse(given: Iterable[Any]) -> tuple[str, ...]:
         kind, _, rest = name.partition(":")
         is_group = kind == "group" and re.fullmatch(r"[0-9]+(:(geometry|ledger))?", rest)
         is_feature = kind == "feature" and features.is_name(rest)
-        if name not in known and not is_group and not is_feature:
+        is_argument = re.fullmatch(f"{ARGUMENT}[a-z0-9-]+", name)  # of a deployment's line
+        if name not in known and not is_group and not is_feature and not is_argument:
             close = difflib.get_close_matches(name, [*known, "group:0", "group:0:ledger"], n=3, cutoff=0)
             raise ValueError(f"there is no subject {name!r} to waive; the closest are {', '.join(close)}")
     return names

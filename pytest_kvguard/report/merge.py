@@ -67,6 +67,7 @@ def _require_one_run(shards: list[Report]) -> None:
         "fault": [shard.fault or "none" for shard in shards],
         "seed": [shard.seed for shard in shards],
         "waivers": [_waivers(shard) for shard in shards],
+        "deployment": [_deployment(shard) for shard in shards],
         "selected cases": [shard.matrix for shard in shards],
         "suite or selected tests": [shard.asks for shard in shards],
     }
@@ -86,6 +87,13 @@ def _waivers(shard: Report) -> str | None:
     if shard.waive is None:
         return None
     return ",".join(sorted(shard.waive)) or "none"
+
+
+def _deployment(shard: Report) -> str:
+    """Two lines may give one case, and differ in their gaps."""
+    if shard.deployment is None:
+        return "none"
+    return " ".join([shard.deployment.model, *shard.deployment.gaps])
 
 
 def _turn_red(output: Path, problem: str) -> None:

@@ -6,7 +6,7 @@ import jinja2
 
 from pytest_kvguard.domain.record import CaseRecord
 from pytest_kvguard.domain.verdict import RED
-from pytest_kvguard.report import chart, remarks
+from pytest_kvguard.report import arguments, chart, remarks
 from pytest_kvguard.report.grid import grids
 from pytest_kvguard.report.record import Report
 from pytest_kvguard.report.text import first_line, printable, some_of
@@ -55,6 +55,7 @@ def render(suffix: str, report: Report) -> str:
         grids=grids(report.cases),
         trial_tables=trial_tables(report.cases),
         red=RED,
+        arguments=arguments,
         remarks=remarks,
         chart_of=chart.chart_of,
         stage_table=_stage_table,

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from pytest_kvguard.domain.deployment import Deployment
 from pytest_kvguard.domain.record import CaseRecord
 from pytest_kvguard.domain.verdict import OUTCOMES
 from pytest_kvguard.support import files, installation
@@ -29,6 +30,7 @@ class Report(BaseModel, serialize_by_alias=True):
     planned: list[str] = []
     deselected: int = 0  # cases that -k, --lf or the like kept out of `planned`
     fault: str | None = None
+    deployment: Deployment | None = None  # the line of --kvguard-serve
     problems: list[str] = []  # what turns the run red, apart from its cases
     cases: list[CaseRecord]
 

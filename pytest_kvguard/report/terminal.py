@@ -2,8 +2,9 @@
 
 import pytest
 
+from pytest_kvguard.domain.deployment import Deployment
 from pytest_kvguard.domain.record import CaseRecord
-from pytest_kvguard.report import remarks
+from pytest_kvguard.report import arguments, remarks
 from pytest_kvguard.report.grid import Grid, grids
 from pytest_kvguard.report.record import Report
 from pytest_kvguard.report.remarks import Remark
@@ -32,6 +33,8 @@ def progress(config: pytest.Config, case: CaseRecord, done: int, planned: int) -
 def summary(reporter: pytest.TerminalReporter, report: Report) -> None:
     reporter.section("kvguard")
     writer, cases = _Writer(reporter), report.cases
+    if report.deployment:
+        deployment(reporter, report.deployment)
     for title, kernels in trial_tables(cases).items():
         writer.totals(title, kernels)
     for grid in grids(cases):
@@ -55,6 +58,14 @@ def summary(reporter: pytest.TerminalReporter, report: Report) -> None:
         writer.line(problem, red=True)
     colour = _colour("failed" if report.is_red else "passed")
     writer.line(f"{report.totals}; {report.setting}", bold=True, **colour)
+
+
+def deployment(reporter: pytest.TerminalReporter, served: Deployment) -> None:
+    writer = _Writer(reporter)
+    writer.line(arguments.title(served), bold=True)
+    for fate, text in arguments.rows(served):
+        writer.line(f"  {fate:9}{text}", red=fate == "gap")
+    writer.line("")
 
 
 class _Writer:

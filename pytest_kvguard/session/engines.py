@@ -10,6 +10,7 @@ import pytest
 from pytest_kvguard.domain.engine import Engine
 from pytest_kvguard.domain.errors import NotRunError, RefusedError, SetupError
 from pytest_kvguard.domain.findings import EngineDownError, Finding, FindingsError, errors
+from pytest_kvguard.domain.result import Result
 from pytest_kvguard.domain.verdict import Verdict
 from pytest_kvguard.engine.live import LiveEngine
 from pytest_kvguard.engine.runtime import Runtime
@@ -62,6 +63,10 @@ class Engines:
         self._open = _OpenCase(Examiner(case.spec, shared.asks, engine, self._runtime.settings, rerun))
         for check, reason in shared.left_out.items():
             self._open.examiner.tally.leave_out(check, reason)
+        left_out = Result()
+        for subject, reason in self._collection.request.gaps_of(case).items():
+            left_out.gap(subject, reason)
+        self._open.examiner.tally.add([], left_out)
         return self._open
 
     def started(self, case: Case) -> Examiner:

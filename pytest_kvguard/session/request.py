@@ -12,13 +12,16 @@ import pytest
 
 from pytest_kvguard import options
 from pytest_kvguard.domain.ask import RunSettings
+from pytest_kvguard.domain.deployment import Deployment
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.fuzz import finds
 from pytest_kvguard.matrix import axes, expand, suite, waivers
 from pytest_kvguard.matrix import faults as catalogue
 from pytest_kvguard.matrix.case import Case
+from pytest_kvguard.matrix.deployment import line
 from pytest_kvguard.matrix.shards import Shard
 from pytest_kvguard.matrix.suite import MatrixTable, Suite
+from pytest_kvguard.session import serve
 from pytest_kvguard.support import files, installation
 
 _NOT_IN_RERUN = ("case", "report", "shard")
@@ -36,6 +39,14 @@ class RunRequest:
     cases: list[Case]
     shard: Shard | None
     report: Path | None
+    deployment: Deployment | None = None
+    as_written: bool = False
+
+    def gaps_of(self, case: Case) -> dict[str, str]:
+        """Those that a case has before it starts, since its deployment's line asks for more than it does."""
+        if self.deployment and any(case.id == own.id for own in self.cases):
+            return self.deployment.gaps
+        return {}
 
     def expand(self, tables: tuple[MatrixTable, ...], overrides: dict[str, list[Any]]) -> list[Case]:
         runners = installation.runners() if installation.has_vllm() else ()
@@ -67,18 +78,28 @@ class RunRequest:
         for name, values in self.given.items():
             if name in _COMMA_LISTS:
                 words += [options.flag(name), shlex.quote(",".join(values))]
+            elif name == "serve":
+                words += [f"{options.flag(name)}={shlex.quote(line.read(values[0]).without_secrets())}"]
             elif name not in _NOT_IN_RERUN:
                 for value in values:
                     words += [options.flag(name), shlex.quote(value)]
+        if self.as_written:
+            words.append(options.AS_WRITTEN)
         return words
 
 
-def read(config: pytest.Config) -> RunRequest:
+def read(config: pytest.Config, run_folder: Path) -> RunRequest:
     given = options.given(config)
     _refuse_empty_and_conflicting(given)
     single = {name: values[0] for name, values in given.items() if name not in options.REPEATABLE}
     if "replay" in given and given.keys() & {"suite", *options.AXES}:
         raise SetupError("--kvguard-replay takes its case from the file. Leave out the suite and the axes.")
+    if "serve" in given and given.keys() & {"suite", "replay"}:
+        raise SetupError(
+            "--kvguard-serve makes its own case. Leave out --kvguard-suite and --kvguard-replay."
+        )
+    if config.getoption(options.AS_WRITTEN) and "serve" not in given:
+        raise SetupError(f"{options.AS_WRITTEN} needs a line. Give it one with --kvguard-serve.")
     chosen = _all_of([suite.load(name) for name in given.get("suite", [])])
     if not has_trials(chosen):  # some of those need only torch and Triton
         installation.vllm_folder()
@@ -89,11 +110,28 @@ def read(config: pytest.Config) -> RunRequest:
     request = RunRequest(given, settings, overrides, Suite(), [], shard, report)
     if "replay" in single:
         return request.with_suite(_replay_suite(single["replay"]))
+    if "serve" in single:
+        return _with_deployment(request, config, run_folder)
     if "suite" in given:
         return request.with_suite(chosen)
     if overrides:
         return request.with_suite(Suite((MatrixTable(),)))
     return request
+
+
+def _with_deployment(request: RunRequest, config: pytest.Config, run_folder: Path) -> RunRequest:
+    as_written = bool(config.getoption(options.AS_WRITTEN))
+    try:
+        typed = line.read(request.given["serve"][0])
+        deployment = serve.from_controller(config) or serve.read(
+            config, run_folder, typed, request.overrides, request.settings, as_written
+        )
+    except SetupError as error:
+        raise SetupError(f"--kvguard-serve: {error}") from None
+    table = files.parse(MatrixTable, deployment.table, "--kvguard-serve")
+    overrides = {axis: values for axis, values in request.overrides.items() if axis != "model"}
+    request = dataclasses.replace(request, overrides=overrides, deployment=deployment, as_written=as_written)
+    return request.with_suite(Suite((table,)))
 
 
 def has_trials(chosen: Suite) -> bool:

@@ -41,6 +41,7 @@ class Results:
             planned=list(plan.reruns),
             deselected=plan.deselected,
             fault=request.given.get("fault", [None])[0],
+            deployment=request.deployment,
             problems=[record.NOT_ENDED],
             cases=[],
         )

@@ -12,8 +12,8 @@ from pytest_kvguard import options
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.engine.runtime import Runtime
 from pytest_kvguard.engine.servers import Servers
-from pytest_kvguard.report import folder
-from pytest_kvguard.session import request, signals
+from pytest_kvguard.report import folder, terminal
+from pytest_kvguard.session import request, serve, signals
 from pytest_kvguard.session.collection import Collection
 from pytest_kvguard.session.engines import Engines
 from pytest_kvguard.session.other_failures import OtherFailures
@@ -50,8 +50,8 @@ class Session:
         will_report = not self._worker and not options.is_listing(config.option)
         if will_report:  # before anything can fail
             clear_reports(options.given(config).get("report", []))
-        self.collection = Collection(config, request.read(config))
-        self._plan_file = options.plan_file(self._worker["testrunuid"] if self._worker else uuid.uuid4().hex)
+        self._plan_file = options.plan_file(self._run_id())
+        self.collection = Collection(config, request.read(config, self._plan_file.parent))
         self._reported_plan: Plan | None = None
         self._other_failures = OtherFailures()
         config.pluginmanager.register(self._other_failures)
@@ -59,6 +59,19 @@ class Session:
             config.args = []
         if will_report and self.collection.request.report:
             folder.require_writable(self.collection.request.report)
+
+    def _run_id(self) -> str:
+        if self._worker:
+            return str(self._worker["testrunuid"])
+        run_id = uuid.uuid4().hex
+        if "serve" in options.given(self._config) and getattr(self._config.option, "testrunuid", "") is None:
+            self._config.option.testrunuid = run_id  # xdist's workers then find the server that read the line
+        return run_id
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        if deployment := self.collection.request.deployment:
+            serve.hand_to_worker(node, deployment)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
@@ -116,7 +129,10 @@ class Session:
         shutil.rmtree(self._plan_file.parent, ignore_errors=True)
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        plan = self._reported_plan
+        plan, deployment = self._reported_plan, self.collection.request.deployment
+        if deployment and self._config.option.collectonly:
+            terminalreporter.section("kvguard")
+            terminal.deployment(terminalreporter, deployment)
         if plan is None or plan.tests:
             return
         if plan.collected:

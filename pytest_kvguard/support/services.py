@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
 from pytest_kvguard.domain.answers import Evaluation, Rows
+from pytest_kvguard.domain.deployment import Parsed
 from pytest_kvguard.domain.engine import Launch, Resolved, Rounding
 from pytest_kvguard.domain.schedule import Completion, Logprobs, Mode, Trace, Workload
 from pytest_kvguard.domain.settings import Gsm8k
@@ -53,6 +54,15 @@ class TrialCalls(Protocol):
     def run(self, call: str, settings: dict[str, Any], seed: int) -> tuple[Result, bool]: ...
 
 
+class ParserCalls(Protocol):
+    def parse(self, words: list[str]) -> Parsed | str: ...
+
+    def refusal(self, folder: str, arguments: dict[str, Any], variables: dict[str, str]) -> str | None: ...
+
+    def knows_config(self, model_type: str) -> bool: ...
+
+
 ENGINE = Service[EngineCalls]("pytest_kvguard.inside.service:EngineService")
+PARSER = Service[ParserCalls]("pytest_kvguard.inside.serve_parser:ServeParser")
 REFERENCE = Service[ReferenceCalls]("pytest_kvguard.models.reference:Reference")
 TRIALS = Service[TrialCalls]("pytest_kvguard.inside.conformance.service:Service")

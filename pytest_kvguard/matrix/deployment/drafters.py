@@ -1,0 +1,36 @@
+"""Speculation. A twin has its model's own MTP layer, but no twin is made of a second model."""
+
+from pytest_kvguard.matrix import axes
+from pytest_kvguard.matrix.deployment.sheet import Key, Sheet
+
+CONFIG = "speculative_config"
+_SEARCHES = ("ngram", "[ngram]", "ngram_gpu", "suffix")  # vLLM takes these for a model's name too
+
+
+def has_second_model(sheet: Sheet, target: str) -> bool:
+    return sheet.get(_model_key(sheet), target) not in (target, *_SEARCHES)
+
+
+def scale(sheet: Sheet, target: str) -> None:
+    if has_second_model(sheet, target):
+        reason = "its drafter is a model of its own, which gets no twin; run the line as written"
+        for name in (CONFIG, "spec_model", "spec_method", "spec_tokens"):
+            sheet.gap(name, reason)
+    elif sheet.get(_model_key(sheet)) == target:
+        sheet.leave_to_kvguard(_model_key(sheet), "the twin")
+
+
+def set_axis(sheet: Sheet) -> None:
+    """Only if the line gives all that the axis would, so that the axis adds nothing to the line."""
+    config, axis = sheet.table(CONFIG), axes.AXES["speculation"]
+    try:
+        name = axis.parse(config.get("method"))
+    except ValueError:
+        return
+    added = axis.arguments(name).get(CONFIG)
+    if added and added.keys() <= config.keys():
+        sheet.axes[axis.name] = name
+
+
+def _model_key(sheet: Sheet) -> Key:
+    return "spec_model" if sheet.get("spec_model") else (CONFIG, "model")
