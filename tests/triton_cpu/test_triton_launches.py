@@ -119,6 +119,19 @@ def test_tensors_that_interleave_share_their_bounds_and_no_more():
 
 
 @triton.jit
+def _lora_expand_kernel(lora_ptr, element):
+    tl.store(lora_ptr + element, 1)
+
+
+def test_a_lora_kernel_reaches_every_adapter_from_the_first_and_no_further():
+    adapters = torch.zeros(3, 8, dtype=torch.int32)
+    _lora_expand_kernel[(1,)](adapters[0], 23)
+    assert adapters[-1, -1] == 1
+    with pytest.raises(OutOfBoundsError, match="writes element 24 of lora_ptr"):
+        _lora_expand_kernel[(1,)](adapters[0], 24)
+
+
+@triton.jit
 def fill_through(addresses, start):
     tl.store(tl.load(addresses).to(tl.pointer_type(tl.int32)) + start + tl.arange(0, 4), 7)
 

@@ -20,6 +20,8 @@ from pytest_kvguard.virtual_gpu.triton_cpu.kernel import Kernel
 BUILD_ONLY = object()  # as `warmup`. Any other warm-up is skipped: it builds variants that may never run
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 _WORD = 2**64 - 1
+# vLLM hands these kernels its first adapter's weights, from which they stride on to the others'.
+_REACH_END_OF_STORAGE = {("_lora_shrink_kernel", "lora_ptr"), ("_lora_expand_kernel", "lora_ptr")}
 Argument = tuple[str, str, Any]  # its name, Triton's name for its type, and its value
 
 
@@ -62,6 +64,8 @@ class Launch:
             return runtime.UNKNOWN_EXTENT << runtime.ADDRESS_BITS | address
         start, shape, strides, size = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.itemsize
         span = 0 if 0 in shape else 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
+        if (self.name, name) in _REACH_END_OF_STORAGE:
+            span = tensor.untyped_storage().nbytes() // size - int(tensor.storage_offset())
         self.tensors[name] = tensor
         self._layouts.append(faults.Layout(name, shape, strides, size, start, span))
         return number << runtime.ADDRESS_BITS | start
