@@ -70,6 +70,7 @@ def _cache() -> list[Trial]:
     gather = Trial("cp_gather_cache", "cache:gather").given(dequantises=False)
     dequantise = Trial("gather_and_maybe_dequant_cache", "cache:gather").given(dequantises=True)
     merge = Trial("merge_attn_states", "cache:merge_attn_states")
+    swap = Trial("swap_blocks_batch", "cache:swap_blocks")
     return [
         write.legal("bf16"),
         write.legal("fp16-heads-first", dtype="float16", layout="HND"),
@@ -93,6 +94,9 @@ def _cache() -> list[Trial]:
         .on(_HOPPER, _BLACKWELL)
         .current()
         .legal("whole"),
+        swap.legal("there-and-back"),
+        swap.refused("lists-on-the-device", lists_device="cuda"),
+        swap.refused("too-few-sizes", missing_sizes=1),
         merge.legal("bf16"),
         merge.legal("empty-context", empty_lse=-math.inf),
         merge.legal("empty-context-of-version-2", empty_lse=math.inf),

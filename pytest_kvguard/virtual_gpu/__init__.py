@@ -18,6 +18,7 @@ ENVIRONMENT = {
     "TORCHDYNAMO_DISABLE": "1",
     "TRITON_INTERPRET": "0",
     "VLLM_HAS_FLASHINFER_CUBIN": "1",  # or vLLM asks NVIDIA's server, and picks kernels by the answer
+    "VLLM_LORA_DISABLE_PDL": "1",  # overlapped launches are inline PTX
     "VLLM_USE_DEEP_GEMM": "0",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_USE_FUSED_MOE_GROUPED_TOPK": "0",  # vLLM's own torch version of that router
@@ -37,12 +38,14 @@ def install(capability: tuple[int, int]) -> None:
     """
     os.environ.update(ENVIRONMENT)
     from pytest_kvguard.virtual_gpu import (
+        cudart,
         device,
         extensions,
         gpu_paths,
         graphs,
         kernels,
         platform,
+        pools,
         tensors,
         triton_cpu,
     )
@@ -50,6 +53,8 @@ def install(capability: tuple[int, int]) -> None:
     device.install(capability)
     del os.environ["CUDA_VISIBLE_DEVICES"]  # real GPUs are hidden by now, and vLLM parses this
     triton_cpu.install(capability)
+    cudart.install()
+    pools.install()
     graphs.install()
     if importlib.util.find_spec("vllm") is None:
         tensors.install()

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from pytest_kvguard.support import installation
+from pytest_kvguard.virtual_gpu import sleep
 
 _EXTENSIONS = ("_C*.so", "_moe*.so", "_flashkda*.so", "_flashmla*.so", "vllm_flash_attn/*.so")
 
@@ -23,4 +24,4 @@ def load() -> None:
     for pattern in _EXTENSIONS:
         for library in installation.vllm_folder().glob(pattern):
             dlopen(bytes(library), os.RTLD_LAZY)
-    sys.modules["vllm.cumem_allocator"] = None  # type: ignore[assignment]  # calls the driver on import
+    sys.modules["vllm.cumem_allocator"] = sleep  # the real one calls the driver on import

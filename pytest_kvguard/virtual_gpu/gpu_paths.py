@@ -27,6 +27,7 @@ _SEE_CUDA_TENSORS = (
     "vllm.model_executor.layers.mamba.",
     "vllm.models.kimi_k3.nvidia.ops.kda_conv",
     "vllm.v1.attention.backends.",
+    "vllm.v1.kv_offload.",
     "vllm.v1.worker.mamba_utils",
 )
 _STATE_BUILDERS = (

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from pytest_kvguard.domain.errors import KernelRuleError
-from pytest_kvguard.virtual_gpu import in_flight, streams, work
+from pytest_kvguard.virtual_gpu import in_flight, pools, streams, work
 from pytest_kvguard.virtual_gpu.placement import Place, made_in, place_of, tensors_in
 
 Result = TypeVar("Result")
@@ -22,7 +22,9 @@ def launch(reference: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Re
         for tensor in tensors_in((args, kwargs)):
             if place_of(tensor) is Place.MAPPED:
                 streams.reads(tensor, getattr(reference, "__name__", "a kernel"))
-        streams.writes(*made_in(result, (args, kwargs)))
+        made = made_in(result, (args, kwargs))
+        pools.note(made)
+        streams.writes(*made)
         return result
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pytest_kvguard.support.patching import around
-from pytest_kvguard.virtual_gpu import launches, work
+from pytest_kvguard.virtual_gpu import launches, widened
 
 _HALF = (torch.float16, torch.bfloat16)
 
@@ -16,17 +16,14 @@ def _linear(original: Callable[..., Any], input: Any, weight: Any, bias: Any = N
     with torch._C.DisableTorchFunction():
         if weight.dtype not in _HALF or input.dtype != weight.dtype or not input.numel():
             return original(input, weight, bias)
-        if getattr(weight, "kvguard_fp32_of", None) != weight.data_ptr():
-            with work.Unseen():
-                weight.kvguard_fp32, weight.kvguard_fp32_of = weight.detach().float(), weight.data_ptr()
-    wide = weight.kvguard_fp32
+        copies = widened.copies_in(weight.untyped_storage())
 
-    def linear(input: Tensor, bias: Tensor | None) -> Any:
+    def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
         # oneDNN is twice as quick as torch's default on some CPUs.
-        bias = bias if bias is None else bias.float()
+        wide, bias = copies.of(weight), bias if bias is None else bias.float()
         return torch.ops.mkldnn._linear_pointwise(input.float(), wide, bias, "none", [], "").to(input.dtype)
 
-    return launches.launch(linear, input, bias)
+    return launches.launch(linear, input, weight, bias)
 
 
 def _bmm(original: Callable[..., Any], left: Any, right: Any, *, out: Any = None) -> Any:

@@ -24,13 +24,21 @@ ON_HOST = (Place.PAGEABLE, Place.PINNED)
 def place_of(tensor: Tensor) -> Place:
     if not torch._C._has_storage(tensor):
         return Place.DEVICE
-    return getattr(tensor.untyped_storage(), "kvguard_place", Place.DEVICE)
+    return place_of_storage(tensor.untyped_storage())
+
+
+def place_of_storage(storage: UntypedStorage) -> Place:
+    return getattr(storage, "kvguard_place", Place.DEVICE)
+
+
+def mark_storage(storage: UntypedStorage, place: Place) -> None:
+    vars(storage)["kvguard_place"] = place
 
 
 def mark(tensor: Tensor, place: Place) -> Tensor:
     """The mark is on the storage, so that every view has it."""
     if torch._C._has_storage(tensor):
-        vars(tensor.untyped_storage())["kvguard_place"] = place
+        mark_storage(tensor.untyped_storage(), place)
     return tensor
 
 

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 from pytest_kvguard.support.patching import around, need, returns
-from pytest_kvguard.virtual_gpu import launches, placement, transfers
+from pytest_kvguard.virtual_gpu import cudart, launches, placement, transfers
 from pytest_kvguard.virtual_gpu.device import DEVICE_COUNT
 from pytest_kvguard.virtual_gpu.kernels.registry import Kernels
 from pytest_kvguard.virtual_gpu.memory import DRIVER
@@ -32,11 +32,14 @@ def select() -> None:
 
     from vllm.platforms import cuda
 
+    # Before the sleep allocator is imported, as it makes one at once.
+    Kernels().replace("vllm.distributed.device_communicators.cuda_wrapper:CudaRTLibrary", cudart.Library)
     platform = need(cuda, "CudaPlatformBase")
     platform.dispatch_key = "CPU"
     platform.dist_backend = "gloo"
     platform.get_device_communicator_cls = classmethod(returns(_COMMUNICATOR))
     platform.current_device = staticmethod(returns(placement.DEVICE))  # the number 0 would name a real GPU
+    platform.set_device = classmethod(returns())  # it makes a tensor there, even from a number
     platform.device_count = classmethod(returns(DEVICE_COUNT))
     platform.is_arch_support_pdl = classmethod(returns(False))  # overlapped launches are inline PTX
 

@@ -4,7 +4,8 @@ import contextlib
 import itertools
 import os
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -12,13 +13,14 @@ from torch import Tensor
 
 from pytest_kvguard.domain.errors import CaptureError, SetupError
 from pytest_kvguard.support.patching import returns
-from pytest_kvguard.virtual_gpu import downloads, in_flight, work
+from pytest_kvguard.virtual_gpu import downloads, in_flight, raw_copies, widened, work
 from pytest_kvguard.virtual_gpu.placement import DEVICE
 
 _numbers = itertools.count()
 _issued: dict[int, int] = {}  # by stream: how much work it has been given
 _finished: dict[int, int] = {}  # by stream: how much of its work the host has waited for
 _polled: dict[int, int] = {}  # and how much it has asked after
+_by_handle: "weakref.WeakValueDictionary[int, Stream]" = weakref.WeakValueDictionary()
 
 
 class Event:
@@ -42,11 +44,13 @@ class Event:
 
 class Stream:
     device, device_index, priority = DEVICE, 0, 0
+    priority_range = staticmethod(returns((0, -3)))
 
     def __init__(self, *_args: Any, **_kwargs: Any) -> None:
         self.cuda_stream = self.stream_id = next(_numbers)
         self.clock = {self.stream_id: 0}
         self._outer: list[Stream] = []
+        _by_handle[self.cuda_stream] = self
 
     def wait_event(self, event: "Event | Stream") -> None:
         _advance(self.clock, event.clock)
@@ -88,6 +92,10 @@ def current(*_device: Any, **_named: Any) -> Stream:
     return _current.stream
 
 
+def with_handle(handle: int) -> Stream | None:
+    return _by_handle.get(handle)
+
+
 def set_current(stream: Stream) -> None:
     _current.stream = stream
 
@@ -105,7 +113,11 @@ def reads(pinned: Tensor, reader: str) -> None:
 
 def writes(*tensors: Tensor) -> None:
     """Work on the current stream writes the device's memory."""
-    if tensors and in_flight.is_watching() and not work.is_capturing():
+    widened.forget(tensors)
+    if not in_flight.is_watching() or work.is_capturing():
+        return
+    raw_copies.excuse(current().clock)
+    if tensors:
         downloads.note_writes(tensors, current().clock, *_issue())
 
 
@@ -122,8 +134,15 @@ def fills(pinned: Tensor, source: Tensor) -> None:
         downloads.begin(pinned, source, *_issue())
 
 
-def _issue() -> tuple[int, int]:
-    stream = current()
+def copies(batch: Sequence[raw_copies.Copy], stream: Stream) -> None:
+    """Copies by address run on that stream, at a time of the device's choosing."""
+    issued = _issue(stream)
+    if in_flight.is_watching():
+        raw_copies.begin(batch, stream.clock, *issued)
+
+
+def _issue(stream: Stream | None = None) -> tuple[int, int]:
+    stream = stream or current()
     stream.clock[stream.stream_id] += 1
     _issued[stream.stream_id] = stream.clock[stream.stream_id]
     return stream.stream_id, stream.clock[stream.stream_id]
@@ -161,6 +180,7 @@ def _wait(action: str, clock: in_flight.Clock) -> None:
     _advance(_finished, clock)
     in_flight.finish(_finished)
     downloads.finish(_finished)
+    raw_copies.finish(_finished)
 
 
 def refuse_in_capture(what: str) -> None:

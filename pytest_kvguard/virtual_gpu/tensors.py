@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext, _device_constructors
 
 from pytest_kvguard.support.patching import around
-from pytest_kvguard.virtual_gpu import gpu_paths, in_flight, matmul, streams, transfers, work
+from pytest_kvguard.virtual_gpu import gpu_paths, in_flight, matmul, streams, transfers, widened, work
 from pytest_kvguard.virtual_gpu.placement import (
     DEVICE,
     HOST,
@@ -76,13 +76,13 @@ def _is_in_place(name: str) -> bool:
 def _on_device(func: Any, args: Any, kwargs: Any) -> Any:
     """For a call that is given only the device's memory."""
     result = func(*args, **kwargs)
-    if not in_flight.is_watching() or work.STATE.is_unseen:
+    if work.STATE.is_unseen:
         return result
     if _is_in_place(getattr(func, "__name__", "")):
-        streams.writes(*tensors_in(args[:1]))
+        streams.writes(*tensors_in(args[:1] or kwargs.get("tensor")))  # torch.nn.init names it
     elif kwargs.get("out") is not None:
         streams.writes(*tensors_in(kwargs["out"]))
-    elif isinstance(result, Tensor | tuple | list):
+    elif in_flight.is_watching() and isinstance(result, Tensor | tuple | list):
         streams.writes(*made_in(result, args))
     return result
 
@@ -104,6 +104,8 @@ def _follow(func: Any, args: Any, kwargs: Any) -> Any:
     if work.is_capturing():
         return func(*args, **kwargs)
     is_in_place = _is_in_place(name)
+    if is_in_place:
+        widened.forget(given[:1])
     if is_in_place and places[0] is Place.MAPPED:
         in_flight.device_writes(given[0])
         return func(*args, **kwargs)

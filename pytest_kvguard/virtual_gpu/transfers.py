@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._C import DisableTorchFunction, TensorBase
 
 from pytest_kvguard.support.addresses import Address
-from pytest_kvguard.virtual_gpu import downloads, in_flight, launches, streams, work
+from pytest_kvguard.virtual_gpu import downloads, in_flight, launches, streams, widened, work
 from pytest_kvguard.virtual_gpu.placement import (
     DEVICE,
     HOST,
@@ -56,6 +56,7 @@ def _copy(target: Tensor, other: Any, non_blocking: bool = False) -> Tensor:
             if destination is Place.MAPPED or (destination is Place.PINNED and origin not in ON_HOST):
                 in_flight.device_writes(target)
             _note_result(target, other, non_blocking)
+        widened.forget([target])
         return TensorBase.copy_(target, other, non_blocking)
 
 

@@ -111,7 +111,7 @@ def test_only_vllms_own_faults_are_failed_whatever_tmpdir_is_called(kvguard, pyt
             "(engine.num_gpu_blocks_override)",
         ),
         f"block_size = {saboteur.PLANNER_BREAKS}\nengine.seed = 9": ("failed", "No available memory"),
-        "engine.enable_sleep_mode = true": ("error", "The virtual GPU has no stand-in"),
+        "engine.quantization = 'fp8'": ("error", "The virtual GPU has no reference for"),
     }
     shared = 'length = "reduced:200"\nworkloads = "one-token-prompts"\nchecks = "ledger"\ntimeout = 60\n'
     pytester.makefile(".toml", suite="".join(f"[[matrix]]\n{shared}{table}\n" for table in expected))

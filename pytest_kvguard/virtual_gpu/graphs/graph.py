@@ -10,7 +10,7 @@ from torch import Tensor, UntypedStorage
 
 from pytest_kvguard.domain.errors import FreedInputError
 from pytest_kvguard.support.addresses import Address
-from pytest_kvguard.virtual_gpu import in_flight, streams, work
+from pytest_kvguard.virtual_gpu import in_flight, pools, streams, work
 from pytest_kvguard.virtual_gpu.graphs.recorder import Recorder
 from pytest_kvguard.virtual_gpu.memory import DRIVER
 from pytest_kvguard.virtual_gpu.placement import Place, borrow, place_of, tensors_in
@@ -48,12 +48,14 @@ class Graph:
         self._spans: dict[int, list[range]] = {}  # the bytes of each input that nodes are given
         self._written: set[int] = set()
         self._pinned: list[Tensor] = []
+        self._pool: pools.MemPool | None = None
 
     def pool(self) -> tuple[int, int]:
         return 0, 1
 
-    def capture_begin(self, *_args: Any, **_kwargs: Any) -> None:
+    def capture_begin(self, pool: Any = None, *_args: Any, **_kwargs: Any) -> None:
         streams.refuse_in_capture("another capture begins")
+        self._pool = pools.with_id(pool)
         work.STATE.capture = self
         _RECORDER.start()
 
@@ -63,6 +65,8 @@ class Graph:
         with work.Unseen(), torch.inference_mode():
             for tensor in self._owned.values():
                 _spoil(tensor)
+            if self._pool:
+                self._pool.adopt(tensor.untyped_storage() for tensor in self._owned.values())
 
     def replay(self) -> None:
         streams.refuse_in_capture("another graph is replayed")

@@ -7,6 +7,7 @@ from pytest_kvguard.domain.errors import SetupError
 
 _FAMILIES = (
     "cache",
+    "swaps",
     "flash_attention",
     "flashinfer",
     "flex",

@@ -92,6 +92,22 @@ def gather_packed(lab: Lab) -> Outputs:
     return {"out": exact(out)}
 
 
+def swap_blocks(lab: Lab, lists_device: str = "cpu", missing_sizes: int = 0) -> Outputs:
+    """A request's pages go to the host and come back, on a stream of their own as under an offloader."""
+    pages = lab.pages(16)
+    cache, owned = pages.cache(2, 64, dtype="bfloat16"), pages.owned[0]
+    host, loaded = (torch.zeros(len(owned), *cache.shape[1:], dtype=cache.dtype) for _ in range(2))
+    host, loaded = host.pin_memory(), loaded.to("cuda")
+    sizes = [host[0].nbytes] * (len(owned) - missing_sizes)
+    torch.cuda.synchronize()
+    for sources, targets in (([cache[page] for page in owned], list(host)), (list(host), list(loaded))):
+        addresses = ([block.data_ptr() for block in blocks] for blocks in (sources, targets))
+        lists = [ints(each, "int64", lists_device) for each in (*addresses, sizes)]
+        with torch.cuda.stream(torch.cuda.Stream()):
+            lab.call(f"{_OPS}:swap_blocks_batch", *lists)
+    return {"host": exact(host), "loaded": exact(loaded)}
+
+
 def merge_attn_states(lab: Lab, empty_lse: float | None = None, with_context: int | None = None) -> Outputs:
     tokens, heads, size, dtype = 21, 16, 128, "bfloat16"
     prefix, suffix = (lab.normal(tokens, heads, size, dtype=dtype) for _ in range(2))
