@@ -32,8 +32,6 @@ def select() -> None:
 
     from vllm.platforms import cuda
 
-    # Before the sleep allocator is imported, as it makes one at once.
-    Kernels().replace("vllm.distributed.device_communicators.cuda_wrapper:CudaRTLibrary", cudart.Library)
     platform = need(cuda, "CudaPlatformBase")
     platform.dispatch_key = "CPU"
     platform.dist_backend = "gloo"
@@ -42,6 +40,8 @@ def select() -> None:
     platform.set_device = classmethod(returns())  # it makes a tensor there, even from a number
     platform.device_count = classmethod(returns(DEVICE_COUNT))
     platform.is_arch_support_pdl = classmethod(returns(False))  # overlapped launches are inline PTX
+    # After the dispatch key, under which this import registers ops; before the sleep allocator's import.
+    Kernels().replace("vllm.distributed.device_communicators.cuda_wrapper:CudaRTLibrary", cudart.Library)
 
 
 def stand_in_for_driver() -> None:
