@@ -144,6 +144,9 @@ def _flash_attention() -> list[Trial]:
         fp8.legal("fp8"),
         fp8.refused("fp8-with-fp16-out", out_dtype="float16"),
         mla.legal("mla-decode"),
+        mla.legal("mla-first-of-two-ranks", queries=_DRAFTS, rank=0),
+        mla.legal("mla-second-of-two-ranks", queries=_DRAFTS, rank=1),
+        mla.given(rank=0).refused("ranks-without-totals", has_totals=False),
         mla.legal("mla-drafts-fp16", queries=_DRAFTS, dtype="float16"),
         Trial("flash_attn_3", "flash_attention:sparse_mla").on(_HOPPER).legal("sparse-mla", version=3),
         *_flash_attention_version(4, _BLACKWELL),
@@ -168,6 +171,7 @@ def _flashinfer() -> list[Trial]:
         context.legal("window", window_left=39),
         context.legal("sinks", has_sinks=True),
         context.legal("fp8", dtype=_FP8, out_dtype="bfloat16"),
+        context.current().legal("log-sum-exp", has_lse=True),
         context.refused("pages-of-48", page=48),
         context.given(**_LONG_PREFILL).goes_wrong("query-past-its-maximum", max_query=16),
         decode.legal("bf16"),
@@ -202,6 +206,7 @@ def _flashinfer() -> list[Trial]:
         planned_prefill.refused("cache-not-as-planned", cache_dtype="float16"),
         planned_decode.legal("tokens-first"),
         planned_decode.legal("heads-first-pages-of-64", layout="HND", page=64),
+        planned_decode.legal("log-sum-exp", has_lse=True),
         planned_decode.refused("query-not-as-planned", dtype="float16"),
         planned_decode.refused("cache-not-as-planned", cache_dtype="float16"),
         Trial("paged_decode_wrapper", "flashinfer:replayed_decode_wrapper").legal("replayed"),
@@ -217,6 +222,7 @@ def _mla() -> list[Trial]:
     # Left to choose, FlashInfer hands what this kernel refuses to another.
     trtllm_alone = trtllm.given(backend="trtllm-gen")
     trtllm_fp8 = trtllm.given(dtype=_FP8)
+    share = Trial("trtllm_mla", "mla:trtllm_share").on(_BLACKWELL).current().given(rank=1)
     cutlass = Trial("cutlass_mla", "mla:cutlass").on(_BLACKWELL)
     dense = Trial("flash_mla", "mla:flash_mla").on(_HOPPER)
     dense_fp8 = Trial("flash_mla", "mla:flash_mla_fp8").on(_HOPPER)
@@ -238,6 +244,8 @@ def _mla() -> list[Trial]:
         trtllm_alone.current().refused("96-heads", heads=96),
         trtllm_fp8.legal("fp8"),
         trtllm_fp8.given(out_dtype="bfloat16").refused("fp8-with-fp16-out", out_dtype="float16"),
+        share.legal("second-of-two-ranks"),
+        share.refused("ranks-without-lse", return_lse=False),
         cutlass.legal("bf16"),
         cutlass.legal("fp16-pages-of-32", dtype="float16", page=32),
         cutlass.legal("fp8", dtype=_FP8),
@@ -272,6 +280,10 @@ def _indexer() -> list[Trial]:
     logits = kernel("mqa_logits", "mqa_logits")
     paged = kernel("paged_mqa_logits", "paged_mqa_logits")
     decode = kernel("top_k_per_row_decode", "top_k_decode")
+    cooperative, persistent = (
+        kernel(name, "top_k_of_many").given(kernel=name) for name in ("cooperative_topk", "persistent_topk")
+    )
+    merge = kernel("dcp_topk_merge", "top_k_of_ranks").current()
     return [
         write.legal("ue8m0"),
         write.on(_BLACKWELL).current().legal("mxfp8", scale_format="mxfp8"),
@@ -296,6 +308,12 @@ def _indexer() -> list[Trial]:
         decode.legal("a-length-for-each-token", has_flat_lengths=False),
         decode.legal("a-length-for-each-request", has_flat_lengths=True),
         kernel("deep_select_topk", "deep_select").on(_BLACKWELL).current().legal("fp32"),
+        cooperative.legal("top-k-of-512"),
+        cooperative.refused("65-rows", rows=65),
+        persistent.legal("top-k-of-512"),
+        persistent.refused("top-k-of-128", top_k=128),
+        merge.legal("two-ranks"),
+        merge.refused("top-k-of-128", top_k=128),
     ]
 
 

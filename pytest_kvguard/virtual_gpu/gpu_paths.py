@@ -1,14 +1,16 @@
 """Keeps vLLM on its GPU code path where, on seeing a CPU tensor, it would silently take another."""
 
+import contextlib
 import pkgutil
 import sys
 from collections.abc import Callable
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.support.patching import around
 from pytest_kvguard.virtual_gpu.placement import ON_HOST, place_of
 
@@ -30,6 +32,7 @@ _SEE_CUDA_TENSORS = (
     "vllm.v1.kv_offload.",
     "vllm.v1.worker.mamba_utils",
 )
+_INDEXER = "vllm.model_executor.layers.sparse_attn_indexer"
 _STATE_BUILDERS = (
     "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadataBuilder",
     "vllm.v1.attention.backends.mamba2_attn:Mamba2AttentionMetadataBuilder",
@@ -56,7 +59,13 @@ def _with_cuda_device(create: Callable[..., None], *args: Any, **kwargs: Any) ->
     create(*given, **kwargs | ({"device": CUDA} if "device" in kwargs else {}))
 
 
+def _with_cuda_logits(check: Callable[..., None], logits: Tensor, *args: Any) -> None:
+    check(SimpleNamespace(device=CUDA, dtype=logits.dtype), *args)
+
+
 def install() -> None:
     Tensor.is_cuda = property(_is_cuda)  # type: ignore[assignment]
     for builder in _STATE_BUILDERS:
         around(pkgutil.resolve_name(builder), "__init__", _with_cuda_device)
+    with contextlib.suppress(ImportError, SetupError):  # older releases have no such check
+        around(pkgutil.resolve_name(_INDEXER), "_assert_cutedsl_dcp_merge_supported", _with_cuda_logits)

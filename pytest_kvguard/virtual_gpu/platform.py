@@ -15,9 +15,8 @@ from pytest_kvguard.virtual_gpu.device import DEVICE_COUNT
 from pytest_kvguard.virtual_gpu.kernels.registry import Kernels
 from pytest_kvguard.virtual_gpu.memory import DRIVER
 
-_COMMUNICATOR = "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
+_COMMUNICATOR = "pytest_kvguard.virtual_gpu.communicator.Communicator"
 _GDN = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn"
-_COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "gather")
 
 
 def select() -> None:
@@ -52,6 +51,7 @@ def stand_in_for_driver() -> None:
     replace("vllm.utils.vmm_driver:get_vmm_driver", returns(DRIVER))
     replace("vllm.utils.vmm_driver:vmm_unavailable_reason", returns())
     replace("vllm.utils.extensible_tensor:torch", _TorchWithGpuDevices(), everywhere=False)
+    replace("vllm.v1.attention.ops.cp_common:symm_mem_available", False)  # so ranks use plain collectives
     # A fresh interpreter would have no GPU, and would import vLLM all over again.
     in_process = launches.on_host(lambda inspect: inspect())
     replace("vllm.model_executor.models.registry:_run_in_subprocess", in_process)
@@ -63,10 +63,10 @@ def stand_in_for_driver() -> None:
     # vLLM has a Triton port of this kernel, so the way that it addresses states stays vLLM's own.
     port = launches.on_host(lambda: pkgutil.resolve_name(f"{_GDN}:fused_gdn_decode_post_conv_mtp_triton"))
     replace(f"{_GDN}:fused_mtp_decode_impl", port)
-    _make_collectives_capturable()
+    _capture_without_nccl()
 
 
-def _make_collectives_capturable() -> None:
+def _capture_without_nccl() -> None:
     def without_communicator(original: Callable[..., Any], group: Any, *args: Any) -> Iterator[Any]:
         """vLLM insists on NCCL's as a capture begins, only to reach its custom all-reduce."""
         with contextlib.ExitStack() as stack:
@@ -76,10 +76,6 @@ def _make_collectives_capturable() -> None:
 
     coordinator = pkgutil.resolve_name("vllm.distributed.parallel_state:GroupCoordinator")
     around(coordinator, "graph_capture", contextlib.contextmanager(without_communicator))
-    communicator = pkgutil.resolve_name(_COMMUNICATOR)
-    for name in _COLLECTIVES:
-        if hasattr(communicator, name):
-            setattr(communicator, name, launches.as_kernel(getattr(communicator, name)))
 
 
 class _GpuDevice(str):

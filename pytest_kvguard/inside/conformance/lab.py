@@ -44,6 +44,11 @@ def starts(lengths: Lengths, device: str = "cuda") -> Tensor:
     return ints([0, *itertools.accumulate(lengths)], device=device)
 
 
+def totals(rank: int) -> Tensor:
+    """The lengths of which that context-parallel rank, of two, holds LENGTHS, with each newest token."""
+    return ints([2 * length - 1 + rank for length in LENGTHS])
+
+
 def unwritten(*shape: int, dtype: str) -> Tensor:
     """An output buffer in which whatever a kernel skips stays NaN."""
     return torch.full(shape, torch.nan, dtype=torch_dtype(dtype)).to("cuda")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from pytest_kvguard.virtual_gpu import launches, streams, work
+from pytest_kvguard.virtual_gpu.graphs import collectives
 from pytest_kvguard.virtual_gpu.graphs.graph import Graph
 from pytest_kvguard.virtual_gpu.triton_cpu import launch as triton_launch
 
@@ -24,6 +25,7 @@ def _capture(cuda_graph: Graph, pool: Any = None, stream: Any = None, **_setting
 
 def install() -> None:
     vars(triton_launch).update(submit=launches.submit_compiled)
+    collectives.install()
     vars(torch.cuda).update(
         CUDAGraph=Graph,
         graph=_capture,

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from pytest_kvguard.domain.errors import MissingKernelError
-from pytest_kvguard.virtual_gpu.kernels import paged, rules, schedules, target
+from pytest_kvguard.virtual_gpu.kernels import context_shards, paged, rules, schedules, target
 from pytest_kvguard.virtual_gpu.kernels.registry import Kernels
 
 KERNEL = "flash_attn_varlen_func"
-_NEUTRAL = {"cp_world_size": 1}
 _GENERATIONS = {2: (8, 9, 10, 11, 12), 3: (9,), 4: (10, 8, 9, 11, 12)}
 _MOST_SPLIT_REQUESTS = 992  # FlashAttention 3 does not split larger batches
+_UNWRITTEN = 8.0  # finite, because vLLM takes a log-sum-exp of NaN for an empty context
 
 Contexts = Iterable[tuple[Tensor, Tensor]]
 
@@ -214,6 +214,9 @@ def flash_attn_varlen_func(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
+    cp_world_size: int = 1,
+    cp_rank: int = 0,
+    cp_tot_seqused_k: Tensor | None = None,
     gather_kv_indices: Tensor | None = None,
     gather_kv_valid_length: Tensor | None = None,
     **others: Any,
@@ -236,7 +239,18 @@ def flash_attn_varlen_func(
     rules.require_within(KERNEL, "max_seqlen_q", max_seqlen_q, paged.sizes(rows))
     rules.require_within(KERNEL, "max_seqlen_k", max_seqlen_k, lengths)
     left, right = window = window_size or (-1, -1)
+    if fa_version == 3:
+        rules.require(cp_world_size == 1 or max(window) < 0, KERNEL, "context parallelism takes no window")
+        context_shards.require_shards(
+            KERNEL, cp_world_size, cp_rank, len(rows), cp_tot_seqused_k=cp_tot_seqused_k
+        )
+    else:  # vLLM's wrapper drops the argument
+        rules.require(cp_world_size <= 1, KERNEL, "only version 3 takes cp_world_size")
     if fa_version == 3 and scheduler_metadata is not None:  # the other versions do not read it
+        is_idle = return_softmax_lse and not causal and not any(lengths)
+        if is_idle and not schedules.is_fresh(scheduler_metadata, lengths, paged.sizes(rows)):
+            # vLLM's dummy steps replay this under context parallelism. It reads nothing, but may skip rows.
+            return out.fill_(_UNWRITTEN), torch.full((q.shape[1], len(q)), _UNWRITTEN, dtype=torch.float32)
         is_masked = _is_masked(
             causal, window, max_seqlen_q, max_seqlen_k, q.shape[-1], block_table is not None
         )
@@ -265,7 +279,7 @@ def flash_attn_varlen_func(
         rows = [slice(token, token + 1) for row in rows for token in range(row.start, row.stop)]
     rules.require(s_aux is None or fa_version > 2, KERNEL, "version 2 takes no s_aux")
     rules.require_shape(KERNEL, [q.shape[1]], s_aux=s_aux)
-    rules.refuse_unknown(KERNEL, others, _NEUTRAL)
+    rules.refuse_unknown(KERNEL, others)
     if right >= 0 and not causal:
         raise MissingKernelError(f"{KERNEL} with a window to the right")
 
@@ -273,9 +287,13 @@ def flash_attn_varlen_func(
     if q_v is not None:
         q = torch.cat([q.float(), q_v.float()], dim=-1)
         contexts = ((torch.cat([keys, values], dim=-1), values) for keys, values in contexts)
-    log_totals = paged.attend_batch(
-        q, rows, contexts, out, scale, causal, left, variant=paged.Variant(softcap, s_aux)
-    )
+    variant = paged.Variant(softcap, s_aux)
+    if cp_world_size > 1 and causal:
+        assert cp_tot_seqused_k is not None
+        shards = context_shards.Shards(cp_world_size, cp_rank, cp_tot_seqused_k.tolist())
+        log_totals = shards.attend(q, rows, contexts, out, scale, variant)
+    else:
+        log_totals = paged.attend_batch(q, rows, contexts, out, scale, causal, left, variant=variant)
     if not return_softmax_lse:
         return out
     return out, log_totals if fa_version == 4 and q_v is not None else log_totals.T.contiguous()

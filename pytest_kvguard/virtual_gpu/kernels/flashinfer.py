@@ -148,6 +148,7 @@ class _Wrapper:
         q: Tensor,
         contexts: list[tuple[Tensor, Tensor]],
         out: Tensor | None = None,
+        lse: Tensor | None = None,
         return_lse: bool = False,
         q_scale: float | None = None,
         k_scale: float | None = None,
@@ -157,13 +158,15 @@ class _Wrapper:
         kernel = f"{self.kernel}.run"
         out = rules.output(kernel, out, (*q.shape[:2], self._head_sizes[-1]), self._out_dtype)
         neutral = {**UNIT_SCALES, "window_left": self._window_left, "lse_base": "log2", "lse_layout": "NH"}
-        rules.refuse_unknown(kernel, others, neutral)
+        rules.refuse_unknown(kernel, {**others, "lse": lse is not None and not return_lse}, neutral)
         scale = self._sm_scale * (q_scale or 1) * (k_scale or 1)
         variant = paged.Variant(self._logits_soft_cap, self._sinks, v_scale or 1)
         log_totals = paged.attend_batch(
             q, self._rows, contexts, out, scale, self._causal, self._window_left, variant=variant
         )
-        return (out, log_totals * LOG2_E) if return_lse else out
+        if not return_lse:
+            return out
+        return out, rules.output(kernel, lse, q.shape[:2], torch.float32).copy_(log_totals * LOG2_E)
 
 
 class RaggedPrefill(_Wrapper):
@@ -247,14 +250,25 @@ class PagedPrefill(_PagedWrapper):
         paged_kv_last_page_len: Tensor,
         page_size: int,
         seq_lens: Tensor | None = None,
+        block_tables: Tensor | None = None,
         **settings: Any,
     ) -> None:
         rows = paged.spans(qo_indptr)
         self._plan_pages(
             len(rows), paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len, page_size, seq_lens
         )
+        if block_tables is not None:
+            self._require_same_pages(block_tables)
         self._plan(rows, **settings)
         self._require_prefill_head_sizes()
+
+    def _require_same_pages(self, table: Tensor) -> None:
+        """Some of the kernels that `auto` may pick read the table, and the others the list of pages."""
+        kernel = f"{self.kernel}.plan"
+        rules.require_rows(kernel, len(self._pages), block_tables=table)
+        for row, pages in zip(table, self._pages, strict=False):
+            agree = row[: len(pages)].tolist() == pages.tolist()
+            rules.require(agree, kernel, "block_tables differs from paged_kv_indices")
 
 
 class SinkPrefill(PagedPrefill):

@@ -9,7 +9,7 @@ from pytest_kvguard.virtual_gpu.kernels.deep_gemm import mqa_logits, paged_mqa_l
 from pytest_kvguard.virtual_gpu.kernels.index_cache import gather_keys, quantise, quantise_and_cache
 from pytest_kvguard.virtual_gpu.kernels.registry import Kernels
 
-__all__ = ["FP8", "deep_select_topk", "quantise", "register", "top_k_decode", "top_k_prefill"]
+__all__ = ["FP8", "deep_select_topk", "merge_top_k", "quantise", "register", "top_k_decode", "top_k_prefill"]
 FP8 = rules.FP8
 
 
@@ -66,6 +66,35 @@ def top_k_decode(
     _pick(kernel, logits, [0] * rows, ends[:rows].tolist(), out)
 
 
+def _pick_many(kernel: str, logits: Tensor, lengths: Tensor, out: Tensor, count: int) -> None:
+    rules.require_one_of(kernel, "the top-k", count, (512, 1024, 2048))
+    rules.require_dtype(kernel, torch.float32, torch.bfloat16, logits=logits)
+    rules.require_dimensions(kernel, 2, logits=logits)
+    rules.require_last_contiguous(kernel, logits=logits)
+    rules.require_indices(kernel, lengths=lengths, output=out)
+    rules.require_one_of(kernel, "the number of lengths", lengths.numel(), [len(logits)])
+    rules.require_shape(kernel, (len(logits), count), output=out)
+    _pick(kernel, logits, [0] * len(logits), lengths.flatten().tolist(), out)
+
+
+def cooperative_top_k(
+    logits: Tensor, lengths: Tensor, out: Tensor, _workspace: Tensor, count: int, _longest: int
+) -> None:
+    kernel = "cooperative_topk"
+    target.require_generation(kernel, 9, 10)
+    rules.require(len(logits) <= 64, kernel, f"it takes 64 rows at most, not {len(logits)}")
+    rules.require_multiple(kernel, "a row's stride", logits.stride(0), 16 // logits.itemsize)
+    _pick_many(kernel, logits, lengths, out, count)
+
+
+def persistent_top_k(
+    logits: Tensor, lengths: Tensor, out: Tensor, _workspace: Tensor, count: int, longest: int
+) -> None:
+    kernel = "persistent_topk"
+    rules.require_within(kernel, "max_seq_len", longest, lengths.flatten().tolist())
+    _pick_many(kernel, logits, lengths, out, count)
+
+
 def deep_select_topk(
     input: Tensor,
     topk: int,
@@ -86,12 +115,36 @@ def deep_select_topk(
     return out
 
 
+def merge_top_k(
+    gathered: Tensor, topk: int, out: Tensor | None = None, score_bits: int = 32, id_bits: int = 32
+) -> Tensor:
+    """The best of each row's candidates, which are (score, position) pairs by context-parallel rank."""
+    kernel = "stable_topk_from_gathered_candidates"
+    rules.require_dtype(kernel, torch.float32, gathered=gathered)
+    rules.require_shape(kernel, (*gathered.shape[:2], topk, 2), gathered=gathered)
+    rules.require(gathered.stride()[2:] == (2, 1), kernel, "the pairs must be contiguous")
+    rules.require_multiple(kernel, "the top-k", topk, 512)
+    out = rules.output(kernel, out, (gathered.shape[1], topk), torch.int32)
+    scores, positions = gathered.transpose(0, 1).flatten(1, 2).unbind(2)
+    positions = positions.long()
+    rules.require(bool((positions < 1 << id_bits).all()), kernel, f"a position needs over {id_bits} bits")
+    bits = scores.contiguous().view(torch.int32).long()
+    ordered = torch.where(bits < 0, bits ^ 0x7FFF_FFFF, bits) >> (32 - score_bits)
+    keys = (ordered << 31) - positions  # the earlier of two equals wins
+    best = keys.masked_fill(positions < 0, torch.iinfo(torch.int64).min).topk(topk).indices
+    return out.copy_(positions.gather(1, best).clamp(min=-1))
+
+
 def register(kernels: Kernels) -> None:
     kernels.op("_C_cache_ops::indexer_k_quant_and_cache", quantise_and_cache)
     kernels.op("_C_cache_ops::cp_gather_indexer_k_quant_cache", gather_keys)
     kernels.op("_C::top_k_per_row_prefill", top_k_prefill)
     kernels.op("_C::top_k_per_row_decode", top_k_decode)
+    kernels.op("_C::cooperative_topk", cooperative_top_k)
+    kernels.op("_C::persistent_topk", persistent_top_k)
     kernels.replace("vllm.model_executor.layers.indexer_topk:deep_select_topk", deep_select_topk)
+    merge = "dcp_indexer_cutedsl:stable_topk_from_gathered_candidates_cutedsl"
+    kernels.replace(f"vllm.model_executor.kernels.attention.dsa.{merge}", merge_top_k)
     # vLLM's wrappers stay, as they size the schedule. These are where they keep DeepGEMM's own functions.
     for name, reference in (
         ("_fp8_fp4_mqa_logits_impl", mqa_logits),

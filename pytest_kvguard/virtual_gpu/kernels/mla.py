@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pytest_kvguard.domain.errors import MissingKernelError
 from pytest_kvguard.support.patching import returns
-from pytest_kvguard.virtual_gpu.kernels import paged, rules, target
+from pytest_kvguard.virtual_gpu.kernels import context_shards, paged, rules, target
 from pytest_kvguard.virtual_gpu.kernels.flashmla import (
     dense_schedule,
     flash_mla_sparse_fwd,
@@ -19,7 +19,6 @@ from pytest_kvguard.virtual_gpu.kernels.registry import Kernels
 KERNEL = "trtllm_batch_decode_with_kv_cache_mla"
 _TILE = 128
 _NEUTRAL = {
-    "cp_world": 1,
     "cute_dsl_impl": "auto",
     "is_var_seq": True,
     "kv_scale_format": "auto",
@@ -88,10 +87,24 @@ def trtllm_mla(
     cum_seq_lens_q: Tensor | None = None,
     max_q_len: int | None = None,
     multi_ctas_kv_counter_buffer: Tensor | None = None,
+    return_lse: bool = False,
+    enable_dcp: bool = False,
+    cp_world: int = 1,
+    cp_rank: int = 0,
+    causal_seqlens_kv_global: Tensor | None = None,
     **others: Any,
-) -> Tensor:
+) -> Tensor | tuple[Tensor, Tensor]:
     rules.require_dimensions(KERNEL, 3, 4, kv_cache=kv_cache)
     page_size, has_counters = kv_cache.shape[-2], multi_ctas_kv_counter_buffer is not None
+    if enable_dcp:
+        rules.require_one_of(KERNEL, "the backend under enable_dcp", backend, ("auto", "cute-dsl"))
+        rules.require(return_lse, KERNEL, "enable_dcp needs return_lse")
+        rules.require(causal_seqlens_kv_global is not None, KERNEL, "enable_dcp needs the global lengths")
+        backend = "cute-dsl"
+    else:  # the other kernels' log-sum-exps have another base
+        is_whole = (cp_world, cp_rank) == (1, 0) and causal_seqlens_kv_global is None
+        rules.require(is_whole, KERNEL, "context parallelism needs enable_dcp")
+        others["return_lse"] = return_lse
     picked = _pick_backend(backend, query.shape[-2], page_size, sparse_mla_top_k > 0, has_counters)
     # CuTe DSL takes float16 too, but the output is bfloat16 whichever kernel runs.
     dtypes = (*rules.HALVES, rules.FP8) if picked == "cute-dsl" else (torch.bfloat16, rules.FP8)
@@ -135,10 +148,17 @@ def trtllm_mla(
         paged.attend_chosen(
             KERNEL, tokens, cache, block_tables.flatten(0, -2), counts, flat_out, bmm1_scale, variant
         )
-    else:
-        latents = paged.read_requests(KERNEL, cache, block_tables, lengths)
+        return out
+    latents = paged.read_requests(KERNEL, cache, block_tables, lengths)
+    if causal_seqlens_kv_global is None:
         paged.attend_latents(tokens, rows, latents, flat_out, bmm1_scale, variant=variant)
-    return out
+        return out
+    context_shards.require_shards(
+        KERNEL, cp_world, cp_rank, len(rows), causal_seqlens_kv_global=causal_seqlens_kv_global
+    )
+    shards = context_shards.Shards(cp_world, cp_rank, causal_seqlens_kv_global.tolist())
+    contexts = paged.latent_contexts(latents, kv_lora_rank)
+    return out, shards.attend(tokens, rows, contexts, flat_out, bmm1_scale, variant).view(query.shape[:-1])
 
 
 def cutlass_mla(

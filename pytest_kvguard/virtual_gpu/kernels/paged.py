@@ -145,6 +145,11 @@ def even_rows(requests: int, tokens_each: int) -> list[slice]:
     return [slice(index * tokens_each, (index + 1) * tokens_each) for index in range(requests)]
 
 
+def latent_contexts(latents: Iterable[Tensor], value_size: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """MLA: one shared key head, whose leading part is also the value."""
+    return ((latent[:, None], latent[:, None, :value_size]) for latent in latents)
+
+
 def attend_latents(
     query: Tensor,
     rows: list[slice],
@@ -154,8 +159,7 @@ def attend_latents(
     causal: bool = True,
     variant: Variant = PLAIN,
 ) -> Tensor:
-    """MLA: one shared key head, whose leading part is also the value."""
-    contexts = ((latent[:, None], latent[:, None, : out.shape[-1]]) for latent in latents)
+    contexts = latent_contexts(latents, out.shape[-1])
     return attend_batch(query, rows, contexts, out, scale, causal, variant=variant)
 
 

@@ -29,6 +29,11 @@ def make(shape: Sequence[int], lengths: list[int], queries: object = None) -> Te
     return schedule
 
 
+def is_fresh(schedule: Tensor, lengths: list[int], queries: object = None) -> bool:
+    needed = _stamp(lengths, queries)
+    return schedule.flatten()[: len(needed)].tolist() == needed
+
+
 def require_fresh(kernel: str, schedule: Tensor, lengths: list[int], queries: object = None) -> None:
     rules.require_indices(kernel, schedule=schedule)
     needed = _stamp(lengths, queries)

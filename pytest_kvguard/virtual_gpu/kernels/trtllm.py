@@ -10,6 +10,7 @@ from pytest_kvguard.domain.errors import KernelRuleError, MissingKernelError
 from pytest_kvguard.virtual_gpu.kernels import paged, rules, target
 
 Cache = Tensor | tuple[Tensor, Tensor]
+Attended = Tensor | tuple[Tensor, Tensor]  # the output, perhaps with its log-sum-exp
 LOG2_E = math.log2(math.e)  # FlashInfer gives its log-sum-exp in base 2
 UNIT_SCALES = dict.fromkeys(("q_scale", "k_scale", "v_scale", "o_scale", "o_sf_scale", "bmm2_scale"), 1)
 _NEUTRAL = {**UNIT_SCALES, "uses_shared_paged_kv_idx": True, "window_right": -1, "cp_world": 1}
@@ -43,6 +44,7 @@ def _attend_paged(
     variant: paged.Variant,
     mask: Tensor | None = None,
 ) -> Tensor:
+    """Fills `out`, and gives the log-sum-exp."""
     rules.require_dtype(kernel, torch.float32, sinks=variant.sinks)
     rules.require_shape(kernel, [query.shape[1]], sinks=variant.sinks)
     rules.require_grouped_heads(kernel, query.shape[1], halves[0].shape[2])
@@ -55,10 +57,9 @@ def _attend_paged(
         rules.require_one_of(kernel, "the cache's head size", half.shape[-1], [query.shape[-1]])
     lengths = seq_lens[: len(rows)].tolist()
     keys, values = (paged.read_requests(kernel, half, table, lengths) for half in halves)
-    paged.attend_batch(
+    return paged.attend_batch(
         query, rows, zip(keys, values, strict=True), out, scale, causal, window_left, mask, variant
     )
-    return out
 
 
 def _require_trtllm_pages(kernel: str, query: Tensor, keys: Tensor) -> None:
@@ -91,8 +92,10 @@ def _trtllm(
     causal: bool = True,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    lse: Tensor | None = None,
+    return_lse: bool = False,
     **others: Any,
-) -> Tensor:
+) -> Attended:
     target.require_generation(kernel, 10)
     halves = keys_and_values(kernel, kv_cache, kv_layout)
     rules.require_dtype(kernel, *rules.HALVES, rules.FP8, query=query)
@@ -108,19 +111,19 @@ def _trtllm(
     rules.require(causal or window_left < 0, kernel, "a sliding window must be causal")
     rules.require_within(kernel, "the longest context", longest, seq_lens[: len(rows)].tolist())
     rules.refuse_unknown(kernel, others, _NEUTRAL)
-    return _attend_paged(
-        kernel,
-        query,
-        rows,
-        halves,
-        block_tables,
-        seq_lens,
-        out,
-        bmm1_scale,
-        causal,
-        window_left,
-        paged.Variant(sinks=sinks, value_scale=bmm2_scale),
-    )
+    variant = paged.Variant(sinks=sinks, value_scale=bmm2_scale)
+    settings = (halves, block_tables, seq_lens, out, bmm1_scale, causal, window_left, variant)
+    if lse is None and not return_lse:
+        _attend_paged(kernel, query, rows, *settings)
+        return out
+    # A context-parallel rank may hold nothing of a request, and then neither result is written.
+    rules.require_rows(kernel, len(rows), seq_lens=seq_lens)
+    rows = [row if length else slice(0, 0) for row, length in zip(rows, seq_lens.tolist(), strict=False)]
+    lse = rules.output(kernel, lse, query.shape[:2], torch.float32)
+    log_totals = _attend_paged(kernel, query, rows, *settings)
+    for row in rows:
+        lse[row] = log_totals[row] * LOG2_E
+    return (out, lse) if return_lse else out
 
 
 def _rows(kernel: str, query: Tensor, cumulative: Tensor, requests: int, longest: int) -> list[slice]:
@@ -156,7 +159,7 @@ def trtllm_context(
     cum_seq_lens_kv: Tensor,  # the paged kernel goes by seq_lens
     backend: str = "trtllm-gen",
     **rest: Any,
-) -> Tensor:
+) -> Attended:
     kernel = "trtllm_batch_context_with_kv_cache"
     rules.refuse_unknown(kernel, {"backend": backend}, {"backend": "trtllm-gen"})
     return _trtllm(
@@ -181,7 +184,7 @@ def trtllm_decode(
     max_q_len: int | None = None,
     cum_seq_lens_q: Tensor | None = None,
     **rest: Any,
-) -> Tensor:
+) -> Attended:
     kernel = "trtllm_batch_decode_with_kv_cache"
     if backend == "auto":
         backend = "trtllm-gen" if target.generation(default=10) == 10 else "xqa"
@@ -259,7 +262,7 @@ def xqa_decode(
     if q_len_per_req > 1:
         sees = _unpacked(kernel, mask, rows[-1].stop if rows else 0, q_len_per_req)
     rules.refuse_unknown(kernel, others, _NEUTRAL)
-    return _attend_paged(
+    _attend_paged(
         kernel,
         query,
         rows,
@@ -273,6 +276,7 @@ def xqa_decode(
         paged.Variant(sinks=sinks, value_scale=bmm2_scale),
         sees,
     )
+    return out
 
 
 def _require_mirror(kernel: str, name: str, mirror: Tensor | None, lengths: list[int], *cut: Tensor) -> None:

@@ -17,6 +17,7 @@ from pytest_kvguard.inside.conformance.lab import (
     softmax_scale,
     starts,
     torch_dtype,
+    totals,
     unwritten,
 )
 
@@ -121,11 +122,25 @@ def ragged(lab: Lab, version: int, causal: bool) -> Outputs:
     return {"out": close(out), "lse": close(lse)}
 
 
-def mla(lab: Lab, dtype: str = "bfloat16", queries: Lengths = DECODES) -> Outputs:
+def mla(
+    lab: Lab,
+    dtype: str = "bfloat16",
+    queries: Lengths = DECODES,
+    rank: int | None = None,
+    has_totals: bool = True,
+) -> Outputs:
+    """With a `rank`, the cache is that one's share of two."""
+    shares: dict[str, Any] = {}
+    if rank is not None:
+        shares = {
+            "cp_world_size": 2,
+            "cp_rank": rank,
+            "cp_tot_seqused_k": totals(rank) if has_totals else None,
+        }
     pages, heads = lab.pages(16), 16
     cache = pages.cache(1, 576, dtype=dtype)
     sizes = {"num_heads_q": heads, "num_heads_kv": 1, "headdim": 64, "headdim_v": 512}
-    out = lab.call(
+    out, lse = lab.call(
         _KERNEL,
         q=lab.normal(sum(queries), heads, 64, dtype=dtype),
         k=cache[..., 512:],
@@ -140,8 +155,10 @@ def mla(lab: Lab, dtype: str = "bfloat16", queries: Lengths = DECODES) -> Output
         causal=True,
         fa_version=3,
         scheduler_metadata=_schedule(lab, pages, queries, max(queries), qkv_dtype=cache.dtype, **sizes),
+        return_softmax_lse=True,
+        **shares,
     )
-    return {"out": close(out)}
+    return {"out": close(out), "lse": close(lse)}
 
 
 def sparse_mla(lab: Lab, version: int) -> Outputs:

@@ -46,6 +46,14 @@ def _query_and_out(lab: Lab, tokens: int, dtype: str, out_dtype: str | None = No
     return lab.normal(*shape, dtype=dtype), unwritten(*shape, dtype=out_dtype or dtype)
 
 
+def _lse_buffer(query: Tensor, has_lse: bool) -> Tensor | None:
+    return unwritten(*query.shape[:2], dtype="float32") if has_lse else None
+
+
+def _lse_output(lse: Tensor | None) -> Outputs:
+    return {} if lse is None else {"lse": close(lse)}
+
+
 def trtllm_context(
     lab: Lab,
     dtype: str = "bfloat16",
@@ -56,9 +64,11 @@ def trtllm_context(
     max_query: int | None = None,
     out_dtype: str | None = None,
     has_sinks: bool = False,
+    has_lse: bool = False,
 ) -> Outputs:
     pages = lab.pages(page, lengths)
     query, out = _query_and_out(lab, sum(queries), dtype, out_dtype)
+    lse = _lse_buffer(query, has_lse)
     lab.call(
         "flashinfer.prefill:trtllm_batch_context_with_kv_cache",
         query=query,
@@ -76,8 +86,10 @@ def trtllm_context(
         cum_seq_lens_kv=starts([len(row) for row in pages.owned]),
         window_left=window_left,
         out=out,
+        lse=lse,
+        return_lse=has_lse,
     )
-    return {"out": attended(out, dtype)}
+    return {"out": attended(out, dtype), **_lse_output(lse)}
 
 
 def _decode(
@@ -184,6 +196,7 @@ def paged_wrapper(
     page: int = 16,
     cap: float | None = None,
     has_sinks: bool = False,
+    has_lse: bool = False,
 ) -> Outputs:
     pages = lab.pages(page)
     queries = DECODES if decodes else PREFILLS
@@ -224,8 +237,9 @@ def paged_wrapper(
     scales = {"k_scale": _KEY_SCALE, "v_scale": _VALUE_SCALE} if cache_dtype == FP8 else {}
     sinks_and_scale = (_sinks(lab), 2 * _SCALE) if has_sinks else ()  # not the plan's scale
     cache = _cache(pages, cache_dtype, layout=layout)
-    lab.call(wrapper.run, query, cache, *sinks_and_scale, out=out, **scales)
-    return {"out": close(out)}
+    lse = _lse_buffer(query, has_lse)
+    lab.call(wrapper.run, query, cache, *sinks_and_scale, out=out, lse=lse, return_lse=has_lse, **scales)
+    return {"out": close(out), **_lse_output(lse)}
 
 
 def replayed_decode_wrapper(lab: Lab) -> Outputs:

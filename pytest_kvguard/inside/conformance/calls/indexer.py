@@ -178,8 +178,29 @@ def top_k_decode(lab: Lab, has_flat_lengths: bool) -> Outputs:
     return _in_any_order(out)
 
 
+def top_k_of_many(lab: Lab, kernel: str, top_k: int = 512, rows: int = 3) -> Outputs:
+    width = 1024
+    logits = ints([lab.shuffled(width) for _ in range(rows)], "float32") / 64 - 4
+    out = torch.full((rows, top_k), -2, dtype=torch.int32).to("cuda")
+    lengths = ints([(1000, 77, 600)[row % 3] for row in range(rows)])
+    importlib.import_module(_OPS)  # which registers the op
+    lab.call(getattr(torch.ops._C, kernel), logits, lengths, out, lab.workspace(), top_k, width)
+    return _in_any_order(out)
+
+
 def deep_select(lab: Lab) -> Outputs:
     logits, out, _ = _selection(lab, len(LENGTHS))
     kernel = "vllm.model_executor.layers.indexer_topk:deep_select_topk"
     lab.call(kernel, logits, _TOP_K, end=ints(LENGTHS), output_idx=out, mask_out_of_range=True)
+    return _in_any_order(out)
+
+
+def top_k_of_ranks(lab: Lab, top_k: int = 512) -> Outputs:
+    """Two ranks' candidates. Scores tie in bf16, and one row has too few."""
+    scores = lab.normal(2, 3, top_k, dtype="bfloat16").float()
+    positions = ints([[list(range(rank, 2 * top_k, 2))] * 3 for rank in range(2)], "float32")
+    scores[:, 1, 100:], positions[:, 1, 100:] = -torch.inf, -1
+    module = "vllm.model_executor.kernels.attention.dsa.dcp_indexer_cutedsl"
+    kernel = f"{module}:stable_topk_from_gathered_candidates_cutedsl"
+    out = lab.call(kernel, torch.stack([scores, positions], dim=-1), top_k, score_bits=16, id_bits=11)
     return _in_any_order(out)

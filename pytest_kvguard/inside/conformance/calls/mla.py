@@ -15,6 +15,7 @@ from pytest_kvguard.inside.conformance.lab import (
     ints,
     softmax_scale,
     starts,
+    totals,
     unwritten,
 )
 from pytest_kvguard.virtual_gpu.kernels.releases import is_current_release
@@ -66,6 +67,31 @@ def trtllm(
         **arguments,
     )
     return {"out": attended(out, dtype)}
+
+
+def trtllm_share(lab: Lab, rank: int, return_lse: bool = True) -> Outputs:
+    """One of two context-parallel ranks, with drafts."""
+    pages, dtype = lab.pages(32), "bfloat16"
+    out, lse = lab.call(
+        "flashinfer.decode:trtllm_batch_decode_with_kv_cache_mla",
+        query=lab.normal(_REQUESTS, 3, 32, _SIZE, dtype=dtype),
+        kv_cache=pages.cache(_SIZE, dtype=dtype)[:, None],
+        workspace_buffer=lab.workspace(torch.int8),
+        qk_nope_head_dim=128,
+        kv_lora_rank=_LATENT,
+        qk_rope_head_dim=_ROTARY,
+        block_tables=pages.table(),
+        seq_lens=ints(LENGTHS),
+        max_seq_len=max(LENGTHS),
+        bmm1_scale=_SCALE,
+        backend="cute-dsl",
+        return_lse=return_lse,
+        enable_dcp=True,
+        cp_world=2,
+        cp_rank=rank,
+        causal_seqlens_kv_global=totals(rank),
+    )
+    return {"out": close(out), "lse": close(lse.view(-1, lse.shape[-1]))}
 
 
 def cutlass(lab: Lab, dtype: str = "bfloat16", page: int = 128) -> Outputs:
