@@ -11,6 +11,8 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
+import pydantic
+
 from pytest_kvguard.domain.deployment import Parsed
 from pytest_kvguard.support.raised import Raised
 from pytest_kvguard.support.services import Beat
@@ -39,7 +41,10 @@ class ServeParser:
             vars(whole).update(dict.fromkeys(_NOT_VALIDATED))
             command.validate(whole)
         except SystemExit:
-            return printed.getvalue().partition(": error: ")[2].strip() or "It asks only for help."
+            return (
+                printed.getvalue().partition(": error: ")[2].strip()
+                or "Nothing, since the line asks for help."
+            )
         except Exception as error:  # vLLM rewrites the words before argparse sees them, and that may raise
             return f"{type(error).__name__}: {error}"
 
@@ -55,11 +60,13 @@ class ServeParser:
     def refusal(self, folder: str, arguments: dict[str, Any], variables: dict[str, str]) -> str | None:
         """Why vLLM turns these arguments down for the config in `folder`, if it takes that config alone."""
         with mock.patch.dict(os.environ, variables):
-            raised = _configure(folder, arguments)
+            error = _configure(folder, arguments)
         self._beat()
-        if raised and raised.is_a(*_REJECTIONS) and not _configure(folder, {}):
-            return raised.message
-        return None
+        if error is None or not Raised.of(error).is_a(*_REJECTIONS) or _configure(folder, {}):
+            return None
+        if isinstance(error, pydantic.ValidationError):  # its own text ends in a dump of the whole config
+            return "\n".join(_problem(each) for each in error.errors())
+        return str(error) or Raised.of(error).text
 
     def knows_config(self, model_type: str) -> bool:
         """Whether such a config can be read without a repository's own code."""
@@ -71,7 +78,12 @@ class ServeParser:
         )
 
 
-def _configure(folder: str, arguments: dict[str, Any]) -> Raised | None:
+def _problem(problem: Any) -> str:
+    place, message = ".".join(map(str, problem["loc"])), str(problem["msg"]).removeprefix("Value error, ")
+    return f"{place}: {message}" if place else message
+
+
+def _configure(folder: str, arguments: dict[str, Any]) -> Exception | None:
     from vllm.engine.arg_utils import EngineArgs
     from vllm.platforms import current_platform
     from vllm.usage.usage_lib import UsageContext
@@ -82,7 +94,7 @@ def _configure(folder: str, arguments: dict[str, Any]) -> Raised | None:
         try:
             EngineArgs(**arguments | own).create_engine_config(UsageContext.OPENAI_API_SERVER)
         except Exception as error:
-            return Raised.of(error)
+            return error
     return None
 
 

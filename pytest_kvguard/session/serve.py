@@ -52,22 +52,22 @@ def read(
     supplied = overrides.get("model", [None])[0]
     gpus = overrides.get("gpu", ["local" if as_written else "h100"])
     runtime, plain_case = Runtime(folder, settings), Case(gpu=gpus[0])
-    is_virtual = runtime.place(plain_case).virtual
+    placement = runtime.place(plain_case)
     folder.mkdir(mode=0o700, exist_ok=True)
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     config.add_cleanup(runtime.servers.stop)
     words = _words(typed, supplied, folder)
 
-    with _parser(config, runtime, plain_case, is_virtual) as parser:
+    with _parser(config, runtime, plain_case, placement.virtual) as parser:
         parsed = _parse(parser, words)
         served = model.find(parsed.model, parsed.engine, supplied, is_twin=not as_written)
         translation = Translation(parsed, typed.variables, served)
         # Scaling would mend a line that vLLM refuses at its real sizes.
         files.write_atomically(folder / "served" / "config.json", json.dumps(served.config))
         if refusal := parser.refusal(str(folder / "served"), translation.unscaled(), translation.env):
-            raise _refused(refusal)
+            raise _refused(refusal, f"{served.source} with these arguments ({placement.description})")
         needs_own_code = not parser.knows_config(str(served.config.get("model_type")))
-    deployment = translation.finish(needs_own_code, is_virtual, replaced=overrides.keys())
+    deployment = translation.finish(needs_own_code, placement.virtual, replaced=overrides.keys())
     deployment.table["gpu"] = gpus
     return deployment
 
@@ -125,11 +125,11 @@ def _parser(config: pytest.Config, runtime: Runtime, case: Case, is_virtual: boo
 def _parse(parser: ParserCalls, words: list[str]) -> Parsed:
     parsed = parser.parse(words)
     if isinstance(parsed, str):
-        raise _refused(parsed)
+        raise _refused(parsed, "this line")
     if "config" in parsed.server:
         raise SetupError(f"vLLM would not read that file. Write {line.CONFIG} FILE, in full and with no '='.")
     return parsed
 
 
-def _refused(message: str) -> SetupError:
-    return SetupError(f"vLLM {installation.version('vllm')} refuses this line. It says:\n{message}")
+def _refused(message: str, what: str) -> SetupError:
+    return SetupError(f"vLLM {installation.version('vllm')} refuses {what}. It says:\n{message}")

@@ -14,7 +14,8 @@ _SETTING = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
 _SHELL_SYNTAX = re.compile(r"#.*|[0-9&]?[<>].*|[|&;]+|[^{]*[;&]")
 _SECRET_FLAG = re.compile(r"--(api|hf)[-_](k|ke|key|t|to|tok|toke|token)")  # vLLM takes a flag's start
 _PASSWORD_IN_URL = re.compile(r"(?<=://)[^/@\s\"']+@")
-SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD|CREDENTIALS?)(_|$)")
+_SECRET_NAME = r"(?:\w*_)?(?:token|secret|password|credentials?|(?:api|access|secret)_key(?:_id)?)"
+_SECRET_IN_TABLE = re.compile(rf'("{_SECRET_NAME}"\s*:\s*")(?:[^"\\]|\\.)*', re.IGNORECASE)
 _HIDDEN = "hidden"
 
 
@@ -36,25 +37,31 @@ class Line:
     def without_secrets(self) -> str:
         """For a report. It gives the same case, since no secret reaches one."""
         words = [
-            f"{name}={shlex.quote(_HIDDEN if SECRET_VARIABLE.search(name.upper()) else value)}"
+            f"{name}={shlex.quote(_HIDDEN if is_secret(name) else value)}"
             for name, value in self.variables.items()
         ]
-        is_secret = False
+        follows_secret_flag = False
         for word in self.words:
             flag, equals, _ = word.partition("=")
             if word.startswith("-"):
-                is_secret = bool(_SECRET_FLAG.fullmatch(flag))
-                words.append(f"{flag}={_HIDDEN}" if is_secret and equals else shlex.quote(word))
+                follows_secret_flag = bool(_SECRET_FLAG.fullmatch(flag)) or is_secret(flag.rpartition(".")[2])
+                shown = f"{flag}={_HIDDEN}" if follows_secret_flag and equals else word
             else:
-                words.append(_HIDDEN if is_secret else shlex.quote(word))
+                shown = _HIDDEN if follows_secret_flag else word
+            words.append(shlex.quote(_SECRET_IN_TABLE.sub(rf"\1{_HIDDEN}", shown)))
         return _PASSWORD_IN_URL.sub(f"{_HIDDEN}@", " ".join(words))
+
+
+def is_secret(name: str) -> bool:
+    return bool(re.fullmatch(_SECRET_NAME, name, re.IGNORECASE))
 
 
 def read(text: str) -> Line:
     if len(text) > _LONGEST:
         raise SetupError(f"The line is over the limit of {_LONGEST:,} characters. Use a YAML file.")
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").strip()
-    if text.lower().endswith(_YAML) and (len(text.split()) == 1 or _is_file(text)):
+    is_one_word = len(text.split()) == 1 and not text.startswith("-")
+    if text.lower().endswith(_YAML) and (is_one_word or _is_file(text)):
         return Line({}, [CONFIG, text])
     text = re.sub(r"(?m)^[ \t]*#.*\n?", "", text)
     try:

@@ -3,17 +3,20 @@
 import re
 from typing import Any
 
+from pytest_kvguard.matrix.deployment import line
 from pytest_kvguard.matrix.deployment.sheet import Sheet
 
 UNKNOWN_PLACE = "it may name a peer, a port or a store, and kvguard does not know what it does to the cache"
 _NAME = re.compile(
-    r"(^|_)(host(name)?|addr(ess(es)?)?|ip|port|endpoint|url|uri|path|dir|file|folder|socket|server|peer)s?$"
-    r"|(^|_)(store|token|secret|password|api_key)$"
+    r"(^|_)(host(name)?|addr(ess(es)?)?|ip|port|endpoint|url|uri|socket|server|peer"
+    r"|store|path|dir|file|folder)s?$"
 )
 _VALUE = re.compile(
-    r"://|^(/|~|\.\.?/)|\b[0-9]{1,3}(\.[0-9]{1,3}){3}\b|^(localhost|\S*\w:[0-9]{2,5}|\[.*:.*\].*)$"
+    r"://|^(/|~|\.\.?/)"  # a URL or a path
+    r"|\b[0-9]{1,3}(\.[0-9]{1,3}){3}\b|^\[.*:.*\]|^localhost$"  # an address
+    r"|(^|,)[A-Za-z0-9.*-]+:[0-9]{2,5}([,/]|$)"  # a host with its port
 )
-# These describe the model, and vLLM takes a folder or a hub name in them for nothing else.
+# Parts of the model, which a folder or a hub name may supply.
 _OF_THE_MODEL = (("tokenizer",), ("hf_config_path",), ("spec_model",), ("speculative_config", "model"))
 
 
@@ -24,7 +27,9 @@ def is_place(name: str, value: Any) -> bool:
         return any(is_place(name, each) for each in value)
     if value is None or isinstance(value, bool):
         return False
-    return bool(_NAME.search(name.lower().replace("-", "_")) or _VALUE.search(str(value)))
+    name = name.lower().replace("-", "_")
+    is_credential = isinstance(value, str) and line.is_secret(name)
+    return is_credential or bool(_NAME.search(name) or _VALUE.search(str(value)))
 
 
 def take_out(sheet: Sheet) -> None:

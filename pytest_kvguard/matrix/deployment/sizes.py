@@ -54,10 +54,14 @@ def scale(sheet: Sheet, model: ModelSpec) -> None:
         step = max(step, sheet.get("block_size", 0) + _REQUESTS)
     sheet.cap("max_num_batched_tokens", step)
     sheet.cap("max_num_seqs", _REQUESTS)
-    # These act only below the limits above.
     step = sheet.get("max_num_batched_tokens", step)
-    sheet.cap("max_num_scheduled_tokens", step - step // 8)
-    sheet.cap("long_prefill_token_threshold", step if model.has_state else step // 2)
+    # These act only below the limits above.
+    if sheet.get("enable_chunked_prefill") is False:
+        part_of_step = step
+    else:
+        part_of_step = max(step - _REQUESTS if model.has_state else step * 3 // 4, 1)
+    sheet.cap("max_num_scheduled_tokens", part_of_step)
+    sheet.cap("long_prefill_token_threshold", part_of_step)
     sheet.cap("pp_microbatch_min_tokens", step // 4)
     sheet.cap("max_num_active_seqs", _REQUESTS - 2)
     for name in _MEMORY:

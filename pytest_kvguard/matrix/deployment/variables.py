@@ -23,7 +23,7 @@ _FOR_A_TWIN = {unrelated.WEIGHTS: r"VLLM_(.*_)?(GEMM|MOE|MARLIN|DEEPEP|SAMPLER)(
 
 
 def decide(name: str, value: str, is_twin: bool) -> Decision:
-    if line.SECRET_VARIABLE.search(name.upper()):
+    if line.is_secret(name):
         return Decision(name=name, fate="ignored", note="secret")
     for reason, pattern in [*_ALWAYS.items(), *(_FOR_A_TWIN.items() if is_twin else ())]:
         if re.fullmatch(pattern, name.upper()):
