@@ -58,7 +58,9 @@ def read(
     config.add_cleanup(runtime.servers.stop)
     words = _words(typed, supplied, folder)
 
-    with _parser(config, runtime, plain_case, placement.virtual) as parser:
+    shared = config.stash.get(PARSER, None)
+    own = start_parser(runtime, plain_case, placement.virtual)
+    with contextlib.nullcontext(shared) if shared else own as parser:
         parsed = _parse(parser, words)
         served = model.find(parsed.model, parsed.engine, supplied, is_twin=not as_written)
         translation = Translation(parsed, typed.variables, served)
@@ -104,10 +106,8 @@ def _require_small(content: Any, path: Path) -> None:
 
 
 @contextlib.contextmanager
-def _parser(config: pytest.Config, runtime: Runtime, case: Case, is_virtual: bool) -> Iterator[ParserCalls]:
-    if shared := config.stash.get(PARSER, None):
-        yield shared
-        return
+def start_parser(runtime: Runtime, case: Case, is_virtual: bool) -> Iterator[ParserCalls]:
+    """It forks from the server that `case` would."""
     server = runtime.server_for(case, is_virtual)
     try:
         child = Child(runtime.servers, server, services.PARSER, {}, runtime.folder / "parser.log")

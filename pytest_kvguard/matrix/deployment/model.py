@@ -19,11 +19,12 @@ class Served:
     named: str  # by the line
     source: str  # of the config: a hub name, a folder or a tiny model
     config: dict[str, Any]
+    overridden: dict[str, Any]  # `config`, with the line's --hf-overrides
     is_twin: bool  # false if it is run as written
 
     @property
     def length(self) -> int | None:
-        length = shrink.text_part(self.config).get("max_position_embeddings")
+        length = shrink.text_part(self.overridden).get("max_position_embeddings")
         return length if isinstance(length, int) else None
 
 
@@ -39,7 +40,9 @@ def find(named: str | None, engine: dict[str, Any], supplied: str | None, is_twi
         config = families.TINY[name].twin_of or families.TINY[name].config
     else:
         config = _config(name) if is_twin else store.survey(name).config
-    return Served(named or name, name, config, is_twin)
+    overrides = engine.get("hf_overrides")
+    overridden = _overridden(config, overrides) if isinstance(overrides, dict) else config
+    return Served(named or name, name, config, overridden, is_twin)
 
 
 def _config(name: str) -> dict[str, Any]:
@@ -60,9 +63,8 @@ def set_axis(sheet: Sheet, served: Served, needs_own_code: bool) -> None:
     if served.source != served.named or not needs_own_code:
         sheet.ignore("trust_remote_code", "the twin is built without the repository's code")
     sheet.leave_to_kvguard("hf_config_path", "the twin's config")
-    overrides = sheet.table("hf_overrides")
-    if overrides:  # they are of the real sizes, and the reference must see them too
-        sheet.axes["model"] = TWIN + str(_folder_of(_overridden(served.config, overrides), served.source))
+    if sheet.table("hf_overrides"):  # they are of the real sizes, and the reference must see them too
+        sheet.axes["model"] = TWIN + str(_folder_of(served.overridden, served.source))
         sheet.leave_to_kvguard("hf_overrides", "changes to the config that is twinned")
     elif served.source not in families.TINY:
         sheet.axes["model"] = TWIN + served.source
