@@ -57,7 +57,7 @@ def kvguard(pytester, monkeypatch):
 def faked(pytester, kvguard):
     """Runs pytest with the plugin in this process, on engines of the given subclass of FakeEngine."""
 
-    def run(*arguments, engine=FakeEngine, report="report"):
+    def run(*arguments, engine=FakeEngine, report="report", plugins=()):
         class Plugin:
             def pytest_configure(self, config):
                 config.stash[ENGINE_MAKER] = engine
@@ -67,7 +67,7 @@ def faked(pytester, kvguard):
         # pytester forgets the modules that a run imports, and numpy cannot be imported twice.
         with mock.patch("_pytest.pytester.SysModulesSnapshot.restore"):
             result = pytester.runpytest_inprocess(
-                "-p", "kvguard", "--import-mode=importlib", *options, *arguments, plugins=[Plugin()]
+                "-p", "kvguard", "--import-mode=importlib", *options, *arguments, plugins=[Plugin(), *plugins]
             )
         for name, module in list(sys.modules.items()):
             if str(vars(module).get("__file__")).startswith(str(pytester.path)):

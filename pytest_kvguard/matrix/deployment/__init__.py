@@ -25,7 +25,7 @@ _FUSES_THE_CACHE = re.compile(r"kv|attn")
 
 
 class Translation:
-    """`unscaled` gives vLLM the line to judge at its real sizes, and then `finish` gives the table."""
+    """`unscaled` gives vLLM the line to judge at its real sizes, and then `finish` gives the table, once."""
 
     def __init__(self, parsed: Parsed, variables: dict[str, str], served: Served) -> None:
         self._served, self._sheet = served, Sheet(parsed.engine)
@@ -62,7 +62,7 @@ class Translation:
             connectors.scale(sheet)
             ranks.scale(sheet, twin)
             sizes.scale(sheet, twin)
-        if is_virtual:
+        if twin or is_virtual:
             _leave_out_fusions(sheet)
         _set_axes(sheet, replaced)
         table = {**sheet.axes, "engine": sheet.engine, "env": self.env, "required": True}
@@ -86,10 +86,12 @@ def _set_axes(sheet: Sheet, replaced: Collection[str]) -> None:
 
 
 def _leave_out_fusions(sheet: Sheet) -> None:
-    """The virtual GPU would take them and do nothing."""
+    """The virtual GPU would take them and do nothing, and a twin goes there when real GPUs are too few."""
     for name, value in sheet.table("compilation_config", "pass_config").items():
         if value is True and _FUSES_THE_CACHE.search(name):
-            sheet.gap(("compilation_config", "pass_config", name), "the virtual GPU runs no Inductor pass")
+            sheet.gap(
+                ("compilation_config", "pass_config", name), "it needs the line as written, on a real GPU"
+            )
 
 
 def _replaced_by(axis: str) -> str:
