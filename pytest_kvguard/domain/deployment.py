@@ -18,6 +18,14 @@ class Parsed:
     server: tuple[str, ...] = ()  # the arguments that never reach the engine
 
 
+@dataclass(frozen=True)
+class Judgement:
+    """What vLLM makes of a line at its real sizes. With neither, it accepts the line."""
+
+    refusal: str | None = None
+    obstacle: str | None = None  # why it could not say
+
+
 class Decision(BaseModel):
     """What became of one argument or variable. It shows no value that was left out, which may be secret."""
 
@@ -34,6 +42,7 @@ class Deployment(BaseModel):
     model: str  # as the line names it
     table: dict[str, Any]  # the [[matrix]] table that stands for it
     decisions: list[Decision]
+    unjudged: str | None = None  # why vLLM could not judge the line at its real sizes
 
     @property
     def gaps(self) -> dict[str, str]:

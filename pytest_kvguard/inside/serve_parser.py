@@ -13,7 +13,7 @@ from unittest import mock
 
 import pydantic
 
-from pytest_kvguard.domain.deployment import Parsed
+from pytest_kvguard.domain.deployment import Judgement, Parsed
 from pytest_kvguard.support.raised import Raised
 from pytest_kvguard.support.services import Beat
 
@@ -57,16 +57,16 @@ class ServeParser:
             server=tuple(name for name in given if name not in of_engine),
         )
 
-    def refusal(self, folder: str, arguments: dict[str, Any], variables: dict[str, str]) -> str | None:
-        """Why vLLM turns these arguments down for the config in `folder`, if it takes that config alone."""
+    def judge(self, folder: str, arguments: dict[str, Any], variables: dict[str, str]) -> Judgement:
+        """The arguments are blamed only if vLLM takes the config in `folder` without them."""
         with mock.patch.dict(os.environ, variables):
             error = _configure(folder, arguments)
         self._beat()
-        if error is None or not Raised.of(error).is_a(*_REJECTIONS) or _configure(folder, {}):
-            return None
-        if isinstance(error, pydantic.ValidationError):  # its own text ends in a dump of the whole config
-            return "\n".join(_problem(each) for each in error.errors())
-        return str(error) or Raised.of(error).text
+        if error is None:
+            return Judgement()
+        if Raised.of(error).is_a(*_REJECTIONS) and _configure(folder, {}) is None:
+            return Judgement(refusal=_message(error))
+        return Judgement(obstacle=_message(error).strip().partition("\n")[0])
 
     def knows_config(self, model_type: str) -> bool:
         """Whether such a config can be read without a repository's own code."""
@@ -76,6 +76,12 @@ class ServeParser:
         return model_type in transformers.CONFIG_MAPPING or model_type in getattr(
             config, "_CONFIG_REGISTRY", ()
         )
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, pydantic.ValidationError):  # its own text ends in a dump of the whole config
+        return "\n".join(_problem(each) for each in error.errors())
+    return str(error) or repr(error)
 
 
 def _problem(problem: Any) -> str:

@@ -22,9 +22,12 @@ def rows(deployment: Deployment) -> list[tuple[str, str]]:
         if each.fate == "ignored":
             ignored.setdefault(each.note, []).append(each.name)
     found += [("ignored", f"{', '.join(names)}: {reason}") for reason, names in ignored.items()]
-    return found + [
-        ("gap", f"{each.name}: {each.note}") for each in deployment.decisions if each.fate == "gap"
-    ]
+    found += [("gap", f"{each.name}: {each.note}") for each in deployment.decisions if each.fate == "gap"]
+    if deployment.unjudged:
+        found.append(
+            ("note", f"vLLM could not judge the line at its real sizes: {_brief(deployment.unjudged)}")
+        )
+    return found
 
 
 def _brief(note: str) -> str:

@@ -66,11 +66,14 @@ def read(
         translation = Translation(parsed, typed.variables, served)
         # Scaling would mend a line that vLLM refuses at its real sizes.
         files.write_atomically(folder / "served" / "config.json", json.dumps(served.config))
-        if refusal := parser.refusal(str(folder / "served"), translation.unscaled(), translation.env):
-            raise _refused(refusal, f"{served.source} with these arguments ({placement.description})")
+        judgement = parser.judge(str(folder / "served"), translation.unscaled(), translation.env)
+        if judgement.refusal:
+            what = f"{served.source} with these arguments ({placement.description})"
+            raise _refused(judgement.refusal, what)
         needs_own_code = not parser.knows_config(str(served.config.get("model_type")))
     deployment = translation.finish(needs_own_code, placement.virtual, replaced=overrides.keys())
     deployment.table["gpu"] = gpus
+    deployment.unjudged = judgement.obstacle
     return deployment
 
 

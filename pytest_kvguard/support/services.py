@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
 from pytest_kvguard.domain.answers import Evaluation, Rows
-from pytest_kvguard.domain.deployment import Parsed
+from pytest_kvguard.domain.deployment import Judgement, Parsed
 from pytest_kvguard.domain.engine import Launch, Resolved, Rounding
 from pytest_kvguard.domain.schedule import Completion, Logprobs, Mode, Trace, Workload
 from pytest_kvguard.domain.settings import Gsm8k
@@ -57,7 +57,7 @@ class TrialCalls(Protocol):
 class ParserCalls(Protocol):
     def parse(self, words: list[str]) -> Parsed | str: ...
 
-    def refusal(self, folder: str, arguments: dict[str, Any], variables: dict[str, str]) -> str | None: ...
+    def judge(self, folder: str, arguments: dict[str, Any], variables: dict[str, str]) -> Judgement: ...
 
     def knows_config(self, model_type: str) -> bool: ...
 

@@ -131,6 +131,14 @@ def test_a_yaml_file_takes_its_config_from_the_model_option(served, pytester, te
     assert "scaled   --tensor-parallel-size 8 to 2" in ran.text
 
 
+def test_a_config_that_vllm_cannot_read_is_not_blamed_on_the_line(served, pytester):
+    (pytester.path / "llama" / "config.json").write_text(json.dumps(CONFIG | {"model_type": "only_mine"}))
+    ran = served("llama -tp 3 --trust-remote-code", "--collect-only")
+    assert ran.status == 0
+    assert "note     vLLM could not judge the line at its real sizes" in ran.text
+    assert "kept     --trust-remote-code true" in ran.text
+
+
 def test_an_axis_option_replaces_the_lines_value_and_says_so(served):
     ran = served("llama --block-size 64 --max-model-len 8k", "--kvguard-block-size=16", "--collect-only")
     assert "[h100-twin-llama-auto-bs16-reduced1801]" in ran.text

@@ -62,7 +62,7 @@ class Translation:
             connectors.scale(sheet)
             ranks.scale(sheet, twin)
             sizes.scale(sheet, twin)
-        if twin or is_virtual:
+        if served.is_twin or is_virtual:
             _leave_out_fusions(sheet)
         _set_axes(sheet, replaced)
         table = {**sheet.axes, "engine": sheet.engine, "env": self.env, "required": True}
