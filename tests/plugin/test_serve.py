@@ -132,8 +132,9 @@ def test_a_yaml_file_takes_its_config_from_the_model_option(served, pytester, te
 
 
 def test_a_config_that_vllm_cannot_read_is_not_blamed_on_the_line(served, pytester):
-    (pytester.path / "llama" / "config.json").write_text(json.dumps(CONFIG | {"model_type": "only_mine"}))
-    ran = served("llama -tp 3 --trust-remote-code", "--collect-only")
+    unknown = CONFIG | {"model_type": "only_mine", "architectures": ["OnlyMineForCausalLM"]}
+    (pytester.mkdir("unknown") / "config.json").write_text(json.dumps(unknown))
+    ran = served("unknown -tp 3 --trust-remote-code", "--collect-only")
     assert ran.status == 0
     assert "note     vLLM could not judge the line at its real sizes" in ran.text
     assert "kept     --trust-remote-code true" in ran.text
