@@ -43,6 +43,7 @@ def install(capability: tuple[int, int]) -> None:
         extensions,
         gpu_paths,
         graphs,
+        hand_overs,
         kernels,
         platform,
         pools,
@@ -61,6 +62,7 @@ def install(capability: tuple[int, int]) -> None:
         return
     extensions.load()
     platform.select()
+    hand_overs.install()
     tensors.install()
     kernels.install()
     platform.stand_in_for_driver()

@@ -1,6 +1,7 @@
 """Unfinished copies to the host. Each must follow what writes its source, and precede the host's reading."""
 
 import dataclasses
+import math
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -84,10 +85,16 @@ def begin(target: Tensor, source: Tensor, stream: int, tick: int) -> None:
     marks = vars(source.untyped_storage())
     is_foreign = "kvguard_write" in marks and marks["kvguard_write"].stream != stream
     is_borrowed = is_foreign and stream not in marks.get("kvguard_streams", ())
+    new = _Download(stream, tick, Address.of(target), Address.of(source), is_borrowed, work.caller())
     with _lock:
-        _downloads.append(
-            _Download(stream, tick, Address.of(target), Address.of(source), is_borrowed, work.caller())
-        )
+        _downloads[:] = [*(each for each in _downloads if not _supersedes(new, each)), new]
+
+
+def _supersedes(new: _Download, old: _Download) -> bool:
+    """Nobody will see what the old one brings, so its source no longer matters."""
+    outer, inner = new.target.span, old.target.span
+    is_dense = len(outer) == math.prod(new.target.shape) * new.target.dtype.itemsize
+    return new.stream == old.stream and is_dense and outer.start <= inner.start and inner.stop <= outer.stop
 
 
 def finish(clock: in_flight.Clock) -> None:

@@ -26,9 +26,14 @@ class _Read:
 
 
 _reads: dict[int, list[_Read]] = {}  # by the address of the storage
-# The drafter copies every seat's temperature and seed, and the host may not have waited for it. But an entry
-# changes only when its seat changes hands, and drafts for the request that left are thrown away.
-_USE_NO_CHANGED_ENTRY = {"vllm.v1.worker.gpu.spec_decode.speculator:_copy_request_inputs"}
+# Reads that the host may not wait for, and whose changed entries go unused. By function: how the line starts.
+_USE_NO_CHANGED_ENTRY = {
+    # The drafter copies every seat's temperature and seed. An entry changes only when its seat changes hands,
+    # and drafts for the request that left are thrown away.
+    "vllm.v1.worker.gpu.spec_decode.speculator:_copy_request_inputs": "",
+    # The host then takes rejected drafts off these counts. The device works out those rows for itself.
+    "vllm.v1.worker.gpu_model_runner:_prepare_inputs": "cpu_values = self.input_batch.num_computed_tokens",
+}
 _is_watching = False
 _lock = threading.Lock()  # vLLM may wait for a step's outputs in another thread
 
@@ -50,8 +55,13 @@ def _bytes(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
 
 
+def _uses_no_changed_entry() -> bool:
+    start = _USE_NO_CHANGED_ENTRY.get(work.calling_function())
+    return start is not None and work.calling_source().startswith(start)
+
+
 def begin_read(tensor: Tensor, reader: str, stream: int, tick: int) -> None:
-    if not _is_watching or work.calling_function() in _USE_NO_CHANGED_ENTRY:
+    if not _is_watching or _uses_no_changed_entry():
         return
     with _lock, work.Unseen():
         reads = _reads.setdefault(tensor.untyped_storage().data_ptr(), [])

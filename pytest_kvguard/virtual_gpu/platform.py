@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 from pytest_kvguard.support.patching import around, need, returns
-from pytest_kvguard.virtual_gpu import cudart, launches, placement, transfers
+from pytest_kvguard.virtual_gpu import cudart, launches, placement, transfers, work
 from pytest_kvguard.virtual_gpu.device import DEVICE_COUNT
 from pytest_kvguard.virtual_gpu.kernels.registry import Kernels
 from pytest_kvguard.virtual_gpu.memory import DRIVER
@@ -72,6 +72,7 @@ def _capture_without_nccl() -> None:
         with contextlib.ExitStack() as stack:
             with mock.patch.object(group, "device_communicator", None):
                 context = stack.enter_context(original(group, *args))
+            stack.enter_context(mock.patch.object(work.STATE, "is_rehearsing", True))
             yield context
 
     coordinator = pkgutil.resolve_name("vllm.distributed.parallel_state:GroupCoordinator")

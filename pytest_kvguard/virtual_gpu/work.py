@@ -1,5 +1,6 @@
 """Tells the device's own work from the host's, and knows which graph is being captured."""
 
+import linecache
 import sys
 import threading
 from types import FrameType
@@ -11,6 +12,7 @@ import torch
 class _State(threading.local):
     is_unseen = False
     capture: Any = None  # the Graph
+    is_rehearsing = False  # vLLM is capturing its graphs, or running them once beforehand
 
 
 STATE = _State()
@@ -52,6 +54,11 @@ def caller() -> str:
 def calling_function() -> str:
     frame = _calling_frame()
     return f"{frame.f_globals.get('__name__')}:{frame.f_code.co_name}"
+
+
+def calling_source() -> str:
+    frame = _calling_frame()
+    return linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
 
 
 _PASSES_ON = ("torch.", "triton.", "contextlib", "pytest_kvguard.virtual_gpu", "pytest_kvguard.support")

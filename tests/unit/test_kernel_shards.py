@@ -8,6 +8,7 @@ import torch
 from kernel_calls import BF16, LENGTHS, SCALE, ints, on
 
 from pytest_kvguard.domain.errors import KernelRuleError
+from pytest_kvguard.virtual_gpu import work
 from pytest_kvguard.virtual_gpu.kernels import flash_attention, flashinfer, indexer, mla, schedules
 
 RANKS, DRAFTS = 2, (3, 3, 3)
@@ -83,6 +84,14 @@ def test_a_stale_schedule_over_empty_contexts_gives_junk_and_over_any_other_is_r
     assert lse.isfinite().all()
     with pytest.raises(KernelRuleError, match="stale schedule"):
         call(seqused_k=ints([0, 1, 0]), scheduler_metadata=stale, **settings)
+
+
+def test_a_stale_schedule_gives_junk_while_graphs_are_captured_but_must_have_its_size(monkeypatch):
+    monkeypatch.setattr(work.STATE, "is_rehearsing", True)
+    call = calls.flash3()
+    assert len(call(scheduler_metadata=schedules.make([9], [1], [1])).unique()) == 1
+    with pytest.raises(KernelRuleError, match="shape of scheduler_metadata"):
+        call(scheduler_metadata=schedules.make([7], [1], [1]))
 
 
 def base_two_totals(paged):

@@ -181,3 +181,17 @@ def test_flashinfers_decode_reads_its_buffers_and_refuses_a_plan_that_they_have_
     indptr[1] = 2
     with pytest.raises(KernelRuleError, match="stale plan"):
         graph.replay()
+
+
+def test_a_replay_runs_a_collective_again():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        sent, graph = torch.zeros(2, device="cuda"), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            received = torch.empty(2, device="cuda")
+            torch.distributed.all_to_all_single(received, sent, async_op=True).wait()
+        sent.fill_(3)
+        graph.replay()
+        assert received.tolist() == [3, 3]
+    finally:
+        torch.distributed.destroy_process_group()

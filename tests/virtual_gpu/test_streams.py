@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from pytest_kvguard.domain.errors import HostRaceError, KernelRuleError, StreamRaceError
-from pytest_kvguard.virtual_gpu import launches, transfers
+from pytest_kvguard.virtual_gpu import in_flight, launches, transfers
 from pytest_kvguard.virtual_gpu.kernels import flashinfer, releases
 
 
@@ -216,6 +216,33 @@ def test_the_source_of_a_download_on_another_stream_must_outlive_it(care):
             del source
         other.synchronize()
     assert (downloaded.tolist(), len(found)) == ([2] * 4, care in ("records another", "none"))
+
+
+@pytest.mark.parametrize("overwritten", [4, 3])
+def test_the_source_of_a_download_may_go_once_all_of_its_result_is_overwritten(overwritten):
+    main, other, host = torch.cuda.current_stream(), torch.cuda.Stream(), pinned()
+    with races(StreamRaceError) as found:
+        earlier, later = on_gpu(), on_gpu()
+        other.wait_stream(main)
+        with other:
+            host.copy_(earlier, non_blocking=True)
+            del earlier
+            host[:overwritten].copy_(later[:overwritten], non_blocking=True)
+    assert len(found) == (overwritten < 4)
+
+
+def upload_twice(excused, watched):
+    on_gpu().copy_(excused, non_blocking=True)
+    on_gpu().copy_(watched, non_blocking=True)
+
+
+def test_an_excused_read_is_one_line_and_not_its_whole_function():
+    excused, watched = pinned(), pinned()
+    excuse = {f"{__name__}:upload_twice": "on_gpu().copy_(excused"}
+    with races() as found, mock.patch.dict(in_flight._USE_NO_CHANGED_ENTRY, excuse):
+        upload_twice(excused, watched)
+        excused[0], watched[1] = 1, 1
+    assert ["Element 1 " in message for message in found] == [True]
 
 
 @pytest.mark.parametrize("care", ["the stream waits", "the host waits", "writes beside it", "none"])

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pytest_kvguard.domain.errors import MissingKernelError
+from pytest_kvguard.virtual_gpu import work
 from pytest_kvguard.virtual_gpu.kernels import context_shards, paged, rules, schedules, target
 from pytest_kvguard.virtual_gpu.kernels.registry import Kernels
 
@@ -174,13 +175,21 @@ def get_scheduler_metadata(
     return schedules.make([size], cache_seqlens[:batch_size].tolist(), queries)
 
 
-def _require_schedule(
-    schedule: Tensor, rows: list[slice], lengths: list[int], num_splits: int, is_masked: bool
-) -> None:
-    schedules.require_fresh(KERNEL, schedule, lengths, paged.sizes(rows))
+def _follows_schedule(
+    schedule: Tensor,
+    rows: list[slice],
+    lengths: list[int],
+    num_splits: int,
+    is_masked: bool,
+    may_be_stale: bool,
+) -> bool:
+    """With a stale one the kernel may skip any row, which does no harm where the results are thrown away."""
+    if not may_be_stale:
+        schedules.require_fresh(KERNEL, schedule, lengths, paged.sizes(rows))
     choices = [num_splits > 1] if num_splits else [False, True]  # 0 leaves it to a heuristic
     shapes = [(_schedule_size(len(rows), is_split, is_masked),) for is_split in choices]
     rules.require_one_of(KERNEL, "the shape of scheduler_metadata", tuple(schedule.shape), shapes)
+    return schedules.is_fresh(schedule, lengths, paged.sizes(rows))
 
 
 @rules.in_order(
@@ -247,14 +256,16 @@ def flash_attn_varlen_func(
     else:  # vLLM's wrapper drops the argument
         rules.require(cp_world_size <= 1, KERNEL, "only version 3 takes cp_world_size")
     if fa_version == 3 and scheduler_metadata is not None:  # the other versions do not read it
-        is_idle = return_softmax_lse and not causal and not any(lengths)
-        if is_idle and not schedules.is_fresh(scheduler_metadata, lengths, paged.sizes(rows)):
-            # vLLM's dummy steps replay this under context parallelism. It reads nothing, but may skip rows.
-            return out.fill_(_UNWRITTEN), torch.full((q.shape[1], len(q)), _UNWRITTEN, dtype=torch.float32)
         is_masked = _is_masked(
             causal, window, max_seqlen_q, max_seqlen_k, q.shape[-1], block_table is not None
         )
-        _require_schedule(scheduler_metadata, rows, lengths, num_splits, is_masked)
+        # vLLM's dummy steps replay such a call under context parallelism.
+        is_idle = return_softmax_lse and not causal and not any(lengths)
+        may_be_stale = is_idle or work.STATE.is_rehearsing
+        if not _follows_schedule(scheduler_metadata, rows, lengths, num_splits, is_masked, may_be_stale):
+            out.fill_(_UNWRITTEN)
+            totals = torch.full((q.shape[1], len(q)), _UNWRITTEN, dtype=torch.float32)
+            return (out, totals) if return_softmax_lse else out
 
     if block_table is not None:
         contexts = _paged(fa_version, k, v, block_table, lengths)
