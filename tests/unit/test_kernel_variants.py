@@ -1,6 +1,7 @@
 """Soft caps, sinks, fp8 and state in the reference kernels, against plain arithmetic and transformers."""
 
 import functools
+import types
 
 import kernel_calls as calls
 import pytest
@@ -9,8 +10,8 @@ import torch.nn.functional as F
 from kernel_calls import BF16, FP8, SCALE, cumulative, ints, on
 from transformers.models.qwen3_next.modeling_qwen3_next import torch_recurrent_gated_delta_rule
 
-from pytest_kvguard.domain.errors import KernelRuleError
-from pytest_kvguard.virtual_gpu.kernels import cache, flashinfer, fp8, states
+from pytest_kvguard.domain.errors import KernelRuleError, MissingKernelError
+from pytest_kvguard.virtual_gpu.kernels import cache, experts, flashinfer, fp8, states
 
 SINKS = torch.tensor([4.0, 2.0, -1.0, 5.0])
 PREFILLS = (9, 5, 1)
@@ -148,3 +149,13 @@ def test_the_delta_rule_and_its_checkpoints_are_transformers_own():
     torch.testing.assert_close(checkpoints, theirs(64)[1], atol=1e-4, rtol=1e-4)
     with pytest.raises(KernelRuleError, match="checkpoint_every_n_tokens"):
         on(9, states.chunk_gated_delta_rule, **arguments, checkpoint_every_n_tokens=48)
+
+
+def test_an_adapter_on_the_experts_is_never_ignored():
+    lora = types.SimpleNamespace(
+        w13_lora_b_stacked=[torch.zeros(2, 4)], w2_lora_b_stacked=[torch.zeros(2, 4)]
+    )
+    experts.refuse_adapters(lora)
+    lora.w2_lora_b_stacked[0][1, 2] = 1
+    with pytest.raises(MissingKernelError, match="adapter on the experts"):
+        experts.refuse_adapters(lora)

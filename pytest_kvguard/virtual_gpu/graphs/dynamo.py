@@ -55,8 +55,20 @@ def _call_compiled(original: Callable[..., Any], model: Any, *args: Any, **kwarg
             stack.enter_context(torch.overrides._pop_mode_temporarily())
         if model not in _traced:
             _traced.add(model)
-            stack.enter_context(_torch_as_shipped())
+            tracing = stack.enter_context(contextlib.ExitStack())
+            tracing.enter_context(_torch_as_shipped())
+            stack.enter_context(_after_tracing(tracing.close))  # that call goes on to run the model
         return original(model, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def _after_tracing(action: Callable[[], None]) -> Iterator[None]:
+    callbacks = torch._dynamo.callback.callback_handler
+    callback = callbacks.register_end_callback(lambda _compilation: action())
+    try:
+        yield
+    finally:
+        callbacks.remove_end_callback(callback)
 
 
 @contextlib.contextmanager

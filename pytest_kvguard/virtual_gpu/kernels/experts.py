@@ -84,6 +84,12 @@ def _activate(name: str, x: Tensor, settings: Any) -> Tensor:
     return function(gate.clamp(max=limit)) * up.clamp(-limit, limit) if limit else function(gate) * up
 
 
+def refuse_adapters(lora: Any) -> None:
+    """One that leaves the experts alone has zeros there."""
+    if lora is not None and any(each.any() for each in (*lora.w13_lora_b_stacked, *lora.w2_lora_b_stacked)):
+        raise MissingKernelError("a LoRA adapter on the experts")
+
+
 def _run_experts(
     owner: Any,
     output: Tensor,
@@ -100,6 +106,7 @@ def _run_experts(
     kernel = "TritonExperts.apply"
     rules.refuse_unknown(kernel, {"quant_dtype": owner.quant_config.quant_dtype})
     rules.require_dtype(kernel, hidden_states.dtype, w1=w1, w2=w2)
+    refuse_adapters(getattr(owner, "_lora_context", None))
     local = topk_ids.long()
     if expert_map is not None:
         local = torch.where(local >= 0, expert_map[local], -1)
