@@ -7,9 +7,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pytest_kvguard.domain.schedule import Request, Workload
+    from pytest_kvguard.domain.schedule import Adapter, Request, Workload
 
-__all__ = ["Request", "Workload"]
+__all__ = ["Adapter", "Request", "Workload"]
 
 # Modules that an earlier release had elsewhere. Users' tests and installed entry points may name them.
 _MOVED = {

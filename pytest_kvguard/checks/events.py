@@ -11,6 +11,7 @@ EVENTS = (
     "abort", "all-decoding", "chunk-beside-decode", "decode-across-boundary", "draft-accepted",
     "draft-rejected", "eviction", "last-position", "partial-hit", "preemption", "several-chunks",
     "unequal-decodes", "whole-hit",
+    "abort-while-loading", "adapter", "cascade", "embeddings", "failed-load", "load", "reload", "sleep",
 )  # fmt: skip
 
 
@@ -18,7 +19,7 @@ def check(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
     def finding(rule: str, message: str) -> list[Finding]:
         return [Finding(check="workload", rule=rule, message=message, workload=workload.name)]
 
-    asked = {request.name: request.max_tokens for request in workload.requests}
+    asked = {request.name: request.max_tokens for request in workload.samples}
     scheduled = {share.request for step in trace.steps for share in step.scheduled}
     for done in trace.completions:
         described = f"Request {done.name!r} ({len(done.prompt)} prompt tokens)"
@@ -30,12 +31,23 @@ def check(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
                 f"max_model_len is {sizes.max_model_len}, "
                 f"and the pool has {sizes.usable_blocks} usable blocks of {sizes.block_size}.",
             )
-        wanted = min(asked[done.name], sizes.max_model_len - len(done.prompt))
+        must_fail = done.name in trace.ending.failed_loads and not sizes.recomputes_failed_loads
+        if must_fail and not done.aborted and (done.tokens or not done.failed):
+            return finding(
+                "failed-load-follows-policy",
+                f"{described} should have ended with an error and no output, since its load failed and "
+                f"kv_load_failure_policy is fail. It gave {len(done.tokens)} tokens.",
+            )
+        if done.failed and not must_fail:
+            return finding("request-finishes", f"{described} was ended with an error.")
+        wanted = 0 if must_fail else min(asked[done.name], sizes.max_model_len - len(done.prompt))
         if done.finished and len(done.tokens) != wanted:
             return finding(
                 "request-finishes", f"{described} ended with {len(done.tokens)} of {wanted} tokens."
             )
-    if missing := sorted(set(workload.events) - observed(trace, sizes)):
+    if fault := trace.ending.pool_fault:
+        return finding("blocks-return-to-pool", f"Every request and transfer should be over, but {fault}.")
+    if missing := sorted(set(workload.events) - observed(trace, sizes, workload)):
         return finding(
             "event-happened",
             f"The workload aims at {' and '.join(missing)}, "
@@ -45,7 +57,7 @@ def check(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
     return []
 
 
-def observed(trace: Trace, sizes: Sizes) -> set[str]:
+def observed(trace: Trace, sizes: Sizes, workload: Workload | None = None) -> set[str]:
     completions = {done.name: done for done in trace.completions}
     history: dict[str, list[Scheduled]] = defaultdict(list)
     events: set[str] = set()
@@ -74,7 +86,37 @@ def observed(trace: Trace, sizes: Sizes) -> set[str]:
         if name in preempted and sum(share.admitted for share in shares) > 1:
             events.add("preemption")
     events.update(_cache_events(completions, history, sizes))
+    events.update(_transfer_events(trace))
+    if workload:
+        events.update(_feature_events(workload, completions))
+    if trace.activity.cascade_steps:
+        events.add("cascade")
     return events
+
+
+def _transfer_events(trace: Trace) -> Iterator[str]:
+    shares = [share for step in trace.steps for share in step.scheduled]
+    loaded = {share.request for share in shares if share.loaded}
+    if loaded - set(trace.ending.failed_loads):  # the scheduler's count alone is only a promise
+        yield "load"
+    if trace.ending.failed_loads:
+        yield "failed-load"
+    # A connector that loads within the request's first step leaves no moment for an abort but that step.
+    has_aborted_loader = any(done.aborted and done.name in loaded for done in trace.completions)
+    if trace.ending.aborted_loads or (has_aborted_loader and trace.ending.has_loads_in_steps):
+        yield "abort-while-loading"
+
+
+def _feature_events(workload: Workload, completions: dict[str, Completion]) -> Iterator[str]:
+    served = [each for each in workload.samples if each.name in completions and completions[each.name].tokens]
+    if any(request.adapter for request in served):
+        yield "adapter"
+    if any(request.embedded for request in served):
+        yield "embeddings"
+    if any(request.wave in workload.sleep_before for request in served):
+        yield "sleep"
+    if any(request.wave in workload.reload_before for request in served):
+        yield "reload"
 
 
 def _own_events(done: Completion, shares: list[Scheduled], sizes: Sizes) -> Iterator[str]:
@@ -105,7 +147,7 @@ def _cache_events(
     handed_out: set[int] = set()
     have_blocks_changed_hands = False
     for name, shares in history.items():
-        prompt, hit = completions[name].prompt, shares[0].computed
+        prompt, hit = completions[name].prompt, shares[0].computed - shares[0].loaded
         is_repeat = prompt in earlier_prompts
         if hit:
             yield "whole-hit" if is_repeat else "partial-hit"

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from pytest_kvguard.checks import events, hits, sizing
 from pytest_kvguard.domain.ask import Ask, RunSettings
+from pytest_kvguard.domain.dependencies import with_causes
 from pytest_kvguard.domain.engine import Built, Engine
 from pytest_kvguard.domain.findings import EngineDownError, Finding
 from pytest_kvguard.domain.schedule import Activity, Completion, Logprobs, Mode, Sizes, Trace, Workload
@@ -90,9 +91,11 @@ class Examination:
         try:
             trace = self.engine.run(workload, mode)
         except EngineDownError as error:
-            return Run(workload, [], [*self.ledger_findings(workload.name), error.finding])
+            found = self.ledger_findings(workload.name)
+            return Run(workload, [], [*found, with_causes(error.finding, found)])
         if mode != "dry":
+            trace.activity.events.update(events.observed(trace, self.sizes, workload))
             self.activity += trace.activity
         findings = self.ledger_findings(workload.name) + events.check(workload, trace, self.sizes)
-        findings += hits.check(workload, trace, self.sizes, sizing.has_connector(self.spec))
+        findings += hits.check(workload, trace, self.sizes)
         return Run(workload, trace.completions, findings, trace)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_kvguard.checks.examination import Examination
 from pytest_kvguard.domain import subjects
 from pytest_kvguard.domain.result import Result
 from pytest_kvguard.domain.spec import EngineSpec
@@ -19,7 +18,17 @@ class Feature:
     unexercised: str
     exercised: Callable[[Activity], int] | None = None  # how often it was; None where nothing can
     off: Any = None  # an argument's value that leaves it off, besides false, 0 and nothing
+    workloads: tuple[str, ...] = ()  # that a case runs by default, beside the general ones
 
+
+def _event(name: str) -> Callable[[Activity], int]:
+    return lambda activity: activity.events[name]
+
+
+GRAPHS, GRAPH_PADDING = "graphs", "graph-padding"
+DRAFTER_STEPS, CASCADE = "drafter-steps", "cascade-attention"
+_NO_LOAD = "no request was given blocks by the connector; run the workload store-and-load"
+_OF_TRANSFERS = ("store-and-load", "failed-load", "abort-while-loading", "preempt-while-storing")
 
 FEATURES = (
     Feature(
@@ -37,32 +46,72 @@ FEATURES = (
     Feature(
         "pipeline-parallel",
         ("pipeline_parallel_size",),
-        "no step ran",
-        lambda activity: activity.steps,
+        "no step ran on stages that hold different layers",
+        lambda activity: activity.staged_steps,
         off=1,
     ),
-    Feature("partial-block-hits", ("prefix_match_unit",), "no workload aims at a hit that ends mid-block"),
-    Feature("offloading", ("kv_offloading_size",), "no workload proves that blocks are stored and loaded"),
-    Feature("connector", ("kv_transfer_config",), "no workload proves that blocks are sent and loaded"),
-    Feature("host-cache", ("attention_config.hisparse_config",), "nothing follows keys held on the host"),
-    Feature("lora", ("enable_lora",), "no request uses an adapter"),
-    Feature("embeddings", ("enable_prompt_embeds", "enable_mm_embeds"), "no request holds embeddings"),
-    Feature("sleep", ("enable_sleep_mode",), "no workload puts the engine to sleep"),
-    Feature("weight-reload", ("weight_transfer_config",), "no workload reloads the weights"),
     Feature(
         "context-parallel",
-        ("decode_context_parallel_size", "prefill_context_parallel_size"),
-        "nothing checks that each position lies on just one rank",
+        ("decode_context_parallel_size",),
+        "no step ran on a cache that is split between ranks",
+        lambda activity: activity.split_steps,
         off=1,
+    ),
+    Feature(
+        "expert-parallel",
+        ("enable_expert_parallel",),
+        "no step ran on ranks that hold different experts",
+        lambda activity: activity.expert_steps,
+    ),
+    Feature(
+        CASCADE,
+        ("disable_cascade_attn",),
+        "no step read a prefix once for all its requests; run the workload cascade",
+        lambda activity: activity.cascade_steps,
+        workloads=("cascade",),
+    ),
+    Feature("offloading", ("kv_offloading_size",), _NO_LOAD, _event("load"), workloads=_OF_TRANSFERS),
+    Feature("connector", ("kv_transfer_config",), _NO_LOAD, _event("load"), workloads=_OF_TRANSFERS),
+    Feature(
+        "lora",
+        ("enable_lora",),
+        "no request used an adapter; run the workload adapters",
+        _event("adapter"),
+        workloads=("adapters", "adapter-reload"),
+    ),
+    Feature(
+        "embeddings",
+        ("enable_prompt_embeds",),
+        "no request held embeddings; run the workload embeddings",
+        _event("embeddings"),
+        workloads=("embeddings",),
+    ),
+    Feature(
+        "sleep",
+        ("enable_sleep_mode",),
+        "the engine never slept; run the workload sleep",
+        _event("sleep"),
+        workloads=("sleep",),
+    ),
+    Feature(
+        "weight-reload",
+        ("weight_transfer_config",),
+        "the weights were never reloaded; run the workload weight-reload",
+        _event("reload"),
+        workloads=("weight-reload",),
+    ),
+    Feature("media-embeddings", ("enable_mm_embeds",), "no request holds an image's embeddings"),
+    Feature("partial-block-hits", ("prefix_match_unit",), "no workload aims at a hit that ends mid-block"),
+    Feature("host-cache", ("attention_config.hisparse_config",), "nothing follows keys held on the host"),
+    Feature(
+        "prefill-context-parallel", ("prefill_context_parallel_size",), "nothing follows its split", off=1
     ),
     Feature("indexer-context-parallel", ("attention_config.indexer_decode_cp",), "nothing follows its split"),
     Feature("micro-batches", ("enable_dbo", "ubatch_size"), "nothing proves that a step was split"),
     Feature("fast-prefill", ("kv_sharing_fast_prefill",), "nothing proves that a layer skipped tokens"),
     Feature("non-causal", ("attention_config.use_non_causal",), "the checks expect causal attention"),
 )
-GRAPHS, GRAPH_PADDING = "graphs", "graph-padding"
-DRAFTER_STEPS, CASCADE = "drafter-steps", "cascade-attention"
-NAMES = (*(feature.name for feature in FEATURES), GRAPHS, GRAPH_PADDING, DRAFTER_STEPS, CASCADE)
+NAMES = (*(feature.name for feature in FEATURES), GRAPHS, GRAPH_PADDING, DRAFTER_STEPS)
 
 # vLLM gains arguments with each release. One that sounds like KV and is not known here is a gap of its own.
 _SOUNDS_LIKE_KV = re.compile(r"(^|[_-])(kv|cache|caching|blocks?)([_-]|$)")
@@ -79,14 +128,21 @@ def is_name(name: str) -> bool:
     return name in NAMES or bool(re.fullmatch(r"[a-z0-9-]+", name) and _SOUNDS_LIKE_KV.search(name))
 
 
-def account_at_start(examination: Examination, result: Result) -> None:
+def asked(spec: EngineSpec) -> list[Feature]:
+    return [feature for feature in FEATURES if _is_asked(feature, spec)]
+
+
+def workloads(spec: EngineSpec) -> list[str]:
+    """Those that its features call for."""
+    names = [name for feature in asked(spec) for name in feature.workloads]
+    return sorted(names, key="failed-load".__eq__)  # last, since vllm#49250 may end the engine there
+
+
+def account_at_start(spec: EngineSpec, result: Result) -> None:
     """The features that were asked for, and that nothing in kvguard can exercise."""
-    spec = examination.spec
-    for feature in FEATURES:
-        if not feature.exercised and _is_asked(feature, spec):
+    for feature in asked(spec):
+        if not feature.exercised:
             result.gap(subjects.feature(feature.name), feature.unexercised)
-    if spec.arguments.get("disable_cascade_attn") is False:
-        result.gap(subjects.feature(CASCADE), "nothing proves that requests shared one pass over a prefix")
     known = {switch for feature in FEATURES for switch in feature.switches}
     for name, value in spec.engine.items():
         is_unknown = name not in known and not _NEEDS_NO_WORKLOAD.fullmatch(name)
@@ -95,11 +151,10 @@ def account_at_start(examination: Examination, result: Result) -> None:
             result.gap(subject, f"kvguard does not know what the argument {name} does to the cache")
 
 
-def account_at_end(examination: Examination, result: Result, has_check_served: bool) -> None:
+def account_at_end(spec: EngineSpec, activity: Activity, result: Result, has_check_served: bool) -> None:
     """A check that serves vouches for each feature. A test that brings its own requests does not."""
-    spec, activity = examination.spec, examination.activity
-    for feature in FEATURES:
-        if not feature.exercised or not _is_asked(feature, spec):
+    for feature in asked(spec):
+        if not feature.exercised:
             continue
         subject, count = subjects.feature(feature.name), feature.exercised(activity)
         if count:
@@ -115,6 +170,8 @@ def account_at_end(examination: Examination, result: Result, has_check_served: b
 def _is_asked(feature: Feature, spec: EngineSpec) -> bool:
     if feature.name == "prefix-caching" and spec.arguments.get("enable_prefix_caching") is False:
         return False
+    if feature.name == CASCADE:
+        return spec.arguments.get("disable_cascade_attn") is False
     values = [_argument(spec, switch) for switch in feature.switches]
     # An empty table turns a feature on with its defaults.
     return any(value == {} or (value and value != feature.off) for value in values)

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from pytest_kvguard.checks import graphs, sizing
+from pytest_kvguard.checks import features, graphs, sizing
 from pytest_kvguard.checks.examination import Examination, Run, timed
 from pytest_kvguard.domain import subjects
 from pytest_kvguard.domain.ask import Ask
@@ -17,8 +17,13 @@ _REAL_BUDGET, _LONGEST_REAL_REQUEST = 50_000, 1 << 18
 _VIRTUAL_BUDGET, _VIRTUAL_LARGE_MODEL_BUDGET = 10_000, 2_500
 
 
-def owed(ask: Ask) -> list[str]:
-    return [subjects.workload(name) for name in ask.workloads or general.GENERAL]
+def owed(examination: Examination, ask: Ask) -> list[str]:
+    return [subjects.workload(name) for name in _names(examination, ask)]
+
+
+def _names(examination: Examination, ask: Ask) -> list[str]:
+    defaults = [*general.GENERAL, *features.workloads(examination.spec)] if ask.has_default_workloads else []
+    return list(dict.fromkeys([*defaults, *ask.named_workloads]))
 
 
 def runs(examination: Examination, ask: Ask, result: Result) -> Iterator[Run]:
@@ -62,7 +67,7 @@ def run(examination: Examination, workload: Workload, mode: Mode = "ledger") -> 
     doubt = sizing.doubt(examination.spec, examination.model, examination.built, workload)
     if not doubt:
         return done
-    rules = {"event-happened", "cached-prefix-hits"}
+    rules = {"event-happened", "cached-prefix-hits", "stored-prefix-loads"}
     if workload.pool_blocks:
         rules.add("request-finishes")
     if misses := [finding for finding in done.findings if finding.rule in rules]:
@@ -76,7 +81,7 @@ def workloads(examination: Examination, ask: Ask, result: Result) -> list[Worklo
     budget = ask.token_budget or _default_budget(examination, ask)
     spec, sizes, seed = examination.spec, examination.sizes, examination.settings.seed
     fitting, over_budget = [], {}
-    for name in ask.workloads or general.GENERAL:
+    for name in _names(examination, ask):
         subject = subjects.workload(name)
         try:
             sizing.require_features(name, spec, sizes)
@@ -84,18 +89,21 @@ def workloads(examination: Examination, ask: Ask, result: Result) -> list[Worklo
             if workload.tokens > budget:
                 workload = general.build(name, sizes, seed, is_frugal=True)
         except MisfitError as misfit:
-            if not ask.workloads and sizing.is_ruled_out(name, misfit, spec, examination.model, sizes):
+            if name not in ask.named_workloads and sizing.is_ruled_out(
+                name, misfit, spec, examination.model, sizes
+            ):
                 result.inapplicable(subject, str(misfit))
             else:
                 result.gap(subject, str(misfit))
             continue
         if workload.tokens > budget:
-            over_budget[subject] = f"its {workload.tokens} tokens are over the budget of {budget}"
+            over_budget[name] = f"its {workload.tokens} tokens are over the budget of {budget}"
         else:
             fitting.append(workload)
-    for subject, reason in over_budget.items():
+    for name, reason in over_budget.items():
+        subject = subjects.workload(name)
         # A budget may thin out the default workloads. It excuses neither a named one, nor all of them.
-        if ask.workloads or not fitting:
+        if name in ask.named_workloads or not fitting:
             result.gap(subject, f"{reason}, which `token_budget` raises")
         else:
             result.waived(subject, reason)

@@ -1,75 +1,129 @@
-"""Each request's prefix-cache hit, held between what it must get and what it can rightly get."""
+"""Each request's hit, held between what it must get and what it can rightly get."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from typing import NamedTuple
 
+from pytest_kvguard.domain.dependencies import DIFFERENCES, Dependencies
 from pytest_kvguard.domain.findings import Finding
-from pytest_kvguard.domain.schedule import Completion, Request, Sizes, Trace, Workload
+from pytest_kvguard.domain.schedule import Request, Scheduled, Sizes, Trace, Workload
 
 
-def check(workload: Workload, trace: Trace, sizes: Sizes, has_connector: bool = False) -> list[Finding]:
-    """The first request to break each rule. A connector keeps blocks through a reset, so it has no bound."""
+class _Broken(NamedTuple):
+    rule: str
+    message: str
+    facts: tuple[str, ...] = ()
+
+
+def check(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
+    """The first request to break each rule in each way."""
     broken = list(_too_short(workload, trace))
-    if not has_connector and sizes.prefix_caching:
-        broken += _too_long(workload, trace)
-    elif not has_connector:
+    if not sizes.prefix_caching:
         broken += _any_hit(trace)
-    messages: dict[str, str] = {}
-    for rule, message in broken:
-        messages.setdefault(rule, message)
+    for request, share in _first_steps(workload, trace):
+        if sizes.prefix_caching or share.loaded:
+            broken += _too_long(workload, trace, request, share)
+    first = {(each.rule, each.facts): each for each in reversed(broken)}
     return [
-        Finding(check="workload", rule=rule, message=message, workload=workload.name)
-        for rule, message in messages.items()
+        Finding(check="workload", rule=rule, message=message, facts=facts, workload=workload.name)
+        for rule, message, facts in dict.fromkeys(first[each.rule, each.facts] for each in broken)
     ]
 
 
-def _first_hits(workload: Workload, trace: Trace) -> Iterator[tuple[Request, int]]:
+def _first_steps(workload: Workload, trace: Trace) -> Iterator[tuple[Request, Scheduled]]:
     """A request that resumes may also hit its own blocks, so only its first admission is judged."""
-    waiting = {request.name: request for request in workload.requests}
+    waiting = {request.name: request for request in workload.samples}
     for step in trace.steps:
         for share in step.scheduled:
             if share.request in waiting:
-                yield waiting.pop(share.request), share.computed
+                yield waiting.pop(share.request), share
 
 
-def _too_short(workload: Workload, trace: Trace) -> Iterator[tuple[str, str]]:
-    for request, hit in _first_hits(workload, trace):
-        if hit < request.min_hit:
+def _too_short(workload: Workload, trace: Trace) -> Iterator[_Broken]:
+    for request, share in _first_steps(workload, trace):
+        if share.computed < request.min_hit:
             message = (
-                f"Request {request.name!r} got {hit} tokens from the prefix cache. At least "
+                f"Request {request.name!r} got {share.computed} tokens from the prefix cache. At least "
                 f"{request.min_hit} were due: an earlier request had just computed them."
             )
-            yield "cached-prefix-hits", message
+            yield _Broken("cached-prefix-hits", message)
+        if share.loaded < request.min_load:
+            message = (
+                f"Request {request.name!r} got {share.loaded} tokens from the connector. At least "
+                f"{request.min_load} were due: an earlier request computed them, and the pool has lost them."
+            )
+            yield _Broken("stored-prefix-loads", message)
 
 
-def _any_hit(trace: Trace) -> Iterator[tuple[str, str]]:
+def _any_hit(trace: Trace) -> Iterator[_Broken]:
     for step in trace.steps:
         for share in step.scheduled:
-            if share.admitted and share.computed:
+            if share.admitted and share.computed > share.loaded:
                 message = (
                     f"Request {share.request!r} got {share.computed} tokens from the prefix cache, "
                     "although prefix caching is off."
                 )
-                yield "no-hit-with-caching-off", message
+                yield _Broken("no-hit-with-caching-off", message)
 
 
-def _too_long(workload: Workload, trace: Trace) -> Iterator[tuple[str, str]]:
-    completions = {done.name: done for done in trace.completions}
-    for request, hit in _first_hits(workload, trace):
-        if not hit:
-            continue
-        prefix = completions[request.name].prompt[:hit]
-        last_reset = max((wave for wave in workload.reset_before if wave <= request.wave), default=None)
-        others = [other for other in workload.requests if other is not request and other.wave <= request.wave]
-        recent = [other for other in others if last_reset is None or other.wave >= last_reset]
-        if _is_prefix_of_any(prefix, (completions[other.name] for other in recent)):
-            continue
-        got = f"Request {request.name!r} got {hit} tokens from the prefix cache"
-        if _is_prefix_of_any(prefix, (completions[other.name] for other in others)):
-            yield "no-hit-after-reset", f"{got}, although the cache was reset after they were computed."
-        else:
+def _too_long(workload: Workload, trace: Trace, request: Request, share: Scheduled) -> Iterator[_Broken]:
+    if not share.computed:
+        return
+    source = "the connector" if share.loaded else "the prefix cache"
+    got = f"Request {request.name!r} got {share.computed} tokens from {source}"
+    sources = _with_same_tokens(workload, trace, request, share.computed)
+    alike = [other for other in sources if not _apart(workload, request, other)]
+    if not sources:
+        if not (share.loaded and trace.is_store_kept):  # which an earlier workload may have filled
             message = f"{got}, but no request since the last reset of the cache starts with those tokens."
-            yield "no-hit-on-other-prefix", message
+            yield _Broken("no-hit-on-other-prefix", message)
+    elif not alike:
+        # The latest is the likeliest to have been hit.
+        rule, how, facts = _apart(workload, request, sources[-1]) or _Broken("", "")
+        if share.loaded:
+            facts += (trace.ending.connector,)
+        yield _Broken(rule, f"{got}. They were computed for {sources[-1].name!r}, which {how}.", facts)
+    elif (emptied := _last_emptying(workload, trace, request, share)) and alike[-1].wave < emptied[0]:
+        yield _Broken("no-hit-after-reset", f"{got}, although {emptied[1]} after they were computed.")
 
 
-def _is_prefix_of_any(prefix: list[int], completions: Iterable[Completion]) -> bool:
-    return any([*done.prompt, *done.tokens][: len(prefix)] == prefix for done in completions)
+def _with_same_tokens(workload: Workload, trace: Trace, request: Request, length: int) -> list[Request]:
+    """In the order of their waves."""
+    completions = {done.name: done for done in trace.completions}
+    continued = {each.continues for each in workload.requests}
+    prefix, found = completions[request.name].prompt[:length], []
+    for other in sorted(workload.samples, key=lambda each: each.wave):
+        if other.name != request.name and other.wave <= request.wave:
+            done = completions[other.name]
+            outputs = (
+                done.tokens[:-1] if other.name in continued else done.tokens
+            )  # the next input replaces it
+            if [*done.prompt, *outputs][:length] == prefix:
+                found.append(other)
+    return found
+
+
+def _apart(workload: Workload, request: Request, other: Request) -> _Broken | None:
+    """Why the two may share no block, although they share tokens."""
+    if request.salt != other.salt:
+        return _Broken(
+            "no-hit-across-salts", "has another cache salt: the hit tells one of the other's prompt"
+        )
+    ours, theirs = (
+        Dependencies(adapter=each.adapter, weights=workload.weights_in(each.wave))
+        for each in (request, other)
+    )
+    if difference := ours.difference(theirs):
+        return _Broken("no-hit-across-weights", DIFFERENCES[difference], (difference,))
+    return None
+
+
+def _last_emptying(
+    workload: Workload, trace: Trace, request: Request, share: Scheduled
+) -> tuple[int, str] | None:
+    """The wave before which the source of this hit was emptied, and how."""
+    emptyings: dict[int, str] = {}
+    if not (share.loaded and trace.is_store_kept):
+        emptyings |= dict.fromkeys([*workload.reset_before, *workload.reload_before], "the cache was reset")
+    if share.computed > share.loaded:  # a store may outlast a sleep
+        emptyings |= dict.fromkeys(workload.sleep_before, "the engine slept")
+    return max(((wave, how) for wave, how in emptyings.items() if wave <= request.wave), default=None)

@@ -5,8 +5,10 @@ Features follow what was asked. An engine that turns one off unasked still gets 
 
 import math
 
+from pytest_kvguard.checks import features
 from pytest_kvguard.domain.engine import Built
 from pytest_kvguard.domain.schedule import Sizes, Workload
+from pytest_kvguard.domain.snapshot import Group
 from pytest_kvguard.domain.spec import FITTED_LENGTH, REDUCED_LENGTH, EngineSpec
 from pytest_kvguard.models import tiny
 from pytest_kvguard.models.spec import ModelSpec
@@ -18,7 +20,8 @@ _LARGEST_USUAL_BLOCK = 128  # that a backend picks when the size is left to it
 _HYBRID_STEP = 264  # room for a block of any usual size beside some decodes, and for a checkpoint
 _NGRAM_METHODS = ("ngram", "[ngram]", "ngram_gpu")
 _SEAT_ARGUMENTS = ("max_num_seqs", "max_num_active_seqs")
-_CONNECTOR_ARGUMENTS = ("kv_transfer_config", "kv_offloading_size")
+_KNOWN_CONNECTORS = (None, "OffloadingConnector", "SimpleCPUOffloadConnector", "ExampleConnector")
+_ADAPTER_RANK = 8
 # These change when a request is let in, in ways that the workloads do not allow for.
 _ADMISSION_ARGUMENTS = ("scheduler_cls", "watermark")
 
@@ -35,8 +38,9 @@ def sizes(spec: EngineSpec, model: ModelSpec, built: Built) -> Sizes:
     drafter, drafts = asked_drafter(spec)
     states = [group for group in state.groups if group.holds_state]
     state_block_size = states[0].block_size if states and resolved.prefix_caching else 0
+    default_policy = resolved.config.get("kv_transfer_config.kv_load_failure_policy")
     return Sizes(
-        block_size=math.lcm(state_block_size or 1, *(group.block_size for group in groups)),
+        block_size=math.lcm(state_block_size or 1, *(_tokens_in_block(group) for group in groups)),
         kernel_block_size=state.kernel_block_size,
         max_model_len=state.max_model_len,
         usable_blocks=(state.num_blocks or 1) - 1,
@@ -55,11 +59,19 @@ def sizes(spec: EngineSpec, model: ModelSpec, built: Built) -> Sizes:
         priorities=asked.get("scheduling_policy") == "priority",
         long_prefill_token_threshold=asked.get("long_prefill_token_threshold") or 0,
         prompt_lookup=asked_prompt_lookup(spec),
-        group_block_sizes=tuple(group.block_size for group in state.groups if not group.holds_state),
+        group_block_sizes=tuple(_tokens_in_block(group) for group in state.groups if not group.holds_state),
         state_groups=len(states),
         state_block_size=state_block_size,
         drafted_token=0 if model.is_twin and drafter == "mtp" else None,
+        features=frozenset(feature.name for feature in features.asked(spec)),
+        adapter_rank=min(int(asked.get("max_lora_rank") or _ADAPTER_RANK), _ADAPTER_RANK),
+        recomputes_failed_loads=spec.connector.get("kv_load_failure_policy", default_policy) == "recompute",
     )
+
+
+def _tokens_in_block(group: Group) -> int:
+    """Under context parallelism the scheduler's block is one on each rank."""
+    return group.block_size * group.context_parallel
 
 
 def asked_drafter(spec: EngineSpec) -> tuple[str | None, int]:
@@ -76,10 +88,6 @@ def asked_drafter(spec: EngineSpec) -> tuple[str | None, int]:
 def asked_prompt_lookup(spec: EngineSpec) -> int:
     config = spec.speculative_config
     return config.get("prompt_lookup_max") or config.get("prompt_lookup_min") or _DEFAULT_PROMPT_LOOKUP
-
-
-def has_connector(spec: EngineSpec) -> bool:
-    return any(spec.arguments.get(name) for name in _CONNECTOR_ARGUMENTS)
 
 
 def require_features(name: str, spec: EngineSpec, sizes: Sizes) -> None:
@@ -134,11 +142,17 @@ def doubt(spec: EngineSpec, model: ModelSpec, built: Built, workload: Workload) 
     groups = built.snapshot.groups
     largest_block = max(group.block_size for group in groups)
     for group in groups:
-        if not (group.addresses_tokens or group.holds_state) or group.context_parallel > 1:
+        if not (group.addresses_tokens or group.holds_state):
             return f"kvguard does not know how group {group.index} takes and keeps blocks"
         if workload.pool_blocks and group.span and group.span + group.block_size <= largest_block:
             return f"group {group.index} gives blocks back before the others have filled one"
-    for name in (*_CONNECTOR_ARGUMENTS, *_ADMISSION_ARGUMENTS):
+    if spec.connector.get("kv_connector") not in _KNOWN_CONNECTORS or spec.connector.get(
+        "kv_connector_module_path"
+    ):
+        return "kvguard does not know when this connector stores and loads"
+    if "cascade" in workload.events:
+        return "this runner or backend has no cascade attention, or finds it not worth while"
+    for name in _ADMISSION_ARGUMENTS:
         if spec.arguments.get(name):
             return f"the workloads do not allow for {name}"
     is_left_to_luck = asked_drafter(spec)[0] != "ngram" and not model.is_trusted

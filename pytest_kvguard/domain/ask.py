@@ -7,6 +7,7 @@ from typing import Literal
 from pytest_kvguard.domain.settings import Fuzz, Gsm8k, KnownFailure
 
 DEFAULT_CHECKS = ("geometry", "ledger", "logprobs")
+DEFAULT_WORKLOADS = "default"  # among named workloads, it stands for those that would run if none were named
 Required = bool | Literal["on-real-gpu", "if-present"]
 
 
@@ -25,6 +26,15 @@ class Ask:
     gsm8k: Gsm8k = field(default_factory=Gsm8k)
     fuzz: Fuzz = field(default_factory=Fuzz)
     known_failures: tuple[KnownFailure, ...] = ()
+
+    @property
+    def named_workloads(self) -> tuple[str, ...]:
+        """These are owed even where they do not fit."""
+        return tuple(name for name in self.workloads or () if name != DEFAULT_WORKLOADS)
+
+    @property
+    def has_default_workloads(self) -> bool:
+        return not self.workloads or DEFAULT_WORKLOADS in self.workloads
 
 
 @dataclass(frozen=True, kw_only=True)

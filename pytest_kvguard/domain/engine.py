@@ -1,14 +1,17 @@
 """An engine, as checks see it from pytest's side of the process boundary."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from pytest_kvguard.domain.answers import Evaluation, Rows
 from pytest_kvguard.domain.findings import Finding
 from pytest_kvguard.domain.schedule import Completion, Logprobs, Mode, Trace, Workload
 from pytest_kvguard.domain.settings import Gsm8k
 from pytest_kvguard.domain.snapshot import CoreState, Snapshot, State
+
+Place = Literal["engine", "scheduler", "workers"]
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,9 @@ class Engine(Protocol):
         self, completions: list[Completion], dtype: str = "float32", rounding: Rounding | None = None
     ) -> list[Logprobs]:
         """The logprobs of the same tokens, from transformers."""
+
+    def run_function(self, place: Place, function: Callable[[Any], Any]) -> list[Any]:
+        """One result from each process that it runs in."""
 
     def encode(self, text: str) -> list[int]: ...
 

@@ -1,11 +1,14 @@
 """A workload, and what comes back from running one."""
 
+import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from pytest_kvguard.domain.dependencies import Adapter as Adapter
 from pytest_kvguard.domain.steps import Activity as Activity
+from pytest_kvguard.domain.steps import Ending as Ending
 from pytest_kvguard.domain.steps import Scheduled as Scheduled
 from pytest_kvguard.domain.steps import Step as Step
 
@@ -16,7 +19,7 @@ Mode = Literal["ledger", "plain", "dry", "lossy"]
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """A greedy request. It arrives `step` steps into its `wave`; a wave starts once the last has drained."""
+    """It arrives `step` steps into its `wave`; a wave starts once the last has drained."""
 
     name: str
     prompt: Sequence[int]
@@ -28,6 +31,27 @@ class Request:
     abort_after: int | None = None  # output tokens; 0 aborts one step after it arrives
     follows: str | None = None  # an earlier wave's request, whose prompt and output go in front of `prompt`
     min_hit: int = 0  # prompt tokens that must come from the prefix cache
+    adapter: Adapter | None = None
+    salt: str | None = None
+    embedded: bool = False  # the prompt is sent as its tokens' embeddings
+    n: int = 1  # one is greedy. Several are sampled, with a seed
+    prompt_logprobs: bool = False
+    continues: str | None = None  # an earlier wave's request, to whose stream `prompt` is the next input
+    min_load: int = 0  # prompt tokens that must come from a connector
+    fails_to_load: bool = False  # its first load is spoilt, and reported to the scheduler as failed
+
+    @property
+    def earlier(self) -> str | None:
+        """The request whose tokens go in front of `prompt`."""
+        return self.follows or self.continues
+
+    def samples(self) -> list["Request"]:
+        """One for each of its completions."""
+        return [dataclasses.replace(self, name=sample_name(self.name, index), n=1) for index in range(self.n)]
+
+
+def sample_name(name: str, index: int) -> str:
+    return f"{name}[{index}]" if index else name
 
 
 @dataclass(frozen=True)
@@ -39,11 +63,22 @@ class Workload:
     events: Sequence[str] = ()  # what must be seen to happen
     reset_before: Sequence[int] = ()  # waves that start with a reset of the prefix cache
     pool_blocks: int | None = None  # all other blocks are held back while it runs
+    sleep_before: Mapping[int, int] = field(default_factory=dict)  # waves that follow a sleep, with its level
+    # Waves that follow a reload of the weights, and a reset. Any seed but 0 changes the weights.
+    reload_before: Mapping[int, int] = field(default_factory=dict)
+
+    @property
+    def samples(self) -> list[Request]:
+        return [sample for request in self.requests for sample in request.samples()]
+
+    def weights_in(self, wave: int) -> int:
+        reloads = [number for number in self.reload_before if number <= wave]
+        return self.reload_before[max(reloads)] if reloads else 0
 
     @property
     def tokens(self) -> int:
         """About how many the engine computes."""
-        return sum(len(request.prompt) - request.min_hit + request.max_tokens for request in self.requests)
+        return sum(len(request.prompt) - request.min_hit + request.max_tokens for request in self.samples)
 
 
 @dataclass
@@ -55,6 +90,11 @@ class Completion:
     text: str = ""
     finished: bool = False
     aborted: bool = False
+    failed: bool = False  # vLLM ended it with an error
+    cached_tokens: int = 0  # as vLLM tells its client, whether from the prefix cache or a connector
+    prompt_logprobs: Logprobs = field(default_factory=list)  # from the prompt's second token on
+    adapter: Adapter | None = None
+    weights: int = 0
 
 
 @dataclass
@@ -66,6 +106,8 @@ class Trace:
     step_limit: int
     activity: Activity = field(default_factory=Activity)
     seconds: float = 0
+    ending: Ending = field(default_factory=Ending)
+    is_store_kept: bool = False  # a connector's, which no reset empties
 
 
 @dataclass(frozen=True)
@@ -92,6 +134,9 @@ class Sizes:
     state_groups: int = 0  # beside those, which hold a state in place of tokens
     state_block_size: int = 0  # 0 where a request's state stays in one block
     drafted_token: int | None = None  # the one that a twin's drafter always drafts
+    features: frozenset[str] = frozenset()  # by their names in the table of features
+    adapter_rank: int = 8
+    recomputes_failed_loads: bool = False
 
     @property
     def chunk_alignment(self) -> int:
@@ -102,6 +147,10 @@ class Sizes:
     def chunk_tokens(self) -> int:
         """The most that a request is sure to get in one step, when it comes first."""
         return min(self.step_tokens, self.long_prefill_token_threshold or self.step_tokens)
+
+    @property
+    def has_connector(self) -> bool:
+        return not self.features.isdisjoint(("connector", "offloading"))
 
     @property
     def has_model_drafter(self) -> bool:

@@ -1,5 +1,6 @@
 """What is built: one engine."""
 
+import math
 import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ TWIN = "twin:"  # before a model's name
 BREAKABLE_GRAPHS = "VLLM_USE_BREAKABLE_CUDAGRAPH"
 _POOL_ARGUMENTS = {"kv_cache_memory_bytes", "num_gpu_blocks_override"}
 _CAPTURE_SIZE_ARGUMENTS = ("cudagraph_capture_sizes", "max_cudagraph_capture_size")
+_OTHER_RANK_ARGUMENTS = ("pipeline_parallel_size", "prefill_context_parallel_size")
 _SPECULATION = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
 _SEARCHING_DRAFTERS = ("ngram", "ngram_gpu", "suffix")
 
@@ -60,6 +62,12 @@ class EngineSpec:
         return self.length_kind in ("autofit", "refit")
 
     @property
+    def ranks(self) -> int:
+        """Of one data-parallel replica."""
+        others = [self.engine.get(name) or 1 for name in _OTHER_RANK_ARGUMENTS]
+        return self.tensor_parallel * math.prod(count for count in others if isinstance(count, int))
+
+    @property
     def sizes_own_pool(self) -> bool:
         return bool(_POOL_ARGUMENTS & self.engine.keys())
 
@@ -88,6 +96,12 @@ class EngineSpec:
         config = self.arguments.get("speculative_config")
         short = {key: self.arguments[name] for name, key in _SPECULATION.items() if self.arguments.get(name)}
         return {**(config if isinstance(config, dict) else {}), **short}
+
+    @property
+    def connector(self) -> dict[str, Any]:
+        """What `kv_transfer_config` asks for."""
+        config = self.arguments.get("kv_transfer_config")
+        return config if isinstance(config, dict) else {}
 
     @property
     def has_model_drafter(self) -> bool:

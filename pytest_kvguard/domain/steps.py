@@ -15,6 +15,7 @@ class Scheduled:
     drafts: int
     admitted: bool  # new or resumed, so `computed` came from the prefix cache
     new_blocks: Sequence[int]
+    loaded: int = 0  # the last this many of an admitted request's `computed` came from a connector
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,17 @@ class Step:
 
     scheduled: Sequence[Scheduled]
     preempted: Sequence[str]
+
+
+@dataclass
+class Ending:
+    """What the engine's core says of a run that is over. Requests go by their names."""
+
+    failed_loads: list[str] = field(default_factory=list)
+    aborted_loads: list[str] = field(default_factory=list)  # while the load was in flight
+    connector: str = ""  # its class, or the nearest of vLLM's own that it derives from
+    has_loads_in_steps: bool = False  # the connector loads synchronously
+    pool_fault: str | None = None  # how the pool differs from one that has all its blocks back
 
 
 @dataclass
@@ -41,6 +53,11 @@ class Activity:
     padded_steps: int = 0  # of those, the ones with fewer tokens than their graph
     has_only_pieces: bool = False  # some rank captured no whole graph
     unseen_tokens: int = 0  # that came out of steps which the ledger missed, on the rank with the most
+    cascade_steps: int = 0  # in which attention read a prefix once for all requests
+    split_steps: int = 0  # in which the ledger compared a context-parallel share, on the rank with the fewest
+    staged_steps: int = 0  # that ran on ranks with different layers
+    expert_steps: int = 0  # and on ranks with different experts
+    events: collections.Counter[str] = field(default_factory=collections.Counter)  # the runs that had each
 
     def __add__(self, other: "Activity") -> "Activity":
         return Activity(
@@ -55,6 +72,11 @@ class Activity:
             has_only_pieces=self.has_only_pieces or other.has_only_pieces,
             replayed_steps=self.replayed_steps + other.replayed_steps,
             padded_steps=self.padded_steps + other.padded_steps,
+            cascade_steps=self.cascade_steps + other.cascade_steps,
+            split_steps=self.split_steps + other.split_steps,
+            staged_steps=self.staged_steps + other.staged_steps,
+            expert_steps=self.expert_steps + other.expert_steps,
+            events=self.events + other.events,
         )
 
     @classmethod
@@ -64,6 +86,6 @@ class Activity:
         return cls(
             steps=sum(bool(step.scheduled) for step in steps),
             drafts=sum(each.drafts for each in scheduled),
-            cached_tokens=sum(each.computed for each in scheduled if each.admitted),
+            cached_tokens=sum(each.computed - each.loaded for each in scheduled if each.admitted),
             preemptions=sum(len(step.preempted) for step in steps),
         )

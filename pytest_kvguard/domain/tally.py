@@ -54,7 +54,7 @@ class Tally:
         """For those that were named, where the choice of checks or tests left nothing to run them."""
         result, states = Result(), self._covered.states()
         for ask in self._asks:
-            for subject in map(subjects.workload, ask.workloads or ()):
+            for subject in map(subjects.workload, ask.named_workloads):
                 if subject not in states:
                     result.waived(subject, "no check that runs workloads was selected")
         self.add([], result)

@@ -87,7 +87,7 @@ def _requests_at_once(spec: EngineSpec) -> int:
 def _step_tokens(spec: EngineSpec) -> int | None:
     """Small steps, so that prompts are cut into chunks, unless the case's settings rule them out."""
     model = families.describe(spec.model)
-    if spec.engine.get("enable_chunked_prefill") is False:  # a step must hold the longest prompt
+    if spec.arguments.get("enable_chunked_prefill") is False:  # a step must hold the longest prompt
         if spec.length_kind == "reduced":
             tokens = spec.named_length or REDUCED_LENGTH
         elif model.is_generated:

@@ -6,10 +6,10 @@ import shutil
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pytest_kvguard.domain.answers import Evaluation, Rows
-from pytest_kvguard.domain.engine import Device, Resolved, Rounding
+from pytest_kvguard.domain.engine import Device, Place, Resolved, Rounding
 from pytest_kvguard.domain.errors import NotRunError, RefusedError, SetupError
 from pytest_kvguard.domain.findings import EngineDownError, Finding
 from pytest_kvguard.domain.schedule import Completion, Logprobs, Mode, Trace, Workload
@@ -22,7 +22,7 @@ from pytest_kvguard.engine.runtime import Runtime
 from pytest_kvguard.matrix.axes import core
 from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.models import families, store
-from pytest_kvguard.support import installation, services
+from pytest_kvguard.support import functions, installation, services
 from pytest_kvguard.support.journal import Journal
 from pytest_kvguard.support.raised import Raised
 from pytest_kvguard.support.services import EngineCalls
@@ -123,6 +123,12 @@ class LiveEngine:
     ) -> list[Logprobs]:
         return self._runtime.reference(store.folder(self._spec.model), completions, dtype, rounding)
 
+    def run_function(self, place: Place, function: Callable[[Any], Any]) -> list[Any]:
+        packed = functions.pack(function)
+        return [
+            functions.result(each) for each in self._call(lambda engine: engine.run_function(place, packed))
+        ]
+
     def encode(self, text: str) -> list[int]:
         return self._call(lambda engine: engine.encode(text))
 
@@ -190,7 +196,7 @@ class LiveEngine:
 
     def close(self, keep_in: Path | None = None) -> None:
         # Killed outright, vLLM's other processes would leave shared memory behind.
-        has_helpers = self._spec.tensor_parallel > 1 or core.is_separate(self._spec)
+        has_helpers = self._spec.ranks > 1 or core.is_separate(self._spec)
         try:
             if self._child and self._has_started and has_helpers and not self._failure:
                 with contextlib.suppress(ChildLostError, ChildRaisedError):

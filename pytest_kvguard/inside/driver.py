@@ -1,73 +1,66 @@
 """Steps an engine through requests."""
 
 import contextlib
-import itertools
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
-from pytest_kvguard.domain.schedule import (
-    Activity,
-    Completion,
-    Logprobs,
-    Mode,
-    Request,
-    Trace,
-    Workload,
-)
-from pytest_kvguard.inside.probe import pool
+from pytest_kvguard.domain.dependencies import Adapter, Dependencies
+from pytest_kvguard.domain.schedule import Activity, Completion, Logprobs, Mode, Request, Trace, Workload
+from pytest_kvguard.inside import replies
+from pytest_kvguard.inside.client import Client
+from pytest_kvguard.inside.core import Core
+from pytest_kvguard.inside.replies import Replies
+from pytest_kvguard.inside.upkeep import PATIENCE_SECONDS, POLL_SECONDS, Upkeep
 from pytest_kvguard.inside.workers import Workers
-
-TOP_LOGPROBS = 5
-
-
-class NotDrainedError(RuntimeError):
-    """Blocks are still held although no request is running."""
 
 
 class Driver:
     """Adds and aborts requests at the steps that a workload names, and stops at a step limit."""
 
-    def __init__(self, llm: Any, workers: Workers, beat: Callable[[], None]) -> None:
-        self._llm, self._engine, self._beat = llm, llm.llm_engine, beat
-        self._workers = workers
+    def __init__(
+        self, llm: Any, workers: Workers, beat: Callable[[], None], folder: Path, store: Path | None
+    ) -> None:
+        self._engine, self._workers, self._beat = llm.llm_engine, workers, beat
         self._config = self._engine.vllm_config
-        self._shares_core = hasattr(self._engine.engine_core, "engine_core")
-        self._serials = itertools.count()
+        self._core = Core(llm)
+        self._upkeep = Upkeep(llm, self._core, workers, beat, store)
+        self._client = Client(llm, workers, folder)
+        self._ids: dict[str, str] = {}  # of the workload's requests, by name
+        self._polls_left = 0.0
         self._free_activity = Activity()
-        self._pool_blocks: int | None = None
 
     def run(self, workload: Workload, mode: Mode) -> Trace:
         self._begin(mode)
-        completions: dict[str, Completion] = {}
-        outputs: dict[str, Any] = {}
+        is_store_kept = self._upkeep.is_store_kept
+        received = Replies(workload, self._config.model_config.max_model_len)
         limit, started = 0, time.monotonic()
-        self._limit_pool(workload.pool_blocks)
-        last_wave = max((request.wave for request in workload.requests), default=0)
-        for number in sorted({request.wave for request in workload.requests}):
-            if number in workload.reset_before:
-                self._reset_prefix_cache()
-                self._limit_pool(workload.pool_blocks)
-            wave = {request.name: request for request in workload.requests if request.wave == number}
-            sizes = []
-            for name, request in wave.items():
-                completions[name] = Completion(name, self._prompt(request, completions))
-                sizes.append((len(completions[name].prompt), request.max_tokens + request.step))
-            limit = self._step_limit(sizes)
-            if not self._run_wave(wave, completions, outputs, limit):
+        waves = sorted({request.wave for request in workload.requests})
+        for number in waves:
+            self._prepare_wave(workload, number)
+            wave = [request for request in workload.requests if request.wave == number]
+            opened = [(done, request) for request in wave for done in received.open(request)]
+            self._describe(opened, received)
+            limit = self._step_limit(
+                [(len(done.prompt), each.max_tokens + each.step) for done, each in opened]
+            )
+            if not self._run_wave(wave, received, limit):
                 break
-            if number < last_wave:  # while the prefix cache holds what the next wave may hit
+            if number < waves[-1]:  # while the prefix cache holds what the next wave may hit
                 self._workers.dummy_step()
-        self._limit_pool(None)
         seconds = time.monotonic() - started
-        for name, output in outputs.items():  # once, and outside the span that is timed
-            completions[name].logprobs = _plain(output.logprobs or [])
+        self._client.close_streams()
+        self._upkeep.drain()
+        self._upkeep.limit_pool(None)
+        ending = self._core.end()
         steps, activity = self._workers.end()
-        return Trace(list(completions.values()), steps, limit, activity, seconds)
+        return Trace(received.close(), steps, limit, activity, seconds, ending, is_store_kept)
 
     def complete(self, prompts: list[list[int]], **sampling: Any) -> list[str]:
         """Free-running generation, as a user would ask for it."""
-        outputs = self._generate(prompts, "ledger", **sampling)
+        self._begin("ledger")
+        outputs = self._generate(prompts, **sampling)
         self._free_activity += self._workers.end()[1]
         return [output.outputs[0].text for output in outputs]
 
@@ -84,9 +77,10 @@ class Driver:
             if done.tokens:
                 sampling = {"max_tokens": 1, "logprobs": 20, "prompt_logprobs": 20, "detokenize": False}
                 sampling |= self._own_hits(len(done.prompt))
-                (output,) = self._generate([done.prompt + done.tokens[:-1]], "plain", **sampling)
+                self._begin("plain", done.weights)
+                (output,) = self._generate([done.prompt + done.tokens[:-1]], done.adapter, **sampling)
                 steps = [*output.prompt_logprobs, *output.outputs[0].logprobs]
-                scored[-1] = _plain(steps[-len(done.tokens) :])
+                scored[-1] = replies.plain(steps[-len(done.tokens) :])
         return scored
 
     def _own_hits(self, prompt_length: int) -> dict[str, Any]:
@@ -97,35 +91,42 @@ class Driver:
             return {}
         return {"skip_reading_prefix_cache": False, "prompt_logprob_start": max(prompt_length - 2, 0)}
 
-    def _begin(self, mode: Mode) -> None:
-        self._reset_prefix_cache()
-        self._workers.begin(mode)
+    def _begin(self, mode: Mode, weights: int = 0) -> None:
+        self._upkeep.drain()
+        self._upkeep.use_weights(weights)
+        self._upkeep.reset()
+        self._core.begin(notes_owners=mode in ("ledger", "dry"))
+        self._workers.begin(mode, self._upkeep.is_store_kept)
+        self._ids, self._polls_left = {}, PATIENCE_SECONDS / POLL_SECONDS
 
-    def _limit_pool(self, blocks: int | None) -> None:
-        if blocks != self._pool_blocks:
-            pool.limit(self._engine.engine_core, blocks)
-            self._pool_blocks = blocks
+    def _prepare_wave(self, workload: Workload, wave: int) -> None:
+        upkeep = self._upkeep
+        is_upkeep_due = wave in (*workload.sleep_before, *workload.reload_before)
+        if upkeep.has_connector or is_upkeep_due:  # what the last wave computed is then in the store
+            upkeep.drain()
+        if wave in workload.sleep_before:
+            upkeep.sleep(workload.sleep_before[wave])
+        if wave in workload.reload_before:
+            upkeep.reload(workload.reload_before[wave])
+        if wave in workload.reset_before:
+            upkeep.reset()
+        upkeep.limit_pool(workload.pool_blocks)
 
-    def _reset_prefix_cache(self) -> None:
-        self._limit_pool(None)  # vLLM refuses while any block is held
-        for _ in range(50):
-            if self._llm.reset_prefix_cache():
-                return
-            # An asynchronous step may still hold the blocks of a request that has ended.
-            if self._shares_core:
-                self._engine.step()
-            else:
-                time.sleep(0.1)
-        raise NotDrainedError(
-            "The prefix cache cannot be reset: blocks are still held, with no request running."
-        )
-
-    def _prompt(self, request: Request, earlier: dict[str, Completion]) -> list[int]:
-        if request.follows is None:
-            return list(request.prompt)
-        before = earlier[request.follows]
-        room = self._config.model_config.max_model_len - request.max_tokens
-        return [*before.prompt, *before.tokens, *request.prompt][:room]
+    def _describe(self, opened: list[tuple[Completion, Request]], received: Replies) -> None:
+        """The ledger is told what was asked for, which vLLM may lose on the way."""
+        dependencies = {
+            done.name: Dependencies(
+                adapter=request.adapter,
+                weights=done.weights,
+                embedded=tuple(done.prompt) if request.embedded else (),
+                streams=received.is_streamed(request),
+            )
+            for done, request in opened
+        }
+        if any(each != Dependencies() for each in dependencies.values()):
+            self._workers.describe(dependencies)
+        if failing := [done.name for done, request in opened if request.fails_to_load]:
+            self._core.fail_loads(failing)
 
     def _step_limit(self, sizes: list[tuple[int, int]]) -> int:
         """Several times what the requests would take one after another."""
@@ -133,76 +134,59 @@ class Driver:
         chunk = min(scheduler.max_num_batched_tokens, scheduler.long_prefill_token_threshold or 1 << 30)
         return 50 + 4 * sum(prompt // chunk + outputs + 2 for prompt, outputs in sizes)
 
-    def _add(self, name: str, prompt: list[int], priority: int = 0, **sampling: Any) -> str:
-        from vllm import SamplingParams
-
-        request_id = f"{name}#{next(self._serials)}"
-        parameters = SamplingParams(temperature=0, **sampling)
-        self._engine.add_request(request_id, {"prompt_token_ids": prompt}, parameters, priority=priority)
-        return request_id
-
     @contextlib.contextmanager
     def _together(self) -> Iterator[None]:
         """A separate core would start on the first request before the second arrives."""
-        if not self._shares_core:
+        if not self._core.is_shared:
             self._engine.sleep(level=0, mode="keep")
         yield
-        if not self._shares_core:
+        if not self._core.is_shared:
             self._engine.wake_up(["scheduling"])
 
-    def _run_wave(
-        self,
-        wave: dict[str, Request],
-        completions: dict[str, Completion],
-        outputs: dict[str, Any],
-        limit: int,
-    ) -> bool:
-        """Keeps each request's latest output in `outputs`."""
+    def _run_wave(self, wave: list[Request], received: Replies, limit: int) -> bool:
         live: dict[str, Request] = {}
         for step in range(limit):
-            if arrivals := [request for request in wave.values() if request.step == step]:
+            if arrivals := [request for request in wave if request.step == step]:
                 with self._together():
-                    live |= {
-                        self._submit(request, completions[request.name]): request for request in arrivals
-                    }
+                    live |= {self._submit(request, received): request for request in arrivals}
             if not live:
-                if all(request.step <= step for request in wave.values()):
+                if all(request.step <= step for request in wave):
                     return True
                 continue
-            for output in self._step():
+            is_abort_due = any(request.abort_after == 0 for request in live.values())
+            for output in self._step(waits_for_loads=not is_abort_due):
                 if output.request_id in live:
-                    done, latest = completions[live[output.request_id].name], output.outputs[0]
-                    outputs[done.name], done.tokens = latest, list(latest.token_ids)
-                    done.text, done.finished = latest.text, output.finished
+                    received.take(live[output.request_id], output)
             for request_id, request in list(live.items()):
-                done = completions[request.name]
-                if (
-                    not done.finished
-                    and request.abort_after is not None
-                    and len(done.tokens) >= request.abort_after
-                ):
-                    done.aborted = True
+                unfinished = [done for done in received.of(request) if not done.finished]
+                tokens = max((len(done.tokens) for done in unfinished), default=None)
+                if tokens is not None and request.abort_after is not None and tokens >= request.abort_after:
                     self._engine.abort_request([request_id])
-                if done.finished or done.aborted:
+                    for done in unfinished:
+                        done.aborted = True
+                if all(done.aborted for done in unfinished):
                     del live[request_id]
         self._engine.abort_request(list(live))
         return False
 
-    def _submit(self, request: Request, done: Completion) -> str:
-        return self._add(
-            request.name,
-            done.prompt,
-            request.priority,
-            max_tokens=request.max_tokens,
-            logprobs=TOP_LOGPROBS,
-            ignore_eos=True,
-            detokenize=not self._config.model_config.skip_tokenizer_init,
-            allowed_token_ids=list(request.allowed_token_ids) if request.allowed_token_ids else None,
-        )
+    def _submit(self, request: Request, received: Replies) -> str:
+        prompt = received.of(request)[0].prompt
+        if request.continues:
+            request_id = self._client.stream(request, list(request.prompt), self._ids[request.continues])
+        elif received.is_streamed(request):
+            request_id = self._client.stream(request, prompt, None)
+        else:
+            request_id = self._client.submit(request, prompt)
+        self._ids[request.name] = request_id
+        return request_id
 
-    def _generate(self, prompts: list[list[int]], mode: Mode, **sampling: Any) -> list[Any]:
-        self._begin(mode)
-        ids = [self._add(f"prompt-{index}", prompt, **sampling) for index, prompt in enumerate(prompts)]
+    def _generate(
+        self, prompts: list[list[int]], adapter: Adapter | None = None, **sampling: Any
+    ) -> list[Any]:
+        ids = [
+            self._client.add(f"prompt-{index}", prompt, adapter, **sampling)
+            for index, prompt in enumerate(prompts)
+        ]
         limit = self._step_limit([(len(prompt), sampling["max_tokens"]) for prompt in prompts])
         finished: dict[str, Any] = {}
         for _ in range(limit):
@@ -211,10 +195,14 @@ class Driver:
                 return [finished[request_id] for request_id in ids]
         raise RuntimeError(f"{len(ids) - len(finished)} requests had not finished after {limit} steps.")
 
-    def _step(self) -> list[Any]:
-        self._beat()
-        return list(self._engine.step())
-
-
-def _plain(steps: list[dict[int, Any]]) -> Logprobs:
-    return [{int(token): float(entry.logprob) for token, entry in step.items()} for step in steps]
+    def _step(self, waits_for_loads: bool = True) -> list[Any]:
+        """Steps in which all requests wait for a connector count as one."""
+        while True:
+            self._beat()
+            outputs = list(self._engine.step())
+            if outputs or not (waits_for_loads and self._upkeep.has_connector) or self._core.is_any_running():
+                return outputs
+            if not self._core.has_work() or self._polls_left <= 0:
+                return outputs
+            self._polls_left -= 1
+            time.sleep(POLL_SECONDS)

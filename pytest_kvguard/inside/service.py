@@ -5,18 +5,19 @@ import os
 from typing import Any
 
 from pytest_kvguard.domain.answers import Evaluation, Rows
-from pytest_kvguard.domain.engine import Launch, Resolved
+from pytest_kvguard.domain.engine import Launch, Place, Resolved
 from pytest_kvguard.domain.errors import NotRunError, SetupError
 from pytest_kvguard.domain.schedule import Completion, Logprobs, Mode, Trace, Workload
 from pytest_kvguard.domain.settings import Gsm8k
 from pytest_kvguard.domain.snapshot import CoreState, LengthCopy
 from pytest_kvguard.domain.spec import merge
-from pytest_kvguard.inside import limits, probe, resolved, swallowed
+from pytest_kvguard.inside import connectors, limits, probe, resolved, swallowed
+from pytest_kvguard.inside.core import Core
 from pytest_kvguard.inside.driver import Driver
 from pytest_kvguard.inside.gsm8k import vllm_harness
 from pytest_kvguard.inside.probe import pool
 from pytest_kvguard.inside.workers import Workers
-from pytest_kvguard.support import journal
+from pytest_kvguard.support import functions, journal
 from pytest_kvguard.support.journal import Entry, ProbeConfig
 from pytest_kvguard.support.services import Beat
 
@@ -60,6 +61,7 @@ class EngineService:
             raise SetupError(
                 f"vLLM has no engine argument {', '.join(sorted(unknown))}. Correct the suite's engine table."
             )
+        arguments, store = connectors.with_private_store(arguments, folder / "store")
         probe.register()
         swallowed.install(folder)
         try:
@@ -68,8 +70,8 @@ class EngineService:
             if plan.is_large:
                 limits.explain_small_steps(arguments, error)
             raise
-        workers = Workers(self._llm)
-        self._driver = Driver(self._llm, workers, self._beat)
+        workers = self._workers = Workers(self._llm)
+        self._driver = Driver(self._llm, workers, self._beat, folder, store)
         workers.ready()
 
         config = self._llm.llm_engine.vllm_config
@@ -88,6 +90,13 @@ class EngineService:
 
     def prefill(self, completions: list[Completion]) -> list[Logprobs]:
         return self._driver.prefill(completions)
+
+    def run_function(self, place: Place, packed: str) -> list[str]:
+        if place == "workers":
+            return self._workers.run_function(packed)
+        if place == "scheduler":
+            return [Core(self._llm).run_function(packed)]
+        return [functions.run(self._llm, packed)]
 
     def encode(self, text: str) -> list[int]:
         if self._llm.llm_engine.vllm_config.model_config.skip_tokenizer_init:

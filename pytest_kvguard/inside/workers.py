@@ -1,13 +1,16 @@
 """The calls from an engine's own process to the probe in each of its workers."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
+from pytest_kvguard.domain.dependencies import Dependencies
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.schedule import Mode
 from pytest_kvguard.domain.steps import Activity, Step
+from pytest_kvguard.inside import request_ids
 from pytest_kvguard.inside.probe import calls
-from pytest_kvguard.inside.probe.calls import Outputs, WorkerReport
+from pytest_kvguard.inside.probe.calls import Beginning, Described, Outputs, WorkerReport
 from pytest_kvguard.support.patching import after
 
 
@@ -26,9 +29,22 @@ class Workers:
     def kernels(self) -> dict[str, bool]:
         return dict(self._call(calls.KERNELS)[0])
 
-    def begin(self, mode: Mode) -> None:
+    def begin(self, mode: Mode, is_store_kept: bool = False) -> None:
         self._tokens = {}
-        self._call(calls.BEGIN, mode)
+        self._call(calls.BEGIN, Beginning(mode=mode, is_store_kept=is_store_kept).model_dump_json())
+
+    def describe(self, dependencies: dict[str, Dependencies]) -> None:
+        self._call(calls.DESCRIBE, Described(by_name=dependencies).model_dump_json())
+
+    def embed(self, tokens: list[int]) -> list[list[float]]:
+        embeddings: list[list[float]] = json.loads(self._call(calls.EMBED, json.dumps(tokens))[0])
+        return embeddings
+
+    def reload(self, seed: int) -> None:
+        self._call(calls.RELOAD, str(seed))
+
+    def run_function(self, packed: str) -> list[str]:
+        return self._call(calls.RUN_FUNCTION, packed)
 
     def dummy_step(self) -> None:
         self._call(calls.DUMMY_STEP)
@@ -41,7 +57,8 @@ class Workers:
 
     def _note_outputs(self, outputs: list[Any]) -> None:
         for output in outputs:
-            self._tokens[output.request_id] = output.outputs[0].token_ids
+            for sample in output.outputs:
+                self._tokens[request_ids.of_sample(output.request_id, sample.index)] = sample.token_ids
 
     def _call(self, method: str, *args: str) -> list[Any]:
         try:
@@ -65,4 +82,11 @@ def combine(reports: Sequence[WorkerReport]) -> tuple[list[Step], Activity]:
     activity.has_only_pieces = any(report.has_only_pieces for report in reports)
     activity.replayed_steps = min(report.replayed_steps for report in reports)
     activity.padded_steps = min(report.padded_steps for report in reports)
+    activity.cascade_steps = min(report.cascade_steps for report in reports)
+    activity.split_steps = min(report.split_steps for report in reports)
+    stages = {frozenset(report.layers) for report in reports}
+    if len(stages) > 1 and sum(map(len, stages)) == len(frozenset().union(*stages)):
+        activity.staged_steps = min(len(report.steps) for report in reports)
+    if sum(report.has_some_experts for report in reports) > 1:
+        activity.expert_steps = activity.steps
     return steps, activity

@@ -5,11 +5,13 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from pytest_kvguard.domain.ask import DEFAULT_WORKLOADS
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.fuzz import scenarios
 from pytest_kvguard.matrix import axes
 from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.matrix.suite import MatrixTable
+from pytest_kvguard.workloads.general import ON_DEMAND
 
 MAX_CASES = 10_000
 _STRICTNESS = (False, "if-present", "on-real-gpu", True)
@@ -59,6 +61,8 @@ def _merged(earlier: Case, later: Case) -> Case:
     workloads = None
     if first.workloads and second.workloads:
         workloads = tuple(dict.fromkeys(first.workloads + second.workloads))
+    elif on_demand := [name for name in first.workloads or second.workloads or () if name in ON_DEMAND]:
+        workloads = (DEFAULT_WORKLOADS, *on_demand)
     return earlier.replace(
         checks=tuple(dict.fromkeys(first.checks + second.checks)),
         workloads=workloads,

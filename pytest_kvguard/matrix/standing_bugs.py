@@ -1,12 +1,17 @@
 """Upstream bugs that any model of some kind has, so that no suite can list the cases.
 
 Unlike a suite's known failure, one of these is never owed. So only a finding that names the very place may
-stand here: a wrong logprob could have any cause.
+stand here: a wrong logprob could have any cause, unless it carries the fact of such a finding.
 """
 
+from pytest_kvguard.domain.dependencies import AFTER_FAILED_LOAD, RELOADED_ADAPTER
 from pytest_kvguard.domain.settings import KnownFailure
 from pytest_kvguard.support import installation
 
+_EXAMPLE_CONNECTOR = (
+    "https://github.com/vllm-project/vllm/blob/v0.35.0/"
+    "vllm/distributed/kv_transfer/kv_connector/v1/example_connector.py"
+)
 _BUGS = (
     # Chunked-local attention makes more rows than FlashInfer's builder has room for.
     KnownFailure(
@@ -15,6 +20,35 @@ _BUGS = (
         message="builder.paged_kv_last_page_len of",
         vllm=">=0.24,<0.36",
         link="https://github.com/vllm-project/vllm/issues/49980",
+    ),
+    # A block's hash covers an adapter's name and path, and not its weights.
+    *(
+        KnownFailure(
+            rule=rule,
+            facts=(RELOADED_ADAPTER,),
+            vllm=">=0.24,<0.36",
+            link="https://github.com/vllm-project/vllm/issues/42125",
+        )
+        for rule in (
+            "no-hit-across-weights",
+            "cache-hit-holds-chain",
+            "load-holds-chain",
+            "matches-reference",
+        )
+    ),
+    # After a failed synchronous load, the second runner rewinds only the host's count of computed tokens.
+    *(
+        KnownFailure(
+            rule=rule,
+            facts=(AFTER_FAILED_LOAD,),
+            vllm=">=0.24,<0.36",
+            link="https://github.com/vllm-project/vllm/issues/49250",
+        )
+        for rule in ("inputs-match-request", "matches-reference", "no-crash")
+    ),
+    # It files keys under their tokens alone.
+    KnownFailure(
+        rule="no-hit-across-salts", facts=("ExampleConnector",), vllm=">=0.24,<0.36", link=_EXAMPLE_CONNECTOR
     ),
 )
 

@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from pytest_kvguard.checks import CHECKS
-from pytest_kvguard.domain.ask import DEFAULT_CHECKS, Required
+from pytest_kvguard.domain.ask import DEFAULT_CHECKS, DEFAULT_WORKLOADS, Required
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.settings import Count, Fuzz, Gsm8k, KnownFailure, Strict
 from pytest_kvguard.domain.spec import TWIN
@@ -24,7 +24,7 @@ from pytest_kvguard.matrix import axes, vllm_configs, waivers
 from pytest_kvguard.matrix.axes.axis import one_of
 from pytest_kvguard.models import twins
 from pytest_kvguard.support import files, installation
-from pytest_kvguard.workloads.general import GENERAL
+from pytest_kvguard.workloads.general import ALL
 
 Values = list[Any] | None
 
@@ -78,7 +78,7 @@ class MatrixTable(Selector):
     exclude: Annotated[list[Selector], BeforeValidator(_listed)] = []
     pairwise: bool = False
     checks: Annotated[tuple[str, ...], _names(*CHECKS), Field(min_length=1)] = DEFAULT_CHECKS
-    workloads: Annotated[tuple[str, ...], _names(*GENERAL), Field(min_length=1)] | None = None
+    workloads: Annotated[tuple[str, ...], _names(DEFAULT_WORKLOADS, *ALL), Field(min_length=1)] | None = None
     waive: Annotated[tuple[str, ...], BeforeValidator(lambda given: waivers.parse(_listed(given)))] = ()
     required: Required = False
     needs_real_gpu: bool = False

@@ -9,13 +9,13 @@ from pytest_kvguard.checks import CHECKS, features
 from pytest_kvguard.domain import subjects
 from pytest_kvguard.domain.deployment import ARGUMENT
 from pytest_kvguard.matrix.axes import VERIFIERS
-from pytest_kvguard.workloads.general import GENERAL
+from pytest_kvguard.workloads.general import ALL
 
 
 def parse(given: Iterable[Any]) -> tuple[str, ...]:
     """Raises ValueError."""
     known = [
-        *map(subjects.workload, GENERAL),
+        *map(subjects.workload, ALL),
         *map(subjects.feature, features.NAMES),
         *map(subjects.axis, VERIFIERS),
         *map(subjects.check, CHECKS),

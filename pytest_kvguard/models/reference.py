@@ -2,21 +2,28 @@
 
 import functools
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 
 from pytest_kvguard.domain.engine import Rounding
 from pytest_kvguard.domain.errors import SetupError
-from pytest_kvguard.domain.schedule import Completion, Logprobs
-from pytest_kvguard.models import cache_rounding, classes
+from pytest_kvguard.domain.schedule import Adapter, Completion, Logprobs
+from pytest_kvguard.models import cache_rounding, classes, variants
 from pytest_kvguard.models.twins import build
 from pytest_kvguard.support.services import Beat
 
 _TOP = 5
 _LONGER_WINDOW = ("cohere2",)  # vLLM gives these one token more than transformers does, on purpose
 _REMEMBERED_VALUES = 1 << 23
+
+
+class _Source(NamedTuple):
+    folder: str
+    dtype: str
+    adapter: Adapter | None
+    weights: int
 
 
 class Reference:
@@ -51,7 +58,8 @@ class Reference:
 
     def _score(self, folder: str, dtype: str, rounding: Rounding | None, done: Completion) -> Logprobs:
         self._beat()
-        key = (folder, dtype, rounding, (*done.prompt, *done.tokens[:-1]), len(done.tokens))
+        source = _Source(folder, dtype, done.adapter, done.weights)
+        key = (source, rounding, (*done.prompt, *done.tokens[:-1]), len(done.tokens))
         if key not in self._remembered:
             if sum(rows.numel() for rows in self._remembered.values()) > _REMEMBERED_VALUES:
                 self._remembered.clear()
@@ -67,7 +75,8 @@ class Reference:
 
 
 @functools.lru_cache(maxsize=4)
-def _model(folder: str, dtype: str) -> Any:
+def _model(source: _Source) -> Any:
+    folder, dtype, adapter, weights = source
     transformers.logging.set_verbosity_error()
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     text = config.get_text_config()
@@ -75,7 +84,13 @@ def _model(folder: str, dtype: str) -> Any:
         text.sliding_window += 1
     # Its quicker attention ignores a soft cap.
     attention = {"attn_implementation": "eager"} if getattr(text, "attn_logit_softcapping", None) else {}
-    model = classes.of(config).from_pretrained(folder, config=config, dtype=dtype, **attention).eval()
+    settings = {"config": config, "dtype": dtype, **attention}
+    if adapter or weights:
+        own_class: Any = type(_model(_Source(folder, dtype, None, 0)))  # an automatic one needs a folder
+        changed = variants.merged(Path(folder), adapter, weights)
+        model = own_class.from_pretrained(None, state_dict=changed, **settings).eval()
+    else:
+        model = classes.of(config).from_pretrained(folder, **settings).eval()
     for name, module in model.named_modules():
         if name.endswith(".indexer.k_norm"):
             module.register_forward_hook(functools.partial(_as_cached, model.config.qk_rope_head_dim))
@@ -92,9 +107,9 @@ def _as_cached(rotary_size: int, _norm: Any, _inputs: Any, keys: torch.Tensor) -
 
 
 def _last_logprobs(
-    folder: str, dtype: str, rounding: Rounding | None, sequence: tuple[int, ...], count: int
+    source: _Source, rounding: Rounding | None, sequence: tuple[int, ...], count: int
 ) -> torch.Tensor:
-    model = _model(folder, dtype)
+    model = _model(source)
     with torch.no_grad(), cache_rounding.applied(model, rounding):
         output = model(input_ids=torch.tensor([sequence]), use_cache=False, logits_to_keep=count)
     logits: torch.Tensor = output.logits

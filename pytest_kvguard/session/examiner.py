@@ -88,7 +88,7 @@ class Examiner:
         owed = [subjects.axis(name) for name in axes.VERIFIERS]
         result, _ = self.examine("axes", owed, lambda result: axes.verify(self.spec, built, result))
         self.misbuilt = result.findings
-        self.examine("features", [], lambda result: features.account_at_start(examination, result))
+        self.examine("features", [], lambda result: features.account_at_start(self.spec, result))
 
     def _snapshot(self) -> Snapshot:
         ranks = self.engine.stages()
@@ -176,8 +176,10 @@ class Examiner:
             self.note([self.engine.crash])
         self.record.not_covered = self.engine.not_covered()
         self.tally.leave_out_unrun_workloads()
-        served = self._has_check_served
-        self.examine("features", [], lambda result: features.account_at_end(examination, result, served))
+        activity, served = examination.activity, self._has_check_served
+        self.examine(
+            "features", [], lambda result: features.account_at_end(self.spec, activity, result, served)
+        )
 
     def conclude(self, tests: Sequence[Verdict], excuses_known: bool = True) -> Verdict:
         """The case's outcome, from how each of its tests ended."""

@@ -1,7 +1,7 @@
 """What the `kv_engine` fixture gives a test."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 from pytest_kvguard.checks import general_runs, ledger, sizing
 from pytest_kvguard.checks.events import EVENTS
@@ -13,10 +13,12 @@ from pytest_kvguard.domain.coverage import Coverage
 from pytest_kvguard.domain.errors import NotRunError, SetupError
 from pytest_kvguard.domain.findings import Finding, FindingsError, errors
 from pytest_kvguard.domain.result import Result
-from pytest_kvguard.domain.schedule import Completion, Request, Sizes, Workload
+from pytest_kvguard.domain.schedule import Completion, Request, Workload
 from pytest_kvguard.session.examiner import Examiner
-from pytest_kvguard.workloads import general
+from pytest_kvguard.workloads import demands, general
 from pytest_kvguard.workloads.builder import MisfitError
+
+Answer = TypeVar("Answer")
 
 
 class KvEngine:
@@ -73,6 +75,20 @@ class KvEngine:
             return self._run(self._general(workload), against_reference=True, is_general=True)
         return self._run(workload, against_reference=True)
 
+    def in_engine(self, function: Callable[[Any], Answer]) -> Answer:
+        """Calls it with the `vllm.LLM`, in that one's process. It and its result must be fit to pickle."""
+        answers: list[Answer] = self._examiner.engine.run_function("engine", function)
+        return answers[0]
+
+    def in_scheduler(self, function: Callable[[Any], Answer]) -> Answer:
+        """Calls it with vLLM's scheduler, in the core's process."""
+        answers: list[Answer] = self._examiner.engine.run_function("scheduler", function)
+        return answers[0]
+
+    def in_workers(self, function: Callable[[Any], Answer]) -> list[Answer]:
+        """Calls it with each of vLLM's workers, and gives the results in the order of their ranks."""
+        return self._examiner.engine.run_function("workers", function)
+
     def check(self, name: str) -> list[Finding]:
         """Carries out one of the checks that a suite can name."""
         __tracebackhide__ = True
@@ -92,8 +108,8 @@ class KvEngine:
     def _general(self, name: str) -> Workload:
         """One that does not fit is a gap. Only if that is waived is the test skipped."""
         __tracebackhide__ = True
-        if name not in general.GENERAL:
-            raise SetupError(f"Unknown workload {name!r}. Use {', '.join(general.GENERAL)}.")
+        if name not in general.ALL:
+            raise SetupError(f"Unknown workload {name!r}. Use {', '.join(general.ALL)}.")
         examination = self._examiner.examination
         try:
             sizing.require_features(name, examination.spec, examination.sizes)
@@ -107,7 +123,7 @@ class KvEngine:
     def _run(self, workload: Workload, against_reference: bool, is_general: bool = False) -> Run:
         __tracebackhide__ = True
         examination = self._examiner.examination
-        _validate(workload, examination.sizes)
+        demands.require_valid(workload, examination.sizes, EVENTS)
         run = general_runs.run(examination, workload) if is_general else examination.run(workload)
         went_wrong = any(finding.check != "ledger" for finding in run.findings)
 
@@ -133,31 +149,3 @@ def _require_covered(result: Result, covered: Coverage) -> None:
     __tracebackhide__ = True
     if covered.gaps and not errors(result.findings):
         raise SetupError(covered.describe_gaps())
-
-
-def _validate(workload: Workload, sizes: Sizes) -> None:
-    """A mistake in the workload must not be blamed on vLLM."""
-    waves = {request.name: request.wave for request in workload.requests}
-    if not waves or len(waves) < len(workload.requests):
-        raise SetupError(
-            f"The workload {workload.name!r} needs at least one request, and a different name for each."
-        )
-    if unknown := set(workload.events) - set(EVENTS):
-        raise SetupError(f"Unknown event {', '.join(sorted(unknown))}. Use {', '.join(EVENTS)}.")
-    for request in workload.requests:
-        tokens = [*request.prompt, *(request.allowed_token_ids or ())]
-        problems = {
-            "has an empty prompt": not request.prompt and request.follows is None,
-            "needs max_tokens of 1 or more, and a step of 0 or more": request.max_tokens < 1
-            or request.step < 0,
-            f"does not fit max_model_len {sizes.max_model_len}": len(request.prompt) + request.max_tokens
-            > sizes.max_model_len,
-            f"has a token outside 0 to {sizes.vocabulary - 1}": any(
-                not 0 <= token < sizes.vocabulary for token in tokens
-            ),
-            "follows no request of an earlier wave": request.follows
-            and waves.get(request.follows, request.wave) >= request.wave,
-        }
-        for problem, applies in problems.items():
-            if applies:
-                raise SetupError(f"The request {request.name!r} {problem}.")

@@ -6,7 +6,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from pytest_kvguard.domain.answers import Evaluation, Rows
 from pytest_kvguard.domain.deployment import Judgement, Parsed
-from pytest_kvguard.domain.engine import Launch, Resolved, Rounding
+from pytest_kvguard.domain.engine import Launch, Place, Resolved, Rounding
 from pytest_kvguard.domain.schedule import Completion, Logprobs, Mode, Trace, Workload
 from pytest_kvguard.domain.settings import Gsm8k
 from pytest_kvguard.support.trial_results import Result
@@ -28,6 +28,8 @@ class EngineCalls(Protocol):
     def run(self, workload: Workload, mode: Mode) -> Trace: ...
 
     def prefill(self, completions: list[Completion]) -> list[Logprobs]: ...
+
+    def run_function(self, place: Place, packed: str) -> list[str]: ...
 
     def encode(self, text: str) -> list[int]: ...
 

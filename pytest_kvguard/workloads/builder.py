@@ -19,6 +19,7 @@ class Lack(enum.Enum):
     PREFIX_CACHING = enum.auto()
     CHUNKED_PREFILL = enum.auto()
     DRAFTER = enum.auto()
+    FEATURE = enum.auto()  # which an engine argument turns on
     ROOM = enum.auto()  # in a step or a block
 
 
@@ -40,7 +41,9 @@ class WorkloadBuilder:
         self.requests: list[Request] = []
         self.events: list[str] = []
         self.reset_before: list[int] = []
-        self._pool_blocks: int | None = None
+        self.sleep_before: dict[int, int] = {}
+        self.reload_before: dict[int, int] = {}
+        self.pool_blocks: int | None = None
         # Any two prompts differ in their first token, so that no prefix is shared by chance.
         self._openers = self.random.sample(range(FIRST_ORDINARY_TOKEN, sizes.vocabulary), 256)
 
@@ -48,6 +51,9 @@ class WorkloadBuilder:
         self._openers.append(self._openers.pop(0))
         rest = self.random.choices(range(FIRST_ORDINARY_TOKEN, self.sizes.vocabulary), k=max(count - 1, 0))
         return [self._openers[-1], *rest][:count]
+
+    def other_than(self, token: int) -> int:
+        return next(each for each in self._openers if each != token)
 
     def add(self, name: str, prompt: list[int], max_tokens: int = 2, **fields: Any) -> None:
         self.needs_length(len(prompt) + max_tokens)
@@ -60,6 +66,9 @@ class WorkloadBuilder:
     def needs(self, holds: object, lack: Lack, what: str) -> None:
         if not holds:
             raise MisfitError(lack, what)
+
+    def needs_feature(self, name: str, argument: str) -> None:
+        self.needs(name in self.sizes.features, Lack.FEATURE, f"the engine argument {argument}")
 
     def needs_length(self, length: int) -> None:
         if length > self.sizes.max_model_len:
@@ -76,7 +85,15 @@ class WorkloadBuilder:
     def limit_pool(self, blocks: int) -> None:
         """The rest are held back, so a pool of any size is soon full."""
         self.needs_blocks(blocks)
-        self._pool_blocks = blocks
+        self.pool_blocks = blocks
 
     def finish(self) -> Workload:
-        return Workload(self.name, self.requests, self.events, self.reset_before, self._pool_blocks)
+        return Workload(
+            self.name,
+            self.requests,
+            self.events,
+            self.reset_before,
+            self.pool_blocks,
+            self.sleep_before,
+            self.reload_before,
+        )

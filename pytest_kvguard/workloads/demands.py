@@ -1,16 +1,101 @@
-"""Refuses a workload whose demands on the cache no engine could meet, so that vLLM is not blamed."""
+"""Refuses a workload that has a mistake, or demands that no engine could meet, so that vLLM is not blamed."""
+
+from collections.abc import Collection
 
 from pytest_kvguard.domain.errors import SetupError
-from pytest_kvguard.domain.schedule import Sizes, Workload
+from pytest_kvguard.domain.schedule import Request, Sizes, Workload
+
+
+def require_valid(workload: Workload, sizes: Sizes, events: Collection[str]) -> None:
+    """Of a workload that a test has written."""
+    samples = {request.name: request for request in workload.samples}
+    if not workload.requests or len(samples) < len(workload.samples):
+        raise SetupError(
+            f"The workload {workload.name!r} needs at least one request, and a different name for each."
+        )
+    if unknown := set(workload.events) - set(events):
+        raise SetupError(f"Unknown event {', '.join(sorted(unknown))}. Use {', '.join(events)}.")
+    if workload.sleep_before and "sleep" not in sizes.features:
+        raise SetupError(f"The workload {workload.name!r} sleeps, which needs enable_sleep_mode.")
+    if set(workload.sleep_before.values()) - {1, 2}:
+        raise SetupError(f"The workload {workload.name!r} needs a level of 1 or 2 for each sleep.")
+    for request in workload.requests:
+        problems = _problems(request, sizes) | _problems_with_others(request, workload, samples)
+        for problem, applies in problems.items():
+            if applies:
+                raise SetupError(f"The request {request.name!r} {problem}.")
+
+
+def _problems(request: Request, sizes: Sizes) -> dict[str, object]:
+    tokens, length = [*request.prompt, *(request.allowed_token_ids or ())], sizes.max_model_len
+    return {
+        "has an empty prompt": not request.prompt and request.follows is None,
+        "needs max_tokens of 1 or more, and a step of 0 or more": request.max_tokens < 1 or request.step < 0,
+        "needs an n of 1 or more": request.n < 1,
+        f"does not fit max_model_len {length}": len(request.prompt) + request.max_tokens > length,
+        f"has a token outside 0 to {sizes.vocabulary - 1}": any(
+            not 0 <= token < sizes.vocabulary for token in tokens
+        ),
+        "has an empty salt": request.salt == "",
+        "has an adapter, which needs enable_lora": request.adapter and "lora" not in sizes.features,
+        "is embedded, which needs enable_prompt_embeds": request.embedded
+        and "embeddings" not in sizes.features,
+        "cannot both be embedded and have prompt_logprobs": request.embedded and request.prompt_logprobs,
+        "needs a connector to load from": (request.min_load or request.fails_to_load)
+        and not sizes.has_connector,
+    }
+
+
+def _problems_with_others(
+    request: Request, workload: Workload, samples: dict[str, Request]
+) -> dict[str, object]:
+    earlier = samples.get(request.earlier or "", request)
+    rivals = [other for other in workload.requests if other is not request and other.wave == request.wave]
+    problems: dict[str, object] = {
+        "follows no request of an earlier wave": request.earlier and earlier.wave >= request.wave,
+        "has an adapter that another request of its wave has with other weights": request.adapter
+        and any(
+            other.adapter and other.adapter.name == request.adapter.name and other.adapter != request.adapter
+            for other in rivals
+        ),
+    }
+    if not request.continues:
+        return problems
+    emptyings = (*workload.reset_before, *workload.sleep_before, *workload.reload_before)
+    stream = [each for each in workload.requests if each.name in (request.name, request.continues)]
+    return problems | {
+        "cannot both follow a request and continue one": request.follows,
+        "continues a request that another continues too": any(
+            other is not request and other.continues == request.continues for other in workload.requests
+        ),
+        "needs the adapter and salt of the request that it continues": (request.adapter, request.salt)
+        != (earlier.adapter, earlier.salt),
+        "is part of a stream, which takes no n, embeddings, prompt_logprobs or abort": len(stream) < 2
+        or any(
+            each.n > 1 or each.embedded or each.prompt_logprobs or each.abort_after is not None
+            for each in stream
+        ),
+        "is part of a stream, which keeps its blocks, so no reset, sleep or reload can follow": any(
+            wave > earlier.wave for wave in emptyings
+        ),
+    }
 
 
 def require_possible(workload: Workload, sizes: Sizes) -> None:
     waves = {request.wave for request in workload.requests}
-    if absent := sorted(set(workload.reset_before) - waves):
-        raise SetupError(f"The workload {workload.name!r} has no wave {absent[0]} to reset the cache before.")
+    upkeep = {
+        "reset the cache": workload.reset_before,
+        "sleep": workload.sleep_before,
+        "reload the weights": workload.reload_before,
+    }
+    for action, before in upkeep.items():
+        if absent := sorted(set(before) - waves):
+            raise SetupError(f"The workload {workload.name!r} has no wave {absent[0]} to {action} before.")
     lengths: dict[str | None, int] = {}  # of each request once it has finished
-    for request in sorted(workload.requests, key=lambda request: request.wave):
-        prompt = lengths.get(request.follows, 0) + len(request.prompt)
+    for request in sorted(workload.samples, key=lambda request: request.wave):
+        prompt = lengths.get(request.earlier, 0) + len(request.prompt) - bool(request.continues)
+        if request.continues and prompt + request.max_tokens > sizes.max_model_len:
+            raise SetupError(f"The request {request.name!r} takes its stream past max_model_len.")
         lengths[request.name] = min(prompt + request.max_tokens, sizes.max_model_len)
         if request.min_hit and request.min_hit >= prompt:
             raise SetupError(

@@ -1,9 +1,9 @@
-"""The table of the workloads that every default case runs."""
+"""The table of the workloads that every default case runs, and of those that it runs only on demand."""
 
 from collections.abc import Callable
 
 from pytest_kvguard.domain.schedule import Sizes, Workload
-from pytest_kvguard.workloads import batches, lifetimes, reuse
+from pytest_kvguard.workloads import batches, cascade, dependence, lifetimes, reuse, transfers
 from pytest_kvguard.workloads.builder import WorkloadBuilder
 
 GENERAL: dict[str, Callable[[WorkloadBuilder], None]] = {
@@ -21,6 +21,23 @@ GENERAL: dict[str, Callable[[WorkloadBuilder], None]] = {
     "preemption": lifetimes.preemption,
     "speculation": batches.speculation,
 }
+# A case runs these if it names them, or if one of its features calls for them.
+ON_DEMAND: dict[str, Callable[[WorkloadBuilder], None]] = {
+    "cache-salts": dependence.cache_salts,
+    "samples": dependence.samples,
+    "streaming-input": dependence.streaming_input,
+    "adapters": dependence.adapters,
+    "adapter-reload": dependence.adapter_reload,
+    "embeddings": dependence.embeddings,
+    "sleep": dependence.sleep,
+    "weight-reload": dependence.weight_reload,
+    "store-and-load": transfers.store_and_load,
+    "failed-load": transfers.failed_load,
+    "abort-while-loading": transfers.abort_while_loading,
+    "preempt-while-storing": transfers.preempt_while_storing,
+    "cascade": cascade.cascade,
+}
+ALL = GENERAL | ON_DEMAND
 FOR_GRAPHS = "draining-batch"
 OF_CHUNKS = ("chunked-prefill", "several-chunks")
 OF_HITS = ("prefix-hits", "shared-blocks", "eviction")
@@ -29,5 +46,5 @@ OF_HITS = ("prefix-hits", "shared-blocks", "eviction")
 def build(name: str, sizes: Sizes, seed: int, is_frugal: bool = False) -> Workload:
     """Raises MisfitError where these sizes leave no room for the workload."""
     builder = WorkloadBuilder(name, sizes, seed, is_frugal)
-    GENERAL[name](builder)
+    ALL[name](builder)
     return builder.finish()

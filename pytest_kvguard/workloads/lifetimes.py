@@ -57,7 +57,7 @@ def preemption(builder: WorkloadBuilder) -> None:
     victim = rival
     if not builder.is_frugal and _has_room_for_longer_victim(builder, rival, slack):
         victim += block
-    builder.add("rival", builder.tokens(rival), _rival_outputs(builder, victim, slack))
+    builder.add("rival", builder.tokens(rival), rival_outputs(builder, victim, slack))
     builder.add("victim", builder.tokens(victim), slack + 3)
     pool = sizes.blocks_for(rival + slack) + sizes.blocks_for(victim + slack)
     builder.limit_pool(pool)
@@ -68,7 +68,7 @@ def preemption(builder: WorkloadBuilder) -> None:
     builder.events += ["preemption"]
 
 
-def _rival_outputs(builder: WorkloadBuilder, victim: int, slack: int) -> int:
+def rival_outputs(builder: WorkloadBuilder, victim: int, slack: int) -> int:
     """The rival crosses into a new block, and decodes on until the victim has taken all of its own."""
     sizes = builder.sizes
     if sizes.blocks_for(victim) == sizes.groups:  # it takes them all as it is let in
@@ -81,7 +81,7 @@ def _has_room_for_longer_victim(builder: WorkloadBuilder, rival: int, slack: int
     """With a block more, the victim has a full one to find in the prefix cache when it resumes."""
     sizes = builder.sizes
     victim = rival + sizes.block_size
-    longest = max(rival + _rival_outputs(builder, victim, slack), victim + slack + 3)
+    longest = max(rival + rival_outputs(builder, victim, slack), victim + slack + 3)
     pool = sizes.blocks_for(rival + slack) + sizes.blocks_for(victim + slack)
     frees_blocks = sizes.sliding_window is not None and sizes.sliding_window < victim + slack
     return (

@@ -30,6 +30,11 @@ def due_hit(sizes: Sizes, prompt: list[int], earlier: list[int]) -> int:
     return max(blocks - spare_blocks(sizes), 0) * sizes.block_size
 
 
+def cacheable_prompt(builder: WorkloadBuilder) -> list[int]:
+    """The shortest that is due a hit when it comes again."""
+    return builder.tokens((1 + spare_blocks(builder.sizes)) * builder.sizes.block_size + 3)
+
+
 def prefix_hits(builder: WorkloadBuilder) -> None:
     """Each request of the second wave holds the first block, so no eviction order can take it away."""
     sizes, block = builder.sizes, builder.sizes.block_size

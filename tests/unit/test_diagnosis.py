@@ -288,7 +288,6 @@ def test_an_argument_or_attribute_that_a_stand_in_lacks_is_the_virtual_gpus_gap(
             STEP,
         ),
         raised("raise RuntimeError('no GPU')", STEP, "flashinfer.jit.core:build"),
-        raised("raise ValueError('cumem allocator is not supported')", CONFIG),
     ],
 )
 def test_a_lack_of_the_virtual_gpu_says_that_it_is_one(blame, error):

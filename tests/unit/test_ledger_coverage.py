@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
 from fakes import examined, started
 
 from pytest_kvguard.domain.steps import Activity, Scheduled, Step
@@ -61,7 +62,6 @@ def test_steps_cross_as_they_were_and_unseen_tokens_add_up():
     [
         ({}, {}, None),
         ({"kind": "SomeManager"}, {}, "SomeManager, is unknown"),
-        ({"context_parallel": 2}, {}, "context-parallel"),
         ({}, {"compress_ratio": 4}, "compressed"),
         ({"index": 1}, {}, "no metadata builder for its layer lone"),
     ],
@@ -75,7 +75,9 @@ def test_a_group_that_cannot_be_followed_says_why(monkeypatch, group, spec, reas
     kv_groups = [SimpleNamespace(layer_names=["layer"]), SimpleNamespace(layer_names=["lone"])]
     worker = SimpleNamespace(
         model_runner=SimpleNamespace(
-            attn_groups=[[attention], []], kv_cache_config=SimpleNamespace(kv_cache_groups=kv_groups)
+            get_model=torch.nn.Module,
+            attn_groups=[[attention], []],
+            kv_cache_config=SimpleNamespace(kv_cache_groups=kv_groups),
         ),
         vllm_config=SimpleNamespace(
             speculative_config=None,
@@ -83,6 +85,7 @@ def test_a_group_that_cannot_be_followed_says_why(monkeypatch, group, spec, reas
         ),
     )
     monkeypatch.setattr(attention_groups.groups, "backend_name", str)
+    monkeypatch.setattr(attention_groups, "SlotBytes", lambda *_arguments: None)
     survey = attention_groups.survey(worker, state)
     if reason is None:
         assert (len(survey.followed), survey.unfollowed) == (1, {})

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from pytest_kvguard.checks import events, hits
 from pytest_kvguard.domain.schedule import Sizes, Trace
 from pytest_kvguard.engine.fake.scheduler import STEP_LIMIT, Scheduler
-from pytest_kvguard.session.kv_engine import _validate
 from pytest_kvguard.workloads import demands, general
 from pytest_kvguard.workloads.builder import MisfitError
 
@@ -49,6 +48,8 @@ def legal_sizes(draw):
         drafts=draw(st.sampled_from([1, 2, 3, 7])) if drafter else 0,
         prompt_lookup=draw(st.sampled_from([1, 3, 5])),
         long_prefill_token_threshold=draw(st.sampled_from([0, 0, 2, 7, 16, 100])) if chunked else 0,
+        features=frozenset(draw(st.sampled_from([(), ("lora", "embeddings", "sleep"), ("connector",)]))),
+        recomputes_failed_loads=draw(st.booleans()),
     )
 
 
@@ -56,16 +57,18 @@ def legal_sizes(draw):
 @given(legal_sizes(), st.sampled_from([Scheduler, FreesHeadFirst, KeepsTheDraftersBlock]), st.booleans())
 def test_a_workload_that_fits_raises_no_false_alarm(sizes, scheduler_class, is_frugal):
     ran = 0
-    for name in general.GENERAL:
+    for name in general.ALL.keys() - {"cascade"}:  # which is the runner's to choose
         try:
             workload = general.build(name, sizes, 0, is_frugal)
         except MisfitError:
             continue
-        _validate(workload, sizes)
+        demands.require_valid(workload, sizes, events.EVENTS)
         demands.require_possible(workload, sizes)
         scheduler = scheduler_class(sizes)
         scheduler.run(workload)
-        trace = Trace(list(scheduler.completions.values()), scheduler.steps, STEP_LIMIT)
+        trace = Trace(
+            list(scheduler.completions.values()), scheduler.steps, STEP_LIMIT, ending=scheduler.ending
+        )
         assert events.check(workload, trace, sizes) + hits.check(workload, trace, sizes) == []
         ran += 1
     assert ran >= 3

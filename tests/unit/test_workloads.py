@@ -14,9 +14,8 @@ from pytest_kvguard.domain.schedule import Completion, Scheduled, Sizes, Step, T
 from pytest_kvguard.fuzz import scenarios
 from pytest_kvguard.fuzz.search import Search
 from pytest_kvguard.fuzz.shrink import shrink
-from pytest_kvguard.session.kv_engine import _validate
 from pytest_kvguard.tools import peers
-from pytest_kvguard.workloads import general
+from pytest_kvguard.workloads import demands, general
 
 SIZES = Sizes(16, 16, 64, 4, 8, 32, 512, drafts=2)
 
@@ -44,13 +43,13 @@ def test_every_workload_fits_the_engine_or_says_why_not(block, blocks, groups, d
         prompt_lookup=3,
     )
     workloads = [scenarios.schedule(sizes, str(seed))]
-    for name in general.GENERAL:
+    for name in general.ALL:
         with contextlib.suppress(NotRunError):
             workloads.append(general.build(name, sizes, seed))
             assert workloads[-1] == general.build(name, sizes, seed)
     assert len(workloads) > 3
     for workload in workloads:
-        _validate(workload, sizes)
+        demands.require_valid(workload, sizes, events.EVENTS)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +63,7 @@ def test_every_workload_fits_the_engine_or_says_why_not(block, blocks, groups, d
 )
 def test_a_mistaken_workload_is_not_blamed_on_vllm(request_, message):
     with pytest.raises(SetupError, match=message):
-        _validate(Workload("mine", [Request(name="a", **request_)]), SIZES)
+        demands.require_valid(Workload("mine", [Request(name="a", **request_)]), SIZES, events.EVENTS)
 
 
 def trace(completions, *steps, preempted=()):
@@ -72,8 +71,6 @@ def trace(completions, *steps, preempted=()):
         completions,
         [Step([Scheduled(*share) for share in shares], preempted) for shares in steps],
         50,
-        len(steps),
-        0,
     )
 
 
@@ -240,10 +237,10 @@ def test_the_search_varies_a_schedule_only_once_it_has_caused_a_preemption():
     def near_copies(steps):
         search = Search(SIZES, seed=1)
         kept = search.schedule(0)
-        search.learn(kept, Trace([done("a", LONG), done("b", LONG)], steps, 50, 0, 0))
+        search.learn(kept, Trace([done("a", LONG), done("b", LONG)], steps, 50))
         later = [search.schedule(number) for number in range(1, 50)]
         for workload in later:
-            _validate(workload, SIZES)
+            demands.require_valid(workload, SIZES, events.EVENTS)
         return sum(sum(request not in kept.requests for request in each.requests) <= 1 for each in later)
 
     first, second = (Scheduled(name, 0, 16, 0, True, []) for name in "ab")

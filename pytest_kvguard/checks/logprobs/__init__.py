@@ -7,8 +7,8 @@ from pytest_kvguard.domain.ask import Ask
 from pytest_kvguard.domain.result import Result
 
 
-def owes(_examination: Examination, ask: Ask) -> list[str]:
-    return general_runs.owed(ask)
+def owes(examination: Examination, ask: Ask) -> list[str]:
+    return general_runs.owed(examination, ask)
 
 
 def run(examination: Examination, ask: Ask, result: Result) -> None:

@@ -1,11 +1,13 @@
 """Sets a run's logprobs beside the reference that suits its model."""
 
+import dataclasses
 import math
 
 from pytest_kvguard.checks.examination import Examination, Run, timed
 from pytest_kvguard.checks.logprobs import calibration, deviations, references
 from pytest_kvguard.domain import subjects
 from pytest_kvguard.domain.ask import Ask
+from pytest_kvguard.domain.dependencies import with_causes
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.result import LogprobErrors, Result
 from pytest_kvguard.domain.schedule import Completion
@@ -30,8 +32,10 @@ def compare(examination: Examination, ask: Ask, run: Run, result: Result) -> Non
     if not run.trace:
         return
     is_cold = examination.compares_with_cold_prefill(ask)
+    prompts = _scored_prompts(run)
     with timed(examination.timings, "reference"):
         run.references = references.score(examination, ask, run.completions)
+        prompt_references = references.score(examination, ask, prompts) if prompts else []
         noise, limit = _noise_and_tolerance(examination, ask, run, result)
     name = "cold prefill" if is_cold else "transformers"
     if not is_cold and limit > deviations.WIDEST_FROM_NOISE:
@@ -40,14 +44,26 @@ def compare(examination: Examination, ask: Ask, run: Run, result: Result) -> Non
         result.gap(subjects.check("logprobs"), reason)
     if is_cold and examination.model.is_twin and ask.reference == "auto":
         result.notes.append(_NO_REFERENCE)
-    found = deviations.deviations(run.completions, run.references)
+    found = deviations.deviations([*run.completions, *prompts], [*run.references, *prompt_references])
     findings = deviations.check(run.workload.name, found, limit, examination.sizes.block_size, name)
     if findings and (cause := _why_incomparable(examination.spec, is_cold)):
         raise SetupError(f"The logprobs differ, but that is no evidence against vLLM: {cause}\n{findings[0]}")
     result.saw(subjects.workload(run.workload.name), len(found))
     result.logprobs = result.logprobs or LogprobErrors(reference=name, tolerance=limit)
     result.logprobs.add(limit, [(deviation.position, deviation.error) for deviation in found])
-    result.findings += findings
+    result.findings += [with_causes(finding, run.findings) for finding in findings]
+
+
+def _scored_prompts(run: Run) -> list[Completion]:
+    """Each prompt whose logprobs were asked for, as if it were the completion of its own first token."""
+    asked = {request.name for request in run.workload.samples if request.prompt_logprobs}
+    return [
+        dataclasses.replace(
+            done, prompt=done.prompt[:1], tokens=done.prompt[1:], logprobs=done.prompt_logprobs
+        )
+        for done in run.completions
+        if done.name in asked and done.tokens
+    ]
 
 
 def _noise_and_tolerance(examination: Examination, ask: Ask, run: Run, result: Result) -> tuple[float, float]:

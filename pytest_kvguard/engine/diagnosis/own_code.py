@@ -13,7 +13,6 @@ _GPU_LIBRARY = re.compile(
 _MISSING_OP = re.compile(r"Could not run '([\w:.]+)' with arguments from the 'CPU' backend")
 # What the virtual GPU leaves out, by the words in which vLLM or torch misses it.
 _LEFT_OUT = {
-    "cumem": "CUDA's own allocator, which sleep mode needs",
     "Found no NVIDIA driver": "a call to NVIDIA's driver",
     "CUDA driver version is insufficient": "a call to NVIDIA's driver",
 }

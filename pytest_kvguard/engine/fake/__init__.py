@@ -1,11 +1,12 @@
 """An engine with no vLLM, on which verdicts are tested in milliseconds. A test subclasses it to break it."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from pytest_kvguard.checks import sizing
+from pytest_kvguard.checks import features, sizing
 from pytest_kvguard.domain.answers import Evaluation, Rows
-from pytest_kvguard.domain.engine import Device, Resolved, Rounding
+from pytest_kvguard.domain.engine import Device, Place, Resolved, Rounding
 from pytest_kvguard.domain.errors import NotRunError, RefusedError, SetupError
 from pytest_kvguard.domain.findings import EngineDownError, Finding
 from pytest_kvguard.domain.schedule import Activity, Completion, Logprobs, Mode, Sizes, Trace, Workload
@@ -30,7 +31,7 @@ class FakeEngine:
         self.ledger_findings: list[Finding] = []  # those not yet taken
         self.served: list[str] = []  # the names of the workloads, in order
         self.prefix_caching: bool = self.spec.engine.get("enable_prefix_caching") is not False
-        self.chunked_prefill: bool = self.spec.engine.get("enable_chunked_prefill") is not False
+        self.chunked_prefill: bool = self.spec.arguments.get("enable_chunked_prefill") is not False
         self.drafter, self.drafts = sizing.asked_drafter(self.spec)
 
     def start(self) -> Resolved:
@@ -89,6 +90,8 @@ class FakeEngine:
             groups=len(state.groups),
             long_prefill_token_threshold=self.spec.engine.get("long_prefill_token_threshold", 0),
             prompt_lookup=sizing.asked_prompt_lookup(self.spec),
+            features=frozenset(feature.name for feature in features.asked(self.spec)),
+            recomputes_failed_loads=self.spec.connector.get("kv_load_failure_policy") == "recompute",
         )
         stepper = self.scheduler_class(sizes)
         stepper.run(workload)
@@ -97,7 +100,14 @@ class FakeEngine:
             activity.graph_replays = activity.replayed_steps = activity.padded_steps = activity.steps
         if mode != "plain":
             activity.checked[0] = activity.steps
-        return Trace(list(stepper.completions.values()), stepper.steps, scheduler.STEP_LIMIT, activity, 1)
+        return Trace(
+            list(stepper.completions.values()),
+            stepper.steps,
+            scheduler.STEP_LIMIT,
+            activity,
+            1,
+            stepper.ending,
+        )
 
     def go_down(self, message: str = "The engine was ended by SIGSEGV.") -> NoReturn:
         self.crash = Finding(check="engine", rule="no-crash", message=message)
@@ -114,6 +124,9 @@ class FakeEngine:
         self, completions: list[Completion], dtype: str = "float32", rounding: Rounding | None = None
     ) -> list[Logprobs]:
         return [[{token: scheduler.LOGPROB} for token in done.tokens] for done in completions]
+
+    def run_function(self, place: Place, function: Callable[[Any], Any]) -> list[Any]:
+        raise SetupError("This engine has no vLLM to run a function in.")
 
     def encode(self, text: str) -> list[int]:
         raise SetupError("This model has no tokenizer. Give prompts as lists of token ids.")

@@ -1,13 +1,15 @@
-"""A small scheduler with a prefix cache and a drafter, so that the fake engine's events have causes."""
+"""A small scheduler with a prefix cache, a store and a drafter, so that fake events have causes."""
 
+import dataclasses
+import itertools
 import math
 from dataclasses import dataclass, field
 
-from pytest_kvguard.domain.schedule import Completion, Request, Scheduled, Sizes, Step, Workload
+from pytest_kvguard.domain.schedule import Completion, Ending, Request, Scheduled, Sizes, Step, Workload
 
 STEP_LIMIT = 5_000
 LOGPROB = -1.0
-Prefix = tuple[int, ...]
+Prefix = tuple[object, ...]
 
 
 @dataclass(eq=False)
@@ -35,7 +37,9 @@ class Scheduler:
         self.steps: list[Step] = []
         self.completions: dict[str, Completion] = {}
         self.free = list(range(1, sizes.usable_blocks + 1))  # the next to be handed out comes first
+        self.ending = Ending(has_loads_in_steps=sizes.has_connector)
         self._cached: dict[Prefix, int] = {}
+        self._stored: set[Prefix] = set()
         self._waiting: list[_Running] = []
         self._running: list[_Running] = []
 
@@ -43,25 +47,35 @@ class Scheduler:
         if workload.pool_blocks:  # a block here stands for one in each group
             del self.free[workload.pool_blocks // self.sizes.groups :]
         for number in sorted({request.wave for request in workload.requests}):
-            if number in workload.reset_before:
+            if number in (*workload.reset_before, *workload.sleep_before, *workload.reload_before):
                 self.reset_prefix_cache()
-            if not self._run_wave([request for request in workload.requests if request.wave == number]):
+            if not self._run_wave([request for request in workload.samples if request.wave == number]):
                 return
 
     def reset_prefix_cache(self) -> None:
         self._cached.clear()
+        self._stored.clear()
+
+    def extra_keys(self, request: Request) -> Prefix:
+        return request.salt, request.adapter
 
     def block_hash(self, prefix: list[int]) -> Prefix:
         """That of the last block of `prefix`."""
         return tuple(prefix)
 
-    def find_hit(self, tokens: list[int]) -> list[int]:
-        blocks = []
-        for end in range(self.sizes.block_size, len(tokens), self.sizes.block_size):
-            if (block := self._cached.get(self.block_hash(tokens[:end]))) is None:
-                break
-            blocks.append(block)
+    def find_hit(self, hashes: list[Prefix]) -> list[int]:
+        blocks = [self._cached[each] for each in itertools.takewhile(self._cached.__contains__, hashes)]
         return blocks[:-1] if self.sizes.has_model_drafter else blocks
+
+    def find_stored(self, hashes: list[Prefix]) -> int:
+        """How many of these blocks a connector could load."""
+        count = len(list(itertools.takewhile(self._stored.__contains__, hashes)))
+        return count - self.sizes.has_model_drafter if self.sizes.has_connector else 0
+
+    def _hashes(self, running: _Running, end: int) -> list[Prefix]:
+        """Of its whole blocks up to that position."""
+        size, keys = self.sizes.block_size, self.extra_keys(running.request)
+        return [(*keys, self.block_hash(running.tokens[:edge])) for edge in range(size, end + 1, size)]
 
     def free_blocks(self, blocks: list[int]) -> None:
         self.free += reversed(blocks)
@@ -77,11 +91,15 @@ class Scheduler:
         return not self._waiting and not self._running
 
     def _add(self, request: Request) -> None:
-        earlier = self.completions[request.follows] if request.follows else Completion("", [])
-        prompt = [*earlier.prompt, *earlier.tokens, *request.prompt]
+        earlier = self.completions[request.earlier] if request.earlier else Completion("", [])
+        outputs = earlier.tokens[:-1] if request.continues else earlier.tokens
+        prompt = [*earlier.prompt, *outputs, *request.prompt]
         room = self.sizes.max_model_len - request.max_tokens
         self.completions[request.name] = Completion(request.name, prompt[:room])
-        self._waiting.append(_Running(request, self.completions[request.name]))
+        done = self.completions[request.name]
+        if request.prompt_logprobs:
+            done.prompt_logprobs = [{token: LOGPROB} for token in done.prompt[1:]]
+        self._waiting.append(_Running(request, done))
 
     def _step(self) -> bool:
         """Gives whether anything happened."""
@@ -109,16 +127,26 @@ class Scheduler:
     def _admit(self, waiting: _Running, budget: int) -> Scheduled | None:
         """As in vLLM, the whole prompt must fit the pool, though it takes its blocks chunk by chunk."""
         size, length = self.sizes.block_size, len(waiting.tokens)
-        hit = self.find_hit(waiting.tokens)
+        hashes = self._hashes(waiting, length - 1)
+        hit = self.find_hit(hashes)
         free = [block for block in self.free if block not in hit]
         if math.ceil(length / size) - len(hit) > len(free):
             return None
         if not self.sizes.chunked_prefill and length - len(hit) * size > budget:
             return None
-        self.free, waiting.blocks, waiting.computed = free, hit, len(hit) * size
+        loaded = max(self.find_stored(hashes) - len(hit), 0) * size
+        if loaded and waiting.request.fails_to_load and waiting.request.name not in self.ending.failed_loads:
+            self.ending.failed_loads.append(waiting.request.name)
+            loaded = 0
+            if not self.sizes.recomputes_failed_loads:
+                waiting.done.finished = waiting.done.failed = True
+                self._waiting.remove(waiting)
+                return None
+        self.free, waiting.blocks, waiting.computed = free, hit, len(hit) * size + loaded
         self._running.append(waiting)
         if share := self._schedule(waiting, budget, is_admitted=True):
             self._waiting.remove(waiting)
+            share = dataclasses.replace(share, loaded=loaded)
         else:
             self._release(waiting)
         return share
@@ -144,9 +172,12 @@ class Scheduler:
         running.computed += share.tokens - share.drafts
         if running.computed == len(running.tokens):
             self._sample(running, running.drafts[: share.drafts])
-        if self.sizes.prefix_caching:
-            for index in range(share.computed // size, running.computed // size):
-                self._cached[self.block_hash(running.tokens[: (index + 1) * size])] = running.blocks[index]
+        first = (share.computed - share.loaded) // size
+        if first < running.computed // size:
+            hashes = self._hashes(running, running.computed)[first:]
+            self._stored.update(hashes)
+            if self.sizes.prefix_caching:
+                self._cached.update(zip(hashes, running.blocks[first:], strict=False))
         done.finished = len(done.tokens) == request.max_tokens
         if not done.finished and request.abort_after is not None:
             done.aborted = len(done.tokens) >= request.abort_after

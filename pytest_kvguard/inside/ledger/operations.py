@@ -1,9 +1,10 @@
 """What the ledger is told of a step: the batch, and what was done to the cache."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
 from pytest_kvguard import kinds
@@ -12,6 +13,26 @@ from pytest_kvguard.domain.steps import Scheduled
 Ints = NDArray[Any]
 # The target model's forward pass, run as code or replayed as one whole graph, or run on no request.
 Pass = Literal["target", "replay", "dummy step"]
+
+
+@dataclass(frozen=True)
+class Shard:
+    """This rank's share of each request. Context-parallel ranks take `run` positions each, in turn."""
+
+    rank: int = 0
+    ranks: int = 1
+    run: int = 1
+
+    def owner(self, positions: Any) -> Any:
+        return positions // self.run % self.ranks
+
+    def own(self, positions: range) -> Ints:
+        every = np.arange(positions.start, positions.stop)
+        return every if self.ranks == 1 else every[self.owner(every) == self.rank]
+
+    def places(self, own: Ints) -> Ints:
+        """Where its own positions lie among those that it holds."""
+        return own if self.ranks == 1 else own // (self.run * self.ranks) * self.run + own % self.run
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -28,6 +49,7 @@ class AttentionGroup:
     kernel_block_size: int
     kernel_block_stride: int  # from one block's first kernel block to the next block's
     chunk: int = 0  # attention is given a row for each chunk of this many positions
+    shard: Shard = Shard()
 
     @property
     def holds_state(self) -> bool:
@@ -48,6 +70,8 @@ class Batch:
     tokens: Ints
     positions: Ints
     scheduled: Mapping[str, Scheduled]  # by request id
+    # By request id, and then by KV group: the blocks that the scheduler holds for it at this step.
+    owned: Mapping[str, Sequence[Sequence[int]]] | None = None
 
 
 @dataclass(frozen=True)
@@ -71,6 +95,29 @@ class Read(Operation):
     block_table: Ints
     query_start_loc: Ints
     seq_lens: Ints
+    local_seq_lens: Ints | None = None  # under context parallelism: how many of those this rank holds
+    common_prefix: int = 0  # cascade attention reads this many positions through the first row, for all
+
+
+class Memory(Protocol):
+    """The cache of one attention group's layers, as it is now."""
+
+    layers: list[str]
+    first_head: int  # among the whole model's KV heads
+    is_layout_known: bool  # otherwise a slot's bytes may lie elsewhere than they are looked for
+
+    def fingerprints(self, slots: Ints) -> Ints:
+        """As (slots, layers, heads, sides). The sides are keys and values, or a latent alone."""
+
+
+@dataclass(frozen=True)
+class Bytes(Operation):
+    """The forward pass has run, and the cache can be looked at."""
+
+    memory: Memory
+    slots_before: Ints  # those that the step was expected to write, in order
+    before: Ints  # their fingerprints, from before it ran
+    is_sampled: bool = True  # whether every slot that it read is to be compared
 
 
 @dataclass(frozen=True)

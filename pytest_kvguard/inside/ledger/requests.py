@@ -1,14 +1,16 @@
 """Follows each request's tokens: whether a step runs the right ones, and what chains they make.
 
-A chain is a hash of a request's tokens up to one position.
+A chain is a hash of a request's tokens up to one position, and of the weights that they pass through.
 """
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from pytest_kvguard.domain.dependencies import AFTER_FAILED_LOAD, Dependencies
 from pytest_kvguard.domain.steps import Scheduled
 from pytest_kvguard.inside.ledger.operations import AttentionGroup, Batch, Ints
 from pytest_kvguard.inside.ledger.rules import Breaches
@@ -22,6 +24,15 @@ def chain_terms(tokens: Ints, first_position: int) -> Ints:
         mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
     mixed ^= mixed >> np.uint64(31)
     return mixed
+
+
+def chain_start(dependencies: Dependencies) -> np.uint64:
+    if not dependencies.adapter and not dependencies.weights:
+        return np.uint64(0)
+    # Two adapters with one seed have the same weights, whatever their names.
+    adapter = dependencies.adapter and (dependencies.adapter.seed, dependencies.adapter.rank)
+    digest = hashlib.blake2b(repr((adapter, dependencies.weights)).encode(), digest_size=8).digest()
+    return np.uint64(int.from_bytes(digest))
 
 
 class RanToken(NamedTuple):
@@ -48,6 +59,9 @@ class Request:
     history: History
     known: Ints  # its prompt, and its outputs if the scheduler sent those on resuming it
     chain: Ints
+    dependencies: Dependencies
+    has_failed_load: bool = False
+    loaded: int = 0  # the last this many of the `cached` positions came from a connector
     cached: int | None = None  # positions below this came from the prefix cache; None until it runs
     settled: int = 0  # the end of its last step, less the drafts
     drafts: list[RanToken] = field(default_factory=list)  # of its last step
@@ -58,6 +72,19 @@ class Request:
     def label(self) -> str:
         return f"request {self.history.name!r}"
 
+    def restart(self) -> None:
+        """It has lost its place in the cache, and will go on from wherever the scheduler says."""
+        self.cached, self.drafts, self.has_drafted = None, [], False
+        self.holds.clear()
+
+    def other_weights(self, position: int, chain: int, theirs: Dependencies) -> str | None:
+        """How the weights behind `chain` differ, if it has just this request's tokens up to that position."""
+        ours = self.dependencies
+        offset = int(chain_start(theirs)) - int(chain_start(ours))
+        if not offset or (int(self.chain[position]) + offset) % (1 << 64) != chain:
+            return None
+        return ours.difference(theirs)
+
 
 class Row(NamedTuple):
     """One request's part of a batch."""
@@ -65,6 +92,12 @@ class Row(NamedTuple):
     request: Request
     start: int  # in the batch
     positions: range
+    owned: Sequence[Sequence[int]] | None = None  # its blocks in each KV group, if the scheduler said
+
+    def unowned(self, group: AttentionGroup, blocks: Ints) -> Ints:
+        """The indices of those blocks that the scheduler does not hold for it."""
+        strangers = set() if self.owned is None else set(blocks.tolist()) - set(self.owned[group.kv_group])
+        return np.flatnonzero(np.isin(blocks, list(strangers))) if strangers else blocks[:0]
 
 
 class Requests:
@@ -75,32 +108,53 @@ class Requests:
         self.names = [""]  # by request number
         self._breaches, self._is_async = breaches, is_async
         self._histories: dict[str, History] = {}
+        self._described: dict[str, Dependencies] = {}  # by name
+        self._is_astray = False
+
+    def describe(self, dependencies: Mapping[str, Dependencies]) -> None:
+        self._described |= dependencies
+
+    def dependencies_of(self, name: str) -> Dependencies:
+        return self._described.get(name, Dependencies())
 
     def admit(self, request_id: str, name: str, known_tokens: Sequence[int], step: int) -> None:
+        dependencies = self.dependencies_of(name)
+        known_tokens = [*dependencies.embedded, *known_tokens[len(dependencies.embedded) :]]
         known = np.array(known_tokens, dtype=np.int64)
+        earlier = self.live.get(request_id)
+        if dependencies.streams:  # its prompt grows with each input
+            self._histories.pop(request_id, None)
         history = self._histories.setdefault(request_id, History(name, len(known)))
         # Outputs that are sent again on resuming must be the ones that came out, too.
         for position in range(history.prompt_length, len(known)):
             history.generated.append(RanToken(step, position, known_tokens[position]))
-        self.live[request_id] = Request(len(self.names), history, known, chain_terms(known, 0).cumsum())
+        chain = chain_terms(known, 0).cumsum() + chain_start(dependencies)
+        request = self.live[request_id] = Request(len(self.names), history, known, chain, dependencies)
         self.names.append(name)
+        if earlier:  # the next input of a stream keeps its blocks
+            request.cached, request.loaded = earlier.cached, earlier.loaded
 
     def follow(self, batch: Batch, step: int) -> list[Row] | None:
         """None if the batch is too far from what was scheduled to say whose each token is."""
-        if not self._has_scheduled_requests(batch, step):
+        if self._is_astray or not self._has_scheduled_requests(batch, step):
             return None
         rows, start = [], 0
         for request_id in batch.request_ids:
             request, scheduled = self.live[request_id], batch.scheduled[request_id]
             own = slice(start, start + scheduled.tokens)
             first = self._first_position(request, scheduled, batch.positions[own], step)
+            if self._is_astray:
+                return None
+            if request.cached is None:
+                request.cached, request.loaded = first, min(scheduled.loaded, first)
             if first > len(request.chain):
                 what = f"runs position {first}, but only {len(request.chain)} of its tokens are known."
                 self._breaches.add("inputs-match-request", ("skipped",), step, f"{request.label} {what}")
                 return None
             self._compare_with_known(request, batch.tokens[own], first, step)
             self._advance(request, batch.tokens[own], first, scheduled.drafts, step)
-            rows.append(Row(request, start, range(first, first + scheduled.tokens)))
+            owned = batch.owned[request_id] if batch.owned else None
+            rows.append(Row(request, start, range(first, first + scheduled.tokens), owned))
             start = own.stop
         return rows
 
@@ -117,6 +171,8 @@ class Requests:
             history = histories.get(request_id)
             if history is None:
                 unseen += len(tokens)
+                continue
+            if self.dependencies_of(history.name).streams:  # its outputs start afresh with each input
                 continue
             sampled = max(history.furthest - history.prompt_length + 1, 0)
             unseen += max(len(tokens) - sampled, 0)
@@ -159,10 +215,17 @@ class Requests:
             f"{request.label} runs positions {first} to {positions[-1]} for {len(positions)} tokens, "
             f"where the scheduler counts {scheduled.computed} as computed."
         )
-        self._breaches.add("inputs-match-request", ("position",), step, what)
+        facts: tuple[str, ...] = ("position",)
+        if request.has_failed_load:
+            facts += (AFTER_FAILED_LOAD,)
+            what += " Its load failed, and the runner has not gone back to compute those tokens."
+            self._is_astray = True  # every rule would now fire, for this one cause
+        self._breaches.add("inputs-match-request", facts, step, what)
         return min(max(first, earliest), scheduled.computed)
 
     def _compare_with_known(self, request: Request, tokens: Ints, first: int, step: int) -> None:
+        embedded = max(len(request.dependencies.embedded) - first, 0)  # their ids mean nothing
+        tokens, first = tokens[embedded:], first + embedded
         known = request.known[first : first + len(tokens)]
         if len(known) and len(differing := np.flatnonzero(tokens[: len(known)] != known)):
             at = differing[0]
@@ -177,8 +240,6 @@ class Requests:
         history.furthest = max(history.furthest, end)
         request.settled, request.drafts = end - drafts, []
         request.has_drafted |= drafts > 0
-        if request.cached is None:
-            request.cached = first
         start = max(first, len(request.known))
         if start >= end:
             return

@@ -17,6 +17,11 @@ Rule = Literal[
     "reads-whole-context",
     "inputs-match-request",
     "replay-reads-step",
+    "block-is-owned",
+    "read-holds-bytes",
+    "write-changes-bytes",
+    "load-holds-chain",
+    "position-on-one-rank",
 ]
 
 
@@ -27,6 +32,7 @@ class Breaches:
         self._rank = rank
         self._seen: set[tuple[Rule, tuple[str, ...]]] = set()
         self._new: list[Finding] = []
+        self.doubts: dict[int, str] = {}  # by KV group: what looks wrong, but is no evidence against vLLM
 
     def add(
         self, rule: Rule, facts: tuple[str, ...], step: int, what: str, operation: Operation | None = None
@@ -49,6 +55,9 @@ class Breaches:
                 group=operation.group.kv_group if operation else None,
             )
         )
+
+    def doubt(self, operation: Operation, reason: str) -> None:
+        self.doubts.setdefault(operation.group.kv_group, reason)
 
     def take(self) -> list[Finding]:
         new, self._new = self._new, []

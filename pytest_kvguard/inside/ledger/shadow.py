@@ -1,5 +1,7 @@
 """What each slot of one attention group holds, and who put it there."""
 
+from typing import Any
+
 import numpy as np
 
 from pytest_kvguard.inside.ledger.operations import AttentionGroup, Ints
@@ -9,15 +11,16 @@ ENTRY = np.dtype([("chain", np.uint64), ("writer", np.int32), ("position", np.in
 NEVER_WRITTEN = 0
 OTHER_GROUP = 1
 ZEROED = 2
+FAILED_LOAD = 3  # or computed from one
 
 
 class Shadow:
     """A block gets a row of entries when it is first written. Row 0 stands for all the others."""
 
-    def __init__(self, group: AttentionGroup) -> None:
+    def __init__(self, group: AttentionGroup, entry: np.dtype[Any] = ENTRY) -> None:
         self._block_size = group.block_size
         self._row_of_block = np.zeros(group.num_blocks, dtype=np.int64)
-        self._entries = np.zeros(4 * group.block_size, dtype=ENTRY)
+        self._entries = np.zeros(4 * group.block_size, dtype=entry)
         self._rows_used = 1
 
     def chains(self, slots: Ints) -> Ints:
@@ -38,6 +41,13 @@ class Shadow:
             marks["chain"] = OTHER_GROUP
             self._entries.reshape(-1, self._block_size)[rows[rows > 0]] = marks[:, None]
 
+    def spoil(self, blocks: Ints, writers: list[int]) -> None:
+        """Those blocks failed to load, and those requests computed from them."""
+        self._entries["chain"][np.isin(self._entries["writer"], writers)] = FAILED_LOAD
+        entries = np.zeros(len(blocks) * self._block_size, dtype=ENTRY)
+        entries["chain"] = FAILED_LOAD
+        self.store(self.slots_of(blocks), entries)
+
     def slots_of(self, blocks: Ints) -> Ints:
         slots: Ints = blocks[:, None] * self._block_size + np.arange(self._block_size)
         return slots.ravel()
@@ -53,4 +63,4 @@ class Shadow:
         self._rows_used += len(new)
         needed = self._rows_used * self._block_size
         if needed > len(self._entries):
-            self._entries = np.concatenate([self._entries, np.zeros(needed, dtype=ENTRY)])
+            self._entries = np.concatenate([self._entries, np.zeros(needed, dtype=self._entries.dtype)])

@@ -5,29 +5,20 @@ steps is judged by its result, and need not be followed.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
+import numpy as np
+
+from pytest_kvguard.domain.dependencies import DIFFERENCES
+from pytest_kvguard.inside.ledger.book import Book, StateOrigin
 from pytest_kvguard.inside.ledger.operations import AttentionGroup, Ints, StateUse, StoredState
 from pytest_kvguard.inside.ledger.requests import Row
 from pytest_kvguard.inside.ledger.rules import Breaches, Rule
 
-_Content = tuple[AttentionGroup, str, int | None]  # a group, a part and a fingerprint
-
-
-class _Origin(NamedTuple):
-    name: str  # of the request
-    length: int
-    chain: int
-    last_token: int
-    block: int
-    step: int
-
 
 class States:
-    def __init__(self, breaches: Breaches) -> None:
+    def __init__(self, breaches: Breaches, book: Book) -> None:
         self._breaches, self._step = breaches, 0
-        # Several chains may leave the same bytes: a convolution sees only the last few tokens.
-        self._origins: dict[_Content, list[_Origin]] = {}
+        self._origins = book.states
 
     def step(self, step: int, uses: Sequence[StateUse], rows: list[Row], tokens: Ints) -> None:
         self._step = step
@@ -54,7 +45,7 @@ class States:
 
     def _require_rows(self, group: AttentionGroup, uses: list[StateUse], rows: list[Row]) -> None:
         given = {use.row: use.tokens for use in uses if use.group is group}
-        for index, (request, _, positions) in enumerate(rows):
+        for index, (request, _, positions, _) in enumerate(rows):
             if (tokens := given.get(index, 0)) != len(positions):
                 what = (
                     f"{request.label} has {len(positions)} tokens scheduled, but its state takes in {tokens}."
@@ -74,7 +65,8 @@ class States:
             return
         if not self._is_usable(use, use.block, f"{runs} from the {use.part} state in"):
             return
-        origins = self._origins.get((use.group, use.part, use.found), [])
+        self._check_owned(use, row, use.block, "read")
+        origins = self._origins.get((use.group.where, use.part, use.found), [])
         if first and any(origin.chain == request.chain[first - 1] for origin in origins):
             return
         fact, contents = self._contents(origins, row)
@@ -89,15 +81,28 @@ class States:
             lines.append(f"The prefix cache gave it its first {first} positions.")
         self._breach("cache-hit-holds-chain" if is_hit else "state-holds-chain", fact, "\n".join(lines), use)
 
-    def _contents(self, origins: list[_Origin], row: Row) -> tuple[str, str]:
+    def _contents(self, origins: list[StateOrigin], row: Row) -> tuple[str, str]:
         if not origins:
             return "never-written", "holds no state that any step has left"
+        for origin in origins:
+            if origin.length == row.positions.start and (
+                fact := row.request.other_weights(origin.length - 1, origin.chain, origin.dependencies)
+            ):
+                return fact, f"holds the state of {origin.name!r}, which {DIFFERENCES[fact]}"
         own = [origin for origin in origins if _is_own(origin, row)]
         origin = (own or origins)[-1]
         left = f"left in block {origin.block} at step {origin.step}"
         if own:
             return "wrong-position", f"holds the state after {origin.length} of its tokens, {left}"
         return "other-chain", f"holds the state after {origin.length} tokens of {origin.name!r}, {left}"
+
+    def _check_owned(self, use: StateUse, row: Row, block: int, access: str) -> None:
+        if len(row.unowned(use.group, np.array([block]))):
+            what = (
+                f"the {use.part} state of {row.request.label} is {access} in block {block}, "
+                "which the scheduler does not hold for it."
+            )
+            self._breach("block-is-owned", access, what, use)
 
     def _is_usable(self, use: StateUse, block: int, what: str) -> bool:
         if block == 0:
@@ -127,7 +132,8 @@ class States:
         what = f"{request.label} leaves its {use.part} state after {length} tokens in"
         if not self._is_usable(use, stored.block, what):
             return
-        content = (use.group, use.part, stored.after)
+        self._check_owned(use, row, stored.block, "written")
+        content = (use.group.where, use.part, stored.after)
         origins = self._origins.setdefault(content, [])
         # The same tokens leave the same bytes, and a token that repeats may leave them as they are.
         may_stand = any(origin.last_token == last_token for origin in origins)
@@ -140,10 +146,20 @@ class States:
             )
             return
         chain = int(request.chain[length - 1])
-        origins.append(_Origin(request.history.name, length, chain, last_token, stored.block, self._step))
+        origins.append(
+            StateOrigin(
+                request.history.name,
+                length,
+                chain,
+                last_token,
+                stored.block,
+                self._step,
+                request.dependencies,
+            )
+        )
 
 
-def _is_own(origin: _Origin, row: Row) -> bool:
+def _is_own(origin: StateOrigin, row: Row) -> bool:
     """Whether it is a state of this request's tokens, or of its rejected drafts."""
     chain = row.request.chain
     is_of_prefix = origin.length <= len(chain) and chain[origin.length - 1] == origin.chain

@@ -5,8 +5,9 @@ from typing import Any
 
 from pytest_kvguard import kinds
 from pytest_kvguard.domain.snapshot import Group, State
-from pytest_kvguard.inside.ledger.operations import AttentionGroup
+from pytest_kvguard.inside.ledger.operations import AttentionGroup, Shard
 from pytest_kvguard.inside.probe import cache_views, groups, states
+from pytest_kvguard.inside.probe.slot_bytes import SlotBytes
 from pytest_kvguard.inside.probe.states import Views
 from pytest_kvguard.support.patching import need
 
@@ -21,6 +22,7 @@ class Followed:
     writers: list[str]  # those of them that have a cache of their own
     may_write_through_metadata: bool
     states: list[Views] = field(default_factory=list)  # of a state group
+    memory: SlotBytes | None = None  # of the writers, if there are any and their bytes can be found
 
 
 @dataclass
@@ -29,12 +31,13 @@ class Survey:
 
     followed: list[Followed] = field(default_factory=list)
     unfollowed: dict[int, str] = field(default_factory=dict)  # by KV group, with the reason
+    has_some_experts: bool = False
 
 
 def survey(worker: Any, state: State) -> Survey:
     runner, layers = worker.model_runner, groups.layers(worker.vllm_config)
     targets = _target_layers(worker, layers)
-    found = Survey()
+    found = Survey(has_some_experts=any(map(_has_some_experts, need(runner, "get_model")().modules())))
     for group in state.groups:
         names = need(need(runner, "kv_cache_config.kv_cache_groups")[group.index], "layer_names")
         own = [name for name in names if name in layers]  # a pipeline stage may have none
@@ -50,18 +53,26 @@ def survey(worker: Any, state: State) -> Survey:
             if reason := _why_unfollowed(group, attention):
                 found.unfollowed[index] = reason
                 continue
-            described = _describe(where, attention, group, state, groups.chunk_of(layers[served[0]]))
+            chunk, shard = groups.chunk_of(layers[served[0]]), _shard(worker.vllm_config, group)
+            described = _describe(where, attention, group, state, chunk, shard)
             if group.holds_state:
                 if parts := states.views([layers[name] for name in served], group.draft_blocks):
                     found.followed.append(Followed(described, builder, served, [], False, parts))
                 else:
                     found.unfollowed[index] = "its state is more than convolutions and a recurrence"
                 continue
+            writers = {name: layers[name] for name in served if not _shares_cache(layers[name])}
+            try:
+                memory = SlotBytes(described, attention, writers, worker.vllm_config) if writers else None
+            except cache_views.UnreadableCacheError as error:
+                memory = None
+                found.unfollowed[index] = f"kvguard cannot find a slot's bytes in its cache: {error}"
             followed = Followed(
                 group=described,
                 builder=builder,
                 layers=served,
-                writers=[name for name in served if not _shares_cache(layers[name])],
+                writers=list(writers),
+                memory=memory,
                 may_write_through_metadata=getattr(
                     attention.backend, "forward_includes_kv_cache_update", True
                 ),
@@ -73,7 +84,18 @@ def survey(worker: Any, state: State) -> Survey:
     return found
 
 
-def _describe(where: str, attention: Any, group: Group, state: State, chunk: int) -> AttentionGroup:
+def _shard(config: Any, group: Group) -> Shard:
+    from vllm.distributed import get_dcp_group
+
+    if group.context_parallel == 1:
+        return Shard()
+    run = need(config, "parallel_config.cp_kv_cache_interleave_size")
+    return Shard(get_dcp_group().rank_in_group, group.context_parallel, run)
+
+
+def _describe(
+    where: str, attention: Any, group: Group, state: State, chunk: int, shard: Shard
+) -> AttentionGroup:
     # The tensor decides which slot a table entry leads to, whatever the builder believes.
     kernel_block_size = next(
         (cache.tokens_per_block for cache in group.caches if cache.layer in attention.layer_names),
@@ -91,6 +113,7 @@ def _describe(where: str, attention: Any, group: Group, state: State, chunk: int
         kernel_block_size=kernel_block_size,
         kernel_block_stride=packed_stride or max(group.block_size // kernel_block_size, 1),
         chunk=chunk,
+        shard=shard,
     )
 
 
@@ -99,8 +122,6 @@ def _why_unfollowed(group: Group, attention: Any) -> str | None:
         return kinds.why_unknown(group.kind)
     if group.holds_state:
         return None
-    if group.context_parallel > 1:
-        return "its tokens are spread over context-parallel ranks, which the ledger cannot follow"
     if cache_views.tokens_per_row(attention.kv_cache_spec) != 1:
         return "its cache is compressed, and the ledger follows only one token to a slot"
     return None
@@ -111,6 +132,11 @@ def _target_layers(worker: Any, layers: dict[str, Any]) -> set[str]:
         return set(layers)
     modules = {id(module) for module in need(worker, "model_runner.get_model")().modules()}
     return {name for name, layer in layers.items() if id(layer) in modules}
+
+
+def _has_some_experts(module: Any) -> bool:
+    config = getattr(module, "moe_config", None)
+    return bool(getattr(config, "num_local_experts", 0) < getattr(config, "num_experts", 0))
 
 
 def _shares_cache(layer: Any) -> bool:

@@ -20,6 +20,7 @@ class Addressing:
     query_start_loc: Ints
     seq_lens: Ints
     slot_mapping: Ints | None
+    dcp_local_seq_lens: Ints | None = None
 
     def with_changes(self, changes: dict[str, Ints]) -> Self:
         return dataclasses.replace(self, **changes)
@@ -35,6 +36,7 @@ class Built:
         self.addressing = Addressing(**copies)
         self.metadata: Any = None
         self.is_in_chunks = False
+        self.common_prefix = 0
 
     @functools.cached_property
     def fields(self) -> dict[str, Tensor]:

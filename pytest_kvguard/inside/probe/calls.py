@@ -2,13 +2,30 @@
 
 from pydantic import BaseModel
 
+from pytest_kvguard.domain.dependencies import Dependencies
+from pytest_kvguard.domain.schedule import Mode
 from pytest_kvguard.domain.steps import Step
 
 READY = "kvguard_ready"
 KERNELS = "kvguard_kernels"
 BEGIN = "kvguard_begin"
 DUMMY_STEP = "kvguard_dummy_step"
+DESCRIBE = "kvguard_describe"
 END = "kvguard_end"
+EMBED = "kvguard_embed"
+RELOAD = "kvguard_reload"
+RUN_FUNCTION = "kvguard_run_function"
+
+
+class Beginning(BaseModel):
+    mode: Mode
+    is_store_kept: bool = False  # a connector's may hold what earlier runs computed
+
+
+class Described(BaseModel):
+    """Requests that are about to arrive."""
+
+    by_name: dict[str, Dependencies]
 
 
 class Outputs(BaseModel):
@@ -29,3 +46,7 @@ class WorkerReport(BaseModel):
     has_only_pieces: bool = False
     replayed_steps: int = 0
     padded_steps: int = 0
+    cascade_steps: int = 0
+    split_steps: int = 0
+    layers: list[str] = []  # those with a cache
+    has_some_experts: bool = False  # and leaves the rest to other ranks

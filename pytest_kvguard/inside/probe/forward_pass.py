@@ -4,10 +4,20 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from pytest_kvguard.domain.steps import Scheduled
-from pytest_kvguard.inside.ledger.operations import AttentionGroup, Batch, Ints, Operation, Pass, Read, Write
+from pytest_kvguard.inside.ledger.operations import (
+    AttentionGroup,
+    Batch,
+    Bytes,
+    Ints,
+    Operation,
+    Pass,
+    Read,
+    Write,
+)
 from pytest_kvguard.inside.probe import state_rows
 from pytest_kvguard.inside.probe.attention_groups import Followed
 from pytest_kvguard.inside.probe.built import Addressing, Built
@@ -36,6 +46,7 @@ class ForwardPass:
         self._metadata: dict[str, Any] = {}  # by layer
         self._replayed = Replayed()
         self._states: dict[AttentionGroup, StatePass] = {}
+        self._before: dict[AttentionGroup, tuple[Ints, Ints]] = {}  # slots, and their fingerprints
 
     @property
     def batch(self) -> Batch | None:
@@ -81,10 +92,44 @@ class ForwardPass:
         if self._batch is None:
             self._read_inputs()
         given = {name: need(common, name) for name in ("query_start_loc", "seq_lens")}
+        if group.shard.ranks > 1:
+            given["dcp_local_seq_lens"] = need(common, "dcp_local_seq_lens")
         self._built[group] = Built({**given, "block_table": block_table, "slot_mapping": slot_mapping})
+        self._look_before(group)
 
-    def after_build(self, group: AttentionGroup, metadata: Any) -> None:
-        self._built[group].metadata = metadata
+    def _look_before(self, group: AttentionGroup) -> None:
+        """New blocks have been zeroed and copied by now, and no layer has run."""
+        memory = next(followed.memory for followed in self._followed if followed.group is group)
+        slots = self._built[group].addressing.slot_mapping
+        if memory and slots is not None:
+            slots = np.unique(slots[(slots >= 0) & (slots < group.num_blocks * group.block_size)])
+            self._before[group] = slots, memory.fingerprints(slots)
+
+    def after_build(self, group: AttentionGroup, metadata: Any, offered_prefix: int) -> None:
+        """`offered_prefix` is what the builder was told that all requests share. It may not use it."""
+        built = self._built[group]
+        built.metadata = metadata
+        if getattr(metadata, "use_cascade", False):
+            built.common_prefix = offered_prefix
+
+    @property
+    def has_cascade(self) -> bool:
+        return any(
+            built.common_prefix and self._pass_of(group) == "target" for group, built in self._built.items()
+        )
+
+    def bytes_left(self, followed: Followed, is_sampled: bool) -> list[Bytes]:
+        """Call it once the layers have run."""
+        if not followed.memory:
+            return []
+        nothing = np.zeros(0, dtype=np.int64)
+        slots, before = self._before.get(followed.group, (nothing, nothing))
+        return [
+            Bytes(followed.group, self._pass_of(followed.group), followed.memory, slots, before, is_sampled)
+        ]
+
+    def _pass_of(self, group: AttentionGroup) -> Pass:
+        return "replay" if group in self._replayed.addressings else "target"
 
     def split_into_chunks(self, group: AttentionGroup, common: Any, block_table: Any) -> None:
         """What attention is really given: a row for each chunk."""
@@ -139,7 +184,7 @@ class ForwardPass:
     def operations(self, followed: Followed, has_run: bool) -> list[Operation]:
         """`has_run` is false if the step crashed, and so may have left its states half written."""
         group = followed.group
-        in_pass: Pass = "replay" if group in self._replayed.addressings else "target"
+        in_pass = self._pass_of(group)
         stale = [each for each in self._replayed.stale if each.group is group]
         if followed.states:
             return [*stale, *self._states[group].uses(in_pass)] if has_run else [*stale]
@@ -148,8 +193,18 @@ class ForwardPass:
         slots = addressings[0].slot_mapping
         if slots is not None and (followed.may_write_through_metadata or not writes):
             writes.append(Write(group, in_pass, _METADATA, slots))
+        # A whole graph was captured with no common prefix.
+        prefix = self._built[group].common_prefix if in_pass == "target" else 0
         reads = [
-            Read(group, in_pass, each.block_table, each.query_start_loc, each.seq_lens)
+            Read(
+                group,
+                in_pass,
+                each.block_table,
+                each.query_start_loc,
+                each.seq_lens,
+                each.dcp_local_seq_lens,
+                prefix,
+            )
             for each in addressings
         ]
         return [*stale, *writes, *reads]

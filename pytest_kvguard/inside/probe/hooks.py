@@ -1,15 +1,24 @@
 """Hooks runner creation in every worker, and the scheduler's in the engine core."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from pytest_kvguard.domain import snapshot
-from pytest_kvguard.domain.schedule import Mode
 from pytest_kvguard.inside import swallowed
-from pytest_kvguard.inside.probe import calls, core, generated_models, geometry, libraries, pool
+from pytest_kvguard.inside.probe import (
+    calls,
+    core,
+    generated_models,
+    geometry,
+    libraries,
+    pool,
+    scheduler_probe,
+    weights,
+)
 from pytest_kvguard.inside.probe.watcher import StepWatcher
-from pytest_kvguard.support import journal
+from pytest_kvguard.support import functions, journal
 from pytest_kvguard.support.journal import Entry, ProbeConfig, Raised
 from pytest_kvguard.support.patching import after, around, need
 from pytest_kvguard.virtual_gpu import in_flight
@@ -45,8 +54,9 @@ def install(config_json: str) -> None:
         return original(wrapper)
 
     around(need(worker_base, "WorkerWrapperBase"), "init_device", init_device)
-    core.install(config, on_scheduler=[pool.on_scheduler, inject.into_scheduler])
+    core.install(config, on_scheduler=[pool.on_scheduler, inject.into_scheduler, scheduler_probe.attach])
     pool.install(config)
+    scheduler_probe.install()
     if config.is_generated:
         generated_models.seed_dummy_weights()
 
@@ -64,7 +74,7 @@ class WorkerProbe:
     def __init__(self, worker: Any, config: ProbeConfig) -> None:
         self._worker, self._config = worker, config
         self._stages: list[str] = []
-        self.watcher = StepWatcher(worker, self._write)
+        self.watcher = StepWatcher(worker, self._write, config.is_generated)
         for method, stage in _STAGES.items():
             self._watch(method, after=stage)
         for method in _SPEC_QUERIES:
@@ -77,6 +87,10 @@ class WorkerProbe:
         setattr(worker, calls.KERNELS, libraries.available)
         setattr(worker, calls.BEGIN, self._begin)
         setattr(worker, calls.END, self._end)
+        setattr(worker, calls.DESCRIBE, self._describe)
+        setattr(worker, calls.EMBED, functools.partial(weights.embed, worker))
+        setattr(worker, calls.RELOAD, self._reload)
+        setattr(worker, calls.RUN_FUNCTION, functools.partial(functions.run, worker))
 
     def _on_model(self) -> None:
         with self._journalling_errors():
@@ -98,9 +112,18 @@ class WorkerProbe:
         self._watch("execute_model")
         self._watch("sample_tokens")
 
-    def _begin(self, mode: Mode) -> None:
+    def _begin(self, beginning_json: str) -> None:
         with self._journalling_errors():
-            self.watcher.begin(mode)
+            self.watcher.begin(calls.Beginning.model_validate_json(beginning_json))
+
+    def _describe(self, described_json: str) -> None:
+        self.watcher.describe(calls.Described.model_validate_json(described_json))
+
+    def _reload(self, seed: str) -> None:
+        with self._journalling_errors():
+            weights.reload(self._worker, int(seed))
+            if self._config.is_generated:
+                generated_models.set_cache_scales(self._worker.vllm_config)
 
     def _end(self, outputs_json: str) -> str:
         with self._journalling_errors():

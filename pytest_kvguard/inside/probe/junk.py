@@ -59,10 +59,18 @@ class Junk:
     @torch.inference_mode()
     def fill(self) -> None:
         """States first, since attention's junk is finite as a state too, and not the other way round."""
+        torch.accelerator.synchronize()  # a connector may still be copying
         for part in self._states:
             part.copy_(_noise(part).to(part.dtype))
         for pool in self._pools:
             pool.blocks.copy_(pool.junk)
+
+    @torch.inference_mode()
+    def fill_blocks(self, blocks: list[int]) -> None:
+        torch.accelerator.synchronize()
+        with unseen():
+            for pool, block in itertools.product(self._pools, blocks):
+                pool.rows(block).copy_(pool.junk)
 
     def lose_writes(self, group: AttentionGroup, slots: Tensor, tokens: list[int]) -> None:
         """The slots of those tokens of this step will hold junk again once it is over."""

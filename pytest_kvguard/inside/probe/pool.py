@@ -1,4 +1,4 @@
-"""Sizes the KV pool: at start-up by offering vLLM's planner less memory, later by holding blocks back."""
+"""Sizes the KV pool at start-up, by offering vLLM's planner less memory."""
 
 import bisect
 import copy
@@ -13,7 +13,6 @@ from pytest_kvguard.support.journal import ProbeConfig
 from pytest_kvguard.support.patching import around, need
 
 _SECOND_FIT = "finalize_extensible_kv_cache"
-_LIMIT_METHOD = "kvguard_limit_pool"
 _LARGE_POOL_BYTES = 1 << 31
 
 
@@ -60,7 +59,6 @@ def install(config: ProbeConfig) -> None:
 
     if config.fit or config.spare_tokens is not None:
         around(core, "get_kv_cache_configs", plan)
-    setattr(need(core, "EngineCore"), _LIMIT_METHOD, _hold_blocks_back)
 
 
 def _default_length(block: int, own_length: int) -> int:
@@ -85,24 +83,6 @@ def _why_no_fit(named: int | None, block: int, own_length: int) -> str:
         f"Cannot fit down to {named or block}: in whole blocks of {block}, that is no shorter than the "
         f"model's own length, {own_length}. Name a shorter one, of {longest} at most."
     )
-
-
-def limit(core_client: Any, blocks: int | None) -> None:
-    """From the front end: leaves the idle scheduler that many free blocks. None gives it all of them back."""
-    if hasattr(core_client, "engine_core"):
-        need(core_client.engine_core, _LIMIT_METHOD)(blocks)
-    else:
-        need(core_client, "call_utility")(_LIMIT_METHOD, blocks)
-
-
-def _hold_blocks_back(engine_core: Any, blocks: int | None) -> None:
-    """They are taken as a request would take them, so the pool's own accounts stay right."""
-    block_pool = need(engine_core, "scheduler.kv_cache_manager.block_pool")
-    if held := vars(engine_core).pop("kvguard_held_blocks", None):
-        need(block_pool, "free_blocks")(held)
-    if blocks is not None:
-        spare = need(block_pool, "get_num_free_blocks")() - blocks
-        engine_core.kvguard_held_blocks = need(block_pool, "get_new_blocks")(max(spare, 0))
 
 
 def on_scheduler(_config: ProbeConfig, scheduler: Any) -> None:

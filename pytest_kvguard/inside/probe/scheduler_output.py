@@ -8,17 +8,15 @@ import numpy as np
 from pytest_kvguard.domain.steps import Scheduled
 from pytest_kvguard.inside.ledger.ledger import Ledger
 from pytest_kvguard.inside.ledger.operations import AttentionGroup, Copy, Operation, Zero
+from pytest_kvguard.inside.probe import notes
+from pytest_kvguard.inside.request_ids import request_name
 from pytest_kvguard.support.patching import need
-
-
-def request_name(request_id: str) -> str:
-    return request_id.rpartition("#")[0] or request_id
 
 
 def known_tokens(new_request: Any) -> list[int]:
     """Its prompt, and its outputs too where a resumed request is sent as a new one."""
-    tokens: list[int] = getattr(new_request, "prefill_token_ids", None) or new_request.prompt_token_ids
-    return tokens
+    tokens: list[int] | None = getattr(new_request, "prefill_token_ids", None) or new_request.prompt_token_ids
+    return tokens or []  # a prompt of embeddings may have no ids
 
 
 def preempted(output: Any) -> list[str]:
@@ -30,6 +28,7 @@ def scheduled(output: Any, running: Collection[str]) -> dict[str, Scheduled]:
     new, cached = need(output, "scheduled_new_reqs"), need(output, "scheduled_cached_reqs")
     requests = [(data.req_id, data.num_computed_tokens, data.block_ids) for data in new]
     requests += zip(cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, strict=True)
+    loaded = notes.of(output).loaded
     return {
         request_id: Scheduled(
             request=request_name(request_id),
@@ -38,12 +37,15 @@ def scheduled(output: Any, running: Collection[str]) -> dict[str, Scheduled]:
             drafts=len(output.scheduled_spec_decode_tokens.get(request_id, ())),
             admitted=request_id not in running,
             new_blocks=[int(block) for group in blocks or () for block in group],
+            loaded=loaded.get(request_id, 0),
         )
         for request_id, computed, blocks in requests
     }
 
 
 def announce_requests(output: Any, ledger: Ledger) -> None:
+    if failed := notes.of(output).failed_blocks:
+        ledger.fail_loads(np.array(failed))
     for request_id in preempted(output):
         ledger.preempt(request_id)
     for request_id in output.finished_req_ids:

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,19 +11,23 @@ from typing import Any
 import torch
 
 from pytest_kvguard.domain.findings import Finding
-from pytest_kvguard.domain.schedule import Mode
 from pytest_kvguard.domain.snapshot import State
 from pytest_kvguard.domain.steps import Scheduled, Step
+from pytest_kvguard.inside import request_ids
+from pytest_kvguard.inside.ledger.book import Book
 from pytest_kvguard.inside.ledger.ledger import Ledger
-from pytest_kvguard.inside.ledger.operations import AttentionGroup
-from pytest_kvguard.inside.probe import attention_groups, chunks, graphs, runners, scheduler_output
+from pytest_kvguard.inside.ledger.operations import AttentionGroup, Batch, Operation, Read
+from pytest_kvguard.inside.probe import attention_groups, chunks, graphs, notes, runners, scheduler_output
 from pytest_kvguard.inside.probe.attention_groups import Survey
-from pytest_kvguard.inside.probe.calls import Outputs, WorkerReport
+from pytest_kvguard.inside.probe.calls import Beginning, Described, Outputs, WorkerReport
 from pytest_kvguard.inside.probe.dry_runner import DryRunner
 from pytest_kvguard.inside.probe.forward_pass import ForwardPass
 from pytest_kvguard.inside.probe.junk import Junk, near_prompt_ends
 from pytest_kvguard.support.journal import Entry
 from pytest_kvguard.support.patching import around, need
+
+_STEPS_BETWEEN_SAMPLES = 32  # of a trained model, whose contexts are too large to fingerprint at each
+_NO_NOTES = "the probe was not told which blocks the scheduler holds for each request"
 
 
 @dataclass
@@ -37,6 +42,9 @@ class _Run:
     loses_writes: bool = False
     replayed_steps: int = 0
     padded_steps: int = 0
+    cascade_steps: int = 0
+    split_steps: int = 0
+    lacks_notes: bool = False
     # Once a step of a group is missed, its shadow lacks writes, and would blame vLLM for them.
     missed: set[AttentionGroup] = field(default_factory=set)
 
@@ -44,8 +52,9 @@ class _Run:
 class StepWatcher:
     """One worker's hooks. A drafter runs in `sample_tokens`, where no forward pass is being read."""
 
-    def __init__(self, worker: Any, write: Callable[[Entry], None]) -> None:
-        self.worker = worker
+    def __init__(self, worker: Any, write: Callable[[Entry], None], is_generated: bool) -> None:
+        self.worker, self._is_generated = worker, is_generated
+        self.book: Book | None = None  # only under a connector
         # For faults: called once the hooks are in, and with each builder's input before anything reads it.
         self.on_attach: list[Callable[[], None]] = []
         self.on_metadata: list[Callable[[Any, AttentionGroup], None]] = []
@@ -63,6 +72,7 @@ class StepWatcher:
         self._run = _Run()
         self._pass: ForwardPass | None = None  # while the worker executes a step
         self._last_common: Any = None  # the latest builder's input in this step
+        self._common_prefix = 0  # and its other one
         self._dry_reply: Any = None
         self._unannounced: set[str] = set()  # requests whose end the runner missed in a dry run
 
@@ -89,10 +99,13 @@ class StepWatcher:
         chunks.follow(self._survey.followed, self._on_chunks)
         around(self.worker, "execute_model", self._execute)
         around(self.worker, "sample_tokens", self._sample)
-        self._write(Entry(not_covered="ledger: what a kernel then does with the slots it is given"))
         self._write(
-            Entry(not_covered="ledger: whether the runner zeroes and copies the blocks it is told to")
+            Entry(not_covered="ledger: which numbers a kernel writes, and which slots it really reads")
         )
+        self._write(Entry(not_covered="ledger: whether the runner zeroes the blocks it is told to"))
+        if not self._is_generated:
+            steps = f"only after a hit, and once in {_STEPS_BETWEEN_SAMPLES} steps"
+            self._write(Entry(not_covered=f"ledger: the bytes that are read are compared {steps}"))
         if state.graphs and not hasattr(torch.cuda.CUDAGraph, "only_reads"):
             self._write(
                 Entry(
@@ -102,13 +115,17 @@ class StepWatcher:
         for callback in self.on_attach:
             callback()
 
-    def begin(self, mode: Mode) -> None:
-        self._run = _Run()
+    def begin(self, beginning: Beginning) -> None:
+        mode, self._run = beginning.mode, _Run()
+        if need(self.worker, "vllm_config.kv_transfer_config"):
+            if not (self.book and beginning.is_store_kept):
+                self.book = Book()
+            self.book.is_whole = not beginning.is_store_kept
         self._graphs.replays = 0
         self._run.loses_writes = mode == "lossy"
         if mode in ("ledger", "dry"):
             is_async = bool(need(self.worker, "vllm_config.scheduler_config.async_scheduling"))
-            self._run.ledger = Ledger(self.worker.rank, is_async)
+            self._run.ledger = Ledger(self.worker.rank, is_async, self.book, not self._is_generated)
         if mode == "dry":
             self._run.dry_runner = DryRunner(
                 [each.group for each in self._survey.followed if not each.states]
@@ -116,11 +133,18 @@ class StepWatcher:
         else:
             self.junk.fill()
 
+    def describe(self, described: Described) -> None:
+        if self._run.ledger:
+            self._run.ledger.describe(described.by_name)
+
     def end(self, outputs: Outputs) -> WorkerReport:
-        run, unseen_tokens = self._run, 0
+        run, unseen_tokens, unfollowed = self._run, 0, self._survey.unfollowed
         if run.ledger and self._survey.followed:
             findings, unseen_tokens = run.ledger.compare_outputs(outputs.tokens)
-            self._report(findings)
+            self._report([*run.ledger.conclude_loads(), *findings])
+            unfollowed = run.ledger.doubts | unfollowed
+        if run.lacks_notes:
+            unfollowed = {each.group.kv_group: _NO_NOTES for each in self._survey.followed} | unfollowed
         checked: dict[int, int] = {}
         for followed in self._survey.followed:
             index, count = followed.group.kv_group, run.checked[followed.group.where]
@@ -128,12 +152,16 @@ class StepWatcher:
         return WorkerReport(
             steps=run.steps,
             checked=checked,
-            unfollowed=self._survey.unfollowed,
+            unfollowed=unfollowed,
             unseen_tokens=unseen_tokens,
             graph_replays=self._graphs.replays,
             has_only_pieces=bool(self._survey.followed) and not self._whole_graph_layers,
             replayed_steps=run.replayed_steps,
             padded_steps=run.padded_steps,
+            cascade_steps=run.cascade_steps,
+            split_steps=run.split_steps,
+            layers=[layer for followed in self._survey.followed for layer in followed.layers],
+            has_some_experts=self._survey.has_some_experts,
         )
 
     def _execute(self, original: Callable[..., Any], output: Any, *args: Any, **kwargs: Any) -> Any:
@@ -144,6 +172,8 @@ class StepWatcher:
             return None if scheduled else self._dry_reply
         output.finished_req_ids |= self._unannounced
         self._unannounced = set()
+        if spoilt := notes.of(output).spoilt_blocks:
+            self.junk.fill_blocks(spoilt)
         forward = self._pass = ForwardPass(self._survey.followed, self.inputs, scheduled)
         self._graph_tokens = []
         has_run = False
@@ -158,7 +188,11 @@ class StepWatcher:
                 run.replayed_steps += 1
                 run.padded_steps += self._graph_tokens[0] > output.total_num_scheduled_tokens
             if run.ledger:
-                self._check(run.ledger, output, forward, has_run)
+                self._check(run.ledger, output, forward, has_run, self._is_sampled(scheduled))
+
+    def _is_sampled(self, scheduled: dict[str, Scheduled]) -> bool:
+        has_hit = any(each.admitted and each.computed for each in scheduled.values())
+        return self._is_generated or has_hit or len(self._run.steps) % _STEPS_BETWEEN_SAMPLES == 2
 
     def dummy_step(self) -> None:
         """What a data-parallel rank runs when it has no requests and the others do."""
@@ -183,7 +217,7 @@ class StepWatcher:
         scheduled = scheduler_output.scheduled(output, run.running)
         run.running.update(scheduled)
         if scheduled or preempted:
-            names = [scheduler_output.request_name(request_id) for request_id in preempted]
+            names = [request_ids.request_name(request_id) for request_id in preempted]
             run.steps.append(Step(list(scheduled.values()), names))
         if run.ledger:
             scheduler_output.announce_requests(output, run.ledger)
@@ -195,13 +229,15 @@ class StepWatcher:
         batch, operations, self._dry_reply = runner.step(output, scheduled)
         operations += scheduler_output.block_operations(output, runner.groups)
         if operations:
-            self._report(ledger.step(batch, operations))
+            self._report(ledger.step(self._with_owners(batch, output), operations))
         if batch:
             self._run.checked.update(group.where for group in runner.groups)
 
-    def _check(self, ledger: Ledger, output: Any, forward: ForwardPass, has_run: bool) -> None:
+    def _check(
+        self, ledger: Ledger, output: Any, forward: ForwardPass, has_run: bool, is_sampled: bool
+    ) -> None:
         run = self._run
-        operations = []
+        operations: list[Operation] = []
         for followed in self._survey.followed:
             group = followed.group
             if output.num_scheduled_tokens and not forward.has_seen(followed):
@@ -212,10 +248,25 @@ class StepWatcher:
                 operations += scheduler_output.block_operations(output, [group])
             if forward.has_built(group):
                 operations += forward.operations(followed, has_run)
+                if has_run:
+                    operations += forward.bytes_left(followed, is_sampled)
                 if forward.has_seen_layers(followed):
                     run.checked[group.where] += 1
+        run.cascade_steps += forward.has_cascade
+        run.split_steps += any(each.group.shard.ranks > 1 for each in operations if isinstance(each, Read))
         if operations:
-            self._report(ledger.step(forward.batch, operations))
+            self._report(ledger.step(self._with_owners(forward.batch, output), operations))
+        if not has_run:
+            self._report(ledger.conclude_loads())
+
+    def _with_owners(self, batch: Batch | None, output: Any) -> Batch | None:
+        if batch is None:
+            return None
+        owned = notes.of(output).owned
+        if not owned.keys() >= batch.scheduled.keys():
+            self._run.lacks_notes = True
+            return batch
+        return dataclasses.replace(batch, owned=owned)
 
     def _report(self, findings: list[Finding]) -> None:
         for finding in findings:
@@ -227,6 +278,7 @@ class StepWatcher:
             return build()
         common = kwargs["common_attn_metadata"] if "common_attn_metadata" in kwargs else args[1]
         self._last_common = common
+        self._common_prefix = kwargs["common_prefix_len"] if "common_prefix_len" in kwargs else args[0]
         return self._watch(self._pass, group, build, need(common, "block_table_tensor"), common.slot_mapping)
 
     def _reuse(
@@ -260,7 +312,7 @@ class StepWatcher:
             for change_result in self.on_state_metadata:
                 change_result(common, metadata)
         if is_followed:
-            forward.after_build(group, metadata)
+            forward.after_build(group, metadata, self._common_prefix)
         return metadata
 
     def _on_chunks(self, group: AttentionGroup, common: Any, table: Any) -> None:

@@ -64,9 +64,16 @@ def spec(given: dict[str, Any], engine: dict[str, Any], env: dict[str, str]) -> 
         axes=values,
         engine=engine,
         env=env,
-        arguments=merge(arguments, engine),
+        arguments=merge(arguments | _for_connector(engine), engine),
         variables={**variables, **env},
     )
+
+
+def _for_connector(engine: dict[str, Any]) -> dict[str, Any]:
+    """vLLM's example stores a whole prompt after its first chunk, and kvguard's small steps would cut it."""
+    config = engine.get("kv_transfer_config")
+    is_example = isinstance(config, dict) and config.get("kv_connector") == "ExampleConnector"
+    return {"enable_chunked_prefill": False} if is_example and "max_num_batched_tokens" not in engine else {}
 
 
 def verify(asked: EngineSpec, built: Built, result: Result) -> None:

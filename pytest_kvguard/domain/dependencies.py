@@ -1,0 +1,48 @@
+"""What a request's keys depend on, besides the token ids that vLLM is given."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pytest_kvguard.domain.findings import Finding
+
+RELOADED_ADAPTER, AFTER_FAILED_LOAD = "reloaded-adapter", "after-failed-load"
+DIFFERENCES = {
+    "other-weights": "ran before the model's weights were changed",
+    RELOADED_ADAPTER: "ran before its adapter was reloaded with other weights",
+    "other-adapter": "ran with another adapter, or with none",
+}
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A LoRA adapter, generated from its seed. To give a name another seed reloads it, at the same path."""
+
+    name: str
+    seed: int = 0
+    rank: int = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dependencies:
+    adapter: Adapter | None = None
+    weights: int = 0  # the seed that the model's were changed by. With 0 they are its own
+    embedded: tuple[int, ...] = ()  # the tokens whose embeddings are its prompt
+    streams: bool = False  # more of its prompt arrives after it has begun
+
+    def difference(self, other: "Dependencies") -> str | None:
+        """A key of DIFFERENCES, if the two pass their tokens through different weights."""
+        ours, theirs = self.adapter, other.adapter
+        if self.weights != other.weights:
+            return "other-weights"
+        if not ours or not theirs:
+            return "other-adapter" if ours or theirs else None
+        if (ours.seed, ours.rank) == (theirs.seed, theirs.rank):
+            return None
+        return RELOADED_ADAPTER if ours.name == theirs.name else "other-adapter"
+
+
+def with_causes(effect: Finding, others: Sequence[Finding]) -> Finding:
+    """A crash or a wrong logprob names no cause. It takes that of the findings of its own workload."""
+    facts = {fact for finding in others for fact in finding.facts}
+    causes = [cause for cause in (RELOADED_ADAPTER, AFTER_FAILED_LOAD) if cause in facts]
+    return effect.model_copy(update={"facts": (*effect.facts, *causes)})

@@ -1,0 +1,48 @@
+"""The calls from an engine's own process to the probe in its core, which may be in another."""
+
+import json
+from typing import Any
+
+from pytest_kvguard.domain.steps import Ending
+from pytest_kvguard.inside.probe import scheduler_probe
+from pytest_kvguard.support.patching import need
+
+
+class Core:
+    def __init__(self, llm: Any) -> None:
+        self._client = need(llm, "llm_engine.engine_core")
+        self.is_shared = hasattr(self._client, "engine_core")
+
+    def begin(self, notes_owners: bool) -> None:
+        self._call("begin", notes_owners)
+
+    def end(self) -> Ending:
+        return scheduler_probe.ENDING.validate_python(self._call("end"))
+
+    def hold_blocks_back(self, blocks: int | None) -> None:
+        """Leaves the idle scheduler that many free blocks. None gives it all of them back."""
+        self._call("hold_blocks_back", blocks)
+
+    def fail_loads(self, names: list[str]) -> None:
+        self._call("fail_loads", names)
+
+    def has_work(self) -> bool:
+        return bool(self._call("has_work"))
+
+    def is_any_running(self) -> bool:
+        return bool(self._call("is_any_running"))
+
+    def has_emptied_store(self) -> bool:
+        return bool(self._call("has_emptied_store"))
+
+    def run_function(self, packed: str) -> str:
+        return str(self._call("run_function", packed))
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        if self.is_shared:
+            return json.loads(
+                need(self._client.engine_core, scheduler_probe.CALL)(method, json.dumps(arguments))
+            )
+        return json.loads(
+            need(self._client, "call_utility")(scheduler_probe.CALL, method, json.dumps(arguments))
+        )

@@ -1,0 +1,22 @@
+"""What the probe in the scheduler tells those in the workers. It rides on each of the scheduler's outputs."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+_ATTRIBUTE = "kvguard_notes"
+
+
+@dataclass
+class Notes:
+    owned: dict[str, list[list[int]]] = field(default_factory=dict)  # by request id, and then by KV group
+    loaded: dict[str, int] = field(default_factory=dict)  # tokens, of the requests that are admitted
+    failed_blocks: list[int] = field(default_factory=list)  # whose loads have failed since the last output
+    spoilt_blocks: list[int] = field(default_factory=list)  # those of them that kvguard made fail
+
+
+def of(output: Any) -> Notes:
+    return getattr(output, _ATTRIBUTE, None) or Notes()
+
+
+def put_on(output: Any, notes: Notes) -> None:
+    setattr(output, _ATTRIBUTE, notes)

@@ -1,0 +1,98 @@
+"""The probe in the engine's core. It annotates each step for the workers, and answers the driver."""
+
+import json
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from pytest_kvguard.domain.steps import Ending
+from pytest_kvguard.inside.probe import block_accounts, notes
+from pytest_kvguard.inside.probe.transfers import Transfers
+from pytest_kvguard.support import functions
+from pytest_kvguard.support.journal import ProbeConfig
+from pytest_kvguard.support.patching import after, need
+
+CALL = "kvguard_call"  # a method of the core. Arguments and answers cross as JSON
+ENDING = TypeAdapter(Ending)
+
+
+def install() -> None:
+    from vllm.v1.engine import core
+
+    def call(engine_core: Any, method: str, arguments: str) -> str:
+        probe = need(engine_core, "scheduler.kvguard_probe")
+        return json.dumps(getattr(probe, method)(*json.loads(arguments)))
+
+    setattr(need(core, "EngineCore"), CALL, call)
+
+
+def attach(_config: ProbeConfig, scheduler: Any) -> None:
+    scheduler.kvguard_probe = SchedulerProbe(scheduler)
+
+
+class SchedulerProbe:
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self._manager = need(scheduler, "kv_cache_manager")
+        self._pool = need(self._manager, "block_pool")
+        self._notes_owners = self._has_emptied_store = False
+        self._held: list[Any] = []
+        self._free_at_start = 0
+        self._transfers = None
+        if need(scheduler, "connector"):
+            self._transfers = Transfers(scheduler)
+            after(scheduler.connector, "reset_cache", self._note_reset)
+        after(scheduler, "schedule", self._annotate)
+
+    def begin(self, notes_owners: bool) -> None:
+        self._notes_owners = notes_owners
+        self._free_at_start = need(self._pool, "get_num_free_blocks")()
+        if self._transfers:
+            self._transfers.begin()
+
+    def end(self) -> Any:
+        ending = Ending(pool_fault=block_accounts.fault(self._pool, self._free_at_start))
+        if self._transfers:
+            ending.failed_loads, ending.aborted_loads = self._transfers.failed, self._transfers.aborted
+            bases = type(self._scheduler.connector).__mro__
+            ending.connector = next(
+                (each.__name__ for each in bases if each.__module__.startswith("vllm.")), ""
+            )
+            ending.has_loads_in_steps = self._transfers.is_synchronous
+        return ENDING.dump_python(ending, mode="json")
+
+    def hold_blocks_back(self, blocks: int | None) -> None:
+        """Leaves that many free. They are taken as a request would take them, so the accounts stay right."""
+        if self._held:
+            need(self._pool, "free_blocks")(self._held)
+        spare = 0 if blocks is None else need(self._pool, "get_num_free_blocks")() - blocks
+        self._held = need(self._pool, "get_new_blocks")(spare) if spare > 0 else []
+
+    def fail_loads(self, names: list[str]) -> None:
+        if self._transfers:
+            self._transfers.to_fail.update(names)
+
+    def has_work(self) -> bool:
+        return bool(need(self._scheduler, "has_requests")())
+
+    def is_any_running(self) -> bool:
+        return bool(need(self._scheduler, "running"))
+
+    def has_emptied_store(self) -> bool:
+        """vLLM takes a connector that has no way to reset for one that succeeded."""
+        return self._has_emptied_store
+
+    def run_function(self, packed: str) -> str:
+        return functions.run(self._scheduler, packed)
+
+    def _note_reset(self, result: bool | None) -> None:
+        self._has_emptied_store = bool(result)
+
+    def _annotate(self, output: Any) -> None:
+        made = notes.Notes()
+        if self._notes_owners:
+            made.owned = block_accounts.owned(self._manager, output.num_scheduled_tokens)
+        if self._transfers:
+            self._transfers.annotate(output, made)
+        if self._notes_owners or self._transfers:
+            notes.put_on(output, made)

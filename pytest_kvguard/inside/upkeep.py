@@ -1,0 +1,89 @@
+"""What is done to an idle engine: it is drained, reset, put to sleep, or given other weights."""
+
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pytest_kvguard.inside.core import Core
+from pytest_kvguard.inside.workers import Workers
+
+PATIENCE_SECONDS = 20  # for transfers, which take time and not steps
+POLL_SECONDS = 0.002
+_RESET_SECONDS = 5
+
+
+class NotDrainedError(RuntimeError):
+    """Blocks are still held although no request is running."""
+
+
+class Upkeep:
+    def __init__(
+        self, llm: Any, core: Core, workers: Workers, beat: Callable[[], None], store: Path | None
+    ) -> None:
+        """`store` is a connector's folder, if it is kvguard's own."""
+        self._engine, self._core, self._workers, self._beat = llm.llm_engine, core, workers, beat
+        self._store = store
+        self.has_connector = self._engine.vllm_config.kv_transfer_config is not None
+        self._pool_blocks: int | None = None
+        self._weights = 0
+
+    @property
+    def is_store_kept(self) -> bool:
+        """Whether the last reset left a connector's store as it was."""
+        return self.has_connector and not self._store and not self._core.has_emptied_store()
+
+    def limit_pool(self, blocks: int | None) -> None:
+        if blocks != self._pool_blocks:
+            self._core.hold_blocks_back(blocks)
+            self._pool_blocks = blocks
+
+    def drain(self) -> None:
+        """A step in flight, or a transfer, may still hold the blocks of a request that has ended."""
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while self._core.has_work() and time.monotonic() < deadline:
+            self._let_it_work()
+
+    def reset(self) -> None:
+        self.limit_pool(None)  # vLLM refuses while any block is held
+        deadline = time.monotonic() + _RESET_SECONDS
+        while not self._engine.reset_prefix_cache(reset_connector=self.has_connector):
+            if time.monotonic() > deadline:
+                raise NotDrainedError(
+                    "The prefix cache cannot be reset: blocks are still held, with no request running."
+                )
+            self._let_it_work()
+        if self._store:
+            shutil.rmtree(self._store, ignore_errors=True)
+            self._store.mkdir()
+
+    def sleep(self, level: int) -> None:
+        """The second level discards the weights too, so they are loaded again."""
+        self.limit_pool(None)
+        self._engine.sleep(level=level)
+        self._beat()
+        if level == 1:
+            self._engine.wake_up()
+            return
+        self._engine.wake_up(["weights"])
+        self._workers.reload(self._weights)
+        self._engine.wake_up(["kv_cache"])
+
+    def reload(self, weights: int) -> None:
+        """vLLM leaves the reset to whoever reloads."""
+        self._workers.reload(weights)
+        self._weights = weights
+        self._beat()
+        self.reset()
+
+    def use_weights(self, weights: int) -> None:
+        if weights != self._weights:
+            self.reload(weights)
+
+    def _let_it_work(self) -> None:
+        self._beat()
+        if self._core.is_shared:
+            self._engine.step()
+        if self.has_connector or not self._core.is_shared:
+            time.sleep(POLL_SECONDS)

@@ -1,0 +1,87 @@
+"""Workloads in which a connector stores blocks, and loads them once the pool has lost them."""
+
+from pytest_kvguard.workloads.builder import Lack, WorkloadBuilder
+from pytest_kvguard.workloads.lifetimes import rival_outputs
+from pytest_kvguard.workloads.reuse import spare_blocks
+
+
+def _stored_prompt(builder: WorkloadBuilder, outputs: int = 3) -> tuple[list[int], int]:
+    """The first two waves compute it, and then overwrite the whole pool. Also gives the load that is due."""
+    sizes, block = builder.sizes, builder.sizes.block_size
+    builder.needs(sizes.has_connector, Lack.FEATURE, "a connector")
+    spare = spare_blocks(sizes)
+    # With several blocks, two can be swapped, and some can fail to load while others do not.
+    blocks = 3 if (4 + spare) * block <= sizes.max_model_len and block <= 64 else 1
+    prompt = builder.tokens((blocks + spare) * block + min(3, block))
+    builder.needs_length(len(prompt) + outputs + 2)
+    builder.limit_pool(builder.blocks_to_finish(len(prompt) + outputs + 2))
+    builder.add("stored", prompt, outputs)
+    _overwrite_pool(builder, len(prompt), wave=1)
+    return prompt, blocks * block
+
+
+def _overwrite_pool(builder: WorkloadBuilder, length: int, wave: int) -> None:
+    """A window gives blocks back as it goes, so that one request may not pass through them all."""
+    sizes, pool = builder.sizes, builder.pool_blocks or 0
+    while sizes.blocks_for(length) < pool:
+        length += 1
+    builder.needs(builder.blocks_to_finish(length + 1) <= pool, Lack.ROOM, "fewer drafts than a block")
+    for turn in range(2 if sizes.sliding_window or sizes.state_groups else 1):
+        builder.add(f"filler-{wave + turn}", builder.tokens(length), 1, wave=wave + turn)
+
+
+def store_and_load(builder: WorkloadBuilder) -> None:
+    sizes = builder.sizes
+    prompt, due = _stored_prompt(builder)
+    builder.add("loaded", prompt, 3, wave=3, min_load=due)
+    builder.add("after-loaded", builder.tokens(1), 1, follows="loaded", wave=4)
+    if due > sizes.block_size and sizes.prefix_caching:
+        # The pool has the first block again, and the store has the rest.
+        _overwrite_pool(builder, len(prompt), wave=5)
+        builder.add("first-block", prompt[: sizes.block_size] + builder.tokens(2), 1, wave=7)
+        builder.add("rest-loaded", prompt, wave=8)
+    _overwrite_pool(builder, len(prompt), wave=9)
+    builder.add("salted", prompt, 1, salt="other", wave=11)
+    builder.reset_before.append(12)
+    builder.add("after-reset", prompt, 1, wave=12)
+    builder.events += ["load"]
+
+
+def failed_load(builder: WorkloadBuilder) -> None:
+    """By the engine's policy the request fails, or is computed after all. No junk may stay in the cache."""
+    prompt, _ = _stored_prompt(builder)
+    builder.add("failing", prompt, 3, wave=3, fails_to_load=True)
+    builder.add("afterwards", prompt, wave=4)
+    builder.add("once-more", prompt, wave=5)
+    builder.events += ["failed-load"]
+
+
+def abort_while_loading(builder: WorkloadBuilder) -> None:
+    """Another request waits for just the blocks that the load is still writing to."""
+    prompt, _ = _stored_prompt(builder)
+    builder.add("aborted", prompt, 3, wave=3, abort_after=0)
+    builder.add("taker", builder.tokens(len(prompt)), 3, wave=3, step=1)
+    builder.add("afterwards", prompt, wave=4)
+    builder.events += ["abort-while-loading"]
+
+
+def preempt_while_storing(builder: WorkloadBuilder) -> None:
+    """The victim is preempted as soon as it has run, and its rival writes over the blocks being stored."""
+    sizes, block = builder.sizes, builder.sizes.block_size
+    builder.needs(sizes.has_connector, Lack.FEATURE, "a connector")
+    builder.needs_two_requests()
+    slack = 3 + 2 * sizes.drafts
+    rival = (slack // block + 1) * block - slack
+    victim = rival + (1 + spare_blocks(sizes)) * block
+    outputs = rival_outputs(builder, victim, slack)
+    pool = sizes.blocks_for(rival + slack) + sizes.blocks_for(victim + slack)
+    builder.limit_pool(pool)
+    longest = max(rival + outputs, victim + slack + 6)
+    builder.needs(builder.blocks_to_finish(longest) <= pool, Lack.ROOM, "larger chunks, or fewer drafts")
+    builder.add("rival", builder.tokens(rival), outputs)
+    prompt = builder.tokens(victim)
+    builder.add("victim", prompt, slack + 3)
+    _overwrite_pool(builder, victim, wave=1)
+    builder.add("victim-again", prompt, 1, wave=3)
+    builder.add("after-victim", builder.tokens(1), follows="victim", wave=4)
+    builder.events += ["preemption", "load"]
