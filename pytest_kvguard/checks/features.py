@@ -164,7 +164,11 @@ def account_at_end(spec: EngineSpec, activity: Activity, result: Result, has_che
         else:
             result.inapplicable(subject, "no check that serves requests was asked for")
     if spec.has_model_drafter and activity.steps:
-        result.gap(subjects.feature(DRAFTER_STEPS), "the ledger does not follow the drafter's own steps")
+        if activity.unfollowed_drafter or not activity.drafter_steps:
+            reason = activity.unfollowed_drafter or "the ledger saw no step of the drafter"
+            result.gap(subjects.feature(DRAFTER_STEPS), reason)
+        else:
+            result.saw(subjects.feature(DRAFTER_STEPS), activity.drafter_steps)
 
 
 def _is_asked(feature: Feature, spec: EngineSpec) -> bool:

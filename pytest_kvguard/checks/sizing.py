@@ -10,7 +10,7 @@ from pytest_kvguard.domain.engine import Built
 from pytest_kvguard.domain.schedule import Sizes, Workload
 from pytest_kvguard.domain.snapshot import Group
 from pytest_kvguard.domain.spec import FITTED_LENGTH, REDUCED_LENGTH, EngineSpec
-from pytest_kvguard.models import tiny
+from pytest_kvguard.models import drafters, tiny
 from pytest_kvguard.models.spec import ModelSpec
 from pytest_kvguard.workloads import general
 from pytest_kvguard.workloads.builder import Lack, MisfitError
@@ -62,11 +62,15 @@ def sizes(spec: EngineSpec, model: ModelSpec, built: Built) -> Sizes:
         group_block_sizes=tuple(_tokens_in_block(group) for group in state.groups if not group.holds_state),
         state_groups=len(states),
         state_block_size=state_block_size,
-        drafted_token=0 if model.is_twin and drafter == "mtp" else None,
+        drafted_token=0 if _has_fixed_drafts(spec, model) else None,
         features=frozenset(feature.name for feature in features.asked(spec)),
         adapter_rank=min(int(asked.get("max_lora_rank") or _ADAPTER_RANK), _ADAPTER_RANK),
         recomputes_failed_loads=spec.connector.get("kv_load_failure_policy", default_policy) == "recompute",
     )
+
+
+def _has_fixed_drafts(spec: EngineSpec, model: ModelSpec) -> bool:
+    return drafters.is_generated(spec, model) or (model.is_twin and asked_drafter(spec)[0] == "mtp")
 
 
 def _tokens_in_block(group: Group) -> int:

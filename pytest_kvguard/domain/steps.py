@@ -55,6 +55,8 @@ class Activity:
     unseen_tokens: int = 0  # that came out of steps which the ledger missed, on the rank with the most
     cascade_steps: int = 0  # in which attention read a prefix once for all requests
     split_steps: int = 0  # in which the ledger compared a context-parallel share, on the rank with the fewest
+    drafter_steps: int = 0  # in which the ledger compared a drafter's passes
+    unfollowed_drafter: str | None = None  # why it could not, if there is a drafter
     staged_steps: int = 0  # that ran on ranks with different layers
     expert_steps: int = 0  # and on ranks with different experts
     events: collections.Counter[str] = field(default_factory=collections.Counter)  # the runs that had each
@@ -74,6 +76,8 @@ class Activity:
             padded_steps=self.padded_steps + other.padded_steps,
             cascade_steps=self.cascade_steps + other.cascade_steps,
             split_steps=self.split_steps + other.split_steps,
+            drafter_steps=self.drafter_steps + other.drafter_steps,
+            unfollowed_drafter=self.unfollowed_drafter or other.unfollowed_drafter,
             staged_steps=self.staged_steps + other.staged_steps,
             expert_steps=self.expert_steps + other.expert_steps,
             events=self.events + other.events,

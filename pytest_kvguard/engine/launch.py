@@ -1,5 +1,6 @@
 """From a case to the arguments and environment of its engine."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from pytest_kvguard.checks import sizing
 from pytest_kvguard.domain.engine import Launch
 from pytest_kvguard.domain.spec import BREAKABLE_GRAPHS, REDUCED_LENGTH, EngineSpec, merge
 from pytest_kvguard.matrix.axes import gpu
-from pytest_kvguard.models import families, precision, tiny
+from pytest_kvguard.models import drafters, families, generated, precision, tiny
 from pytest_kvguard.models.generated import WEIGHTS
 from pytest_kvguard.models.twins import shrink
 from pytest_kvguard.support import installation
@@ -62,6 +63,10 @@ def launch(
     if model.is_twin and not (model_folder / WEIGHTS).exists():
         defaults["load_format"] = "dummy"  # which the probe then seeds
     arguments = merge(defaults, spec.arguments) | {"kv_cache_dtype": precision.cache_dtype(spec)}
+    if drafters.is_generated(spec, model):
+        target = json.loads((model_folder / "config.json").read_bytes())
+        drafter = generated.tiny_folder(drafters.describe(spec.speculative_config["method"], target))
+        arguments = merge(arguments, {"speculative_config": {"model": str(drafter)}})
     if "compilation_config" in spec.engine:
         arguments["compilation_config"] = merge(defaults.get("compilation_config", {}), spec.compilation)
     return Launch(arguments, virtual, spec.length_kind == "refit", not model.is_small, compiles(spec))

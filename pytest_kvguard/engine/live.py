@@ -67,7 +67,7 @@ class LiveEngine:
             raise NotRunError(f"{spec.model} needs vLLM {oldest} or later")
         limits.require_startable(spec.engine, bool(placement.candidates))
         self._runtime.prepare_model(spec)
-        plan = launch.launch(spec, store.folder(spec.model), virtual, placement.capability)
+        plan = launch.launch(spec, store.served_folder(spec), virtual, placement.capability)
         try:
             self._fork(placement)
         except OSError as error:
@@ -121,7 +121,7 @@ class LiveEngine:
     def reference(
         self, completions: list[Completion], dtype: str = "float32", rounding: Rounding | None = None
     ) -> list[Logprobs]:
-        return self._runtime.reference(store.folder(self._spec.model), completions, dtype, rounding)
+        return self._runtime.reference(store.served_folder(self._spec), completions, dtype, rounding)
 
     def run_function(self, place: Place, function: Callable[[Any], Any]) -> list[Any]:
         packed = functions.pack(function)

@@ -84,6 +84,8 @@ def combine(reports: Sequence[WorkerReport]) -> tuple[list[Step], Activity]:
     activity.padded_steps = min(report.padded_steps for report in reports)
     activity.cascade_steps = min(report.cascade_steps for report in reports)
     activity.split_steps = min(report.split_steps for report in reports)
+    activity.drafter_steps = max(report.drafter_steps for report in reports)  # only the last stage drafts
+    activity.unfollowed_drafter = max(report.unfollowed_drafter or "" for report in reports) or None
     stages = {frozenset(report.layers) for report in reports}
     if len(stages) > 1 and sum(map(len, stages)) == len(frozenset().union(*stages)):
         activity.staged_steps = min(len(report.steps) for report in reports)

@@ -12,7 +12,7 @@ from pathlib import Path
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.spec import model_label
 from pytest_kvguard.models.spec import ModelSpec
-from pytest_kvguard.models.twins import manifest
+from pytest_kvguard.models.twins import manifest, shrink
 from pytest_kvguard.support import installation
 
 WEIGHTS = "model.safetensors"
@@ -46,6 +46,28 @@ def make_twin(model: ModelSpec, build: Callable[[Path], None]) -> None:
         return not manifest.read(target).has_reference or _has_weights(target)
 
     _make(target, build, is_whole)
+
+
+def with_config(original: Path, changes: dict[str, int]) -> Path:
+    """A folder with the same weights, and those changes to the config of the model's text part."""
+    config = json.loads((original / "config.json").read_bytes())
+    shrink.text_part(config).update(changes)
+    text = json.dumps(config, indent=1)
+    target = original.with_name(f"{original.name}-{hashlib.sha256(text.encode()).hexdigest()[:6]}")
+    shared = [path for path in original.iterdir() if path.name != "config.json"]
+
+    def write(draft: Path) -> None:
+        (draft / "config.json").write_text(text)
+        for path in shared:
+            (draft / path.name).unlink(missing_ok=True)
+            (draft / path.name).symlink_to(Path("..", original.name, path.name))
+
+    def is_whole() -> bool:
+        has_files = all((target / path.name).exists() for path in shared)
+        return has_files and (target / "config.json").read_text() == text
+
+    _make(target, write, is_whole)
+    return target
 
 
 @functools.cache

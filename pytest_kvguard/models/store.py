@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from pytest_kvguard.domain.errors import SetupError
+from pytest_kvguard.domain.spec import EngineSpec
 from pytest_kvguard.models import families, generated
 from pytest_kvguard.support import files, hub
 
 _SMALL_FILES = ("*.json", "*.model", "*.txt", "*.py", "*.tiktoken", "*.jinja")
 # vLLM loads the first of these that a model has.
 _WEIGHT_FORMATS = ("*.safetensors", "*.bin", "*.pt")
+_LEAST_SPLIT_TOP_K = 512  # that vLLM can merge from context-parallel ranks
 _TOKENIZER_FILES = ("tokenizer.*", "vocab.*", "tekken.json", "*.model", "*.tiktoken")
 
 
@@ -104,6 +106,15 @@ def _missing_shards(model_folder: Path) -> list[str]:
 
 def _json(path: Path) -> dict[str, Any]:
     return files.read_object(path, 256 * files.MEBIBYTE)
+
+
+def served_folder(spec: EngineSpec) -> Path:
+    """The model's own, unless kvguard made it with a size that the case's parallelism does not take."""
+    own = folder(spec.model)
+    model, ranks = families.describe(spec.model), spec.engine.get("decode_context_parallel_size")
+    if model.config.get("index_topk") and ranks not in (None, 1):
+        return generated.with_config(own, {"index_topk": _LEAST_SPLIT_TOP_K})
+    return own
 
 
 def folder(model: str) -> Path:

@@ -164,7 +164,7 @@ def test_no_place_reaches_the_engine_or_the_report(place, is_twin, connector, ke
     [
         {"kv_offloading_size": 64, "kv_offloading_backend": "lmcache"},
         {"kv_transfer_config": {"kv_connector": "NixlConnector", "kv_connector_module_path": "mine"}},
-        {"speculative_config": {"method": "eagle3", "model": "owner/head", "num_speculative_tokens": 3}},
+        {"speculative_config": {"method": "dflash", "model": "owner/head", "num_speculative_tokens": 3}},
         {"spec_model": "owner/draft", "spec_tokens": 3},
         {"prefix_cache_retention_interval": 32768},
         {"compilation_config": {"pass_config": {"fuse_rope_kvcache": True}}},
@@ -233,6 +233,7 @@ def test_memory_and_graphs_are_a_twins_unless_the_line_is_run_as_written():
         "speculative_config": {"method": "eagle", "model": "owner/head"},
     }
     small = {"kv_offloading_size": 0.25, "compilation_config": {"cudagraph_mode": "FULL"}}
+    small["speculative_config"] = {"method": "eagle"}  # kvguard generates the head
     assert deployed(**asked).table["engine"] == small
     written = spec_of(deployed(is_twin=False, **asked, tensor_parallel_size=8, max_model_len=32768))
     assert (written.engine, written.tensor_parallel, written.length) == (asked, 8, "reduced:32768")

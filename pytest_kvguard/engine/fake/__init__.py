@@ -55,7 +55,7 @@ class FakeEngine:
             has_separate_core=core.is_separate(spec),
             capability=gpu.capability(spec.gpu),
             config={
-                "model_config.model": str(store.folder(spec.model)),
+                "model_config.model": str(store.served_folder(spec)),
                 "parallel_config.tensor_parallel_size": spec.tensor_parallel,
                 **{place: spec.engine.get(name) for name, place in engine_table.IN_CONFIG.items()},
             },

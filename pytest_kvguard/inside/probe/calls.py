@@ -48,5 +48,7 @@ class WorkerReport(BaseModel):
     padded_steps: int = 0
     cascade_steps: int = 0
     split_steps: int = 0
+    drafter_steps: int = 0
+    unfollowed_drafter: str | None = None
     layers: list[str] = []  # those with a cache
     has_some_experts: bool = False  # and leaves the rest to other ranks

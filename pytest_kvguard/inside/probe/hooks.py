@@ -82,6 +82,7 @@ class WorkerProbe:
                 self._watch(method, before=snapshot.BLOCK_SIZE_CHOSEN)
         self._watch("determine_available_memory")
         after(worker, "load_model", lambda _result: self._on_model())
+        after(worker, "initialize_from_config", lambda _result: self.watcher.follow_builders())
         setattr(worker, calls.DUMMY_STEP, self._dummy_step)
         setattr(worker, calls.READY, self._ready)
         setattr(worker, calls.KERNELS, libraries.available)

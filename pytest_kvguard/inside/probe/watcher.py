@@ -83,6 +83,9 @@ class StepWatcher:
         around(forward_context, "override_forward_context", self._enter_context)
         self._model_hook = self._graphs.follow_model(need(self.worker, "model_runner.get_model")())
 
+    def follow_builders(self) -> None:
+        """Called once the cache is made, which is before the drafter's graphs are captured."""
+
     def attach(self, state: State) -> None:
         """Called once start-up is over, so that its dummy runs are not taken for steps."""
         self._is_attached = True

@@ -5,11 +5,18 @@ from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.result import Skip
 from pytest_kvguard.domain.spec import EngineSpec
 from pytest_kvguard.matrix.axes.axis import Axis, one_of
-from pytest_kvguard.models import families
+from pytest_kvguard.models import drafters, families
 
 _CONFIGS = {
     "ngram": {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 2, "prompt_lookup_max": 3},
+    "ngram_gpu": {
+        "method": "ngram_gpu",
+        "num_speculative_tokens": 3,
+        "prompt_lookup_min": 2,
+        "prompt_lookup_max": 3,
+    },
     "mtp": {"method": "mtp", "num_speculative_tokens": 2},
+    **{method: {"method": method, "num_speculative_tokens": 3} for method in drafters.METHODS},
 }
 
 

@@ -1,7 +1,8 @@
-"""Speculation. A twin has its model's own MTP layer, but no twin is made of a second model."""
+"""Speculation. A twin has its model's own MTP layer. An EAGLE head or a draft model is generated for it."""
 
 from pytest_kvguard.matrix import axes
 from pytest_kvguard.matrix.deployment.sheet import Key, Sheet
+from pytest_kvguard.models import drafters as generated
 
 CONFIG = "speculative_config"
 _SEARCHES = ("ngram", "[ngram]", "ngram_gpu", "suffix")  # vLLM takes these for a model's name too
@@ -12,8 +13,14 @@ def has_second_model(sheet: Sheet, target: str) -> bool:
 
 
 def scale(sheet: Sheet, target: str) -> None:
-    if has_second_model(sheet, target):
-        reason = "its drafter is a model of its own, which gets no twin; run the line as written"
+    method = sheet.get((CONFIG, "method")) or sheet.get("spec_method")
+    if has_second_model(sheet, target) and method in generated.METHODS:
+        sheet.leave_to_kvguard(_model_key(sheet), f"a generated {method} drafter, with full attention")
+    elif has_second_model(sheet, target):
+        methods = ", ".join(generated.METHODS)
+        reason = (
+            f"a drafter is generated only for the methods {methods}; name one, or run the line as written"
+        )
         for name in (CONFIG, "spec_model", "spec_method", "spec_tokens"):
             sheet.gap(name, reason)
     elif sheet.get(_model_key(sheet)) == target:

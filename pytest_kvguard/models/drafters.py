@@ -1,0 +1,64 @@
+"""EAGLE heads and draft models, generated to suit a tiny model or a twin.
+
+Each has a head of zeros, so it always drafts token 0, and a workload decides which drafts are accepted.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from pytest_kvguard.domain.spec import EngineSpec
+from pytest_kvguard.models import tiny, weights
+from pytest_kvguard.models.spec import ModelSpec
+from pytest_kvguard.models.twins import shrink
+
+METHODS = ("eagle", "eagle3", "draft_model")
+_METHOD_KEY = "kvguard_drafter"
+_SPREAD = 0.05
+
+
+def is_generated(spec: EngineSpec, target: ModelSpec) -> bool:
+    """Whether the case names a method that needs a second model, and leaves that model to kvguard."""
+    config = spec.speculative_config
+    return target.is_generated and config.get("method") in METHODS and not config.get("model")
+
+
+def describe(method: str, target_config: dict[str, Any]) -> ModelSpec:
+    """It is a Llama, as most published ones are whatever their target. Its pages are the target's size."""
+    target = shrink.text_part(target_config)
+    shared = ["hidden_size", "vocab_size"]
+    if "head_dim" in target and not target.get("kv_lora_rank"):
+        shared += ["head_dim", "num_attention_heads", "num_key_value_heads"]
+    config = {
+        **tiny.GQA,
+        **{key: target[key] for key in shared if target.get(key)},
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "num_hidden_layers": 2 if method == "draft_model" else 1,
+        _METHOD_KEY: method,
+    }
+    if method == "eagle3":
+        depth = target["num_hidden_layers"]
+        config["draft_vocab_size"] = config["vocab_size"]
+        config["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": [0, max(depth // 2, 1), max(depth, 2)]}
+    return ModelSpec.tiny(f"tiny-{method}", config, f"{__name__}:generate")
+
+
+def generate(config: dict[str, Any]) -> weights.Weights:
+    llama, method, hidden = weights.generate(config), config[_METHOD_KEY], config["hidden_size"]
+    llama["lm_head.weight"] = np.zeros_like(llama["lm_head.weight"])
+    if method == "draft_model":
+        return llama
+    head = {name.removeprefix("model."): values for name, values in llama.items()}
+    inputs = 3 if method == "eagle3" else 2  # three of the target's layers, or its last and an embedding
+    head["fc.weight"] = (
+        np.random.RandomState(0).normal(0, _SPREAD, (hidden, inputs * hidden)).astype(np.float32)
+    )
+    if method == "eagle":
+        del head["norm.weight"], head["layers.0.input_layernorm.weight"]
+        return head
+    head["layers.0.hidden_norm.weight"] = head["norm.weight"].copy()
+    for part in "qkv":  # its attention takes the embedding beside the hidden state
+        name = f"layers.0.self_attn.{part}_proj.weight"
+        head[name] = np.concatenate([head[name], head[name][::-1]], axis=1)
+    return head
