@@ -1,6 +1,6 @@
 """EAGLE heads and draft models, generated to suit a tiny model or a twin.
 
-Each has a head of zeros, so it always drafts token 0, and a workload decides which drafts are accepted.
+Their logits are all zero, so they always draft token 0, and a workload decides which drafts are accepted.
 """
 
 from typing import Any
@@ -37,6 +37,8 @@ def describe(method: str, target_config: dict[str, Any]) -> ModelSpec:
         "num_hidden_layers": 2 if method == "draft_model" else 1,
         _METHOD_KEY: method,
     }
+    if method == "eagle":
+        config["logit_scale"] = 0.0  # it has no head of its own
     if method == "eagle3":
         depth = target["num_hidden_layers"]
         config["draft_vocab_size"] = config["vocab_size"]
@@ -55,7 +57,7 @@ def generate(config: dict[str, Any]) -> weights.Weights:
         np.random.RandomState(0).normal(0, _SPREAD, (hidden, inputs * hidden)).astype(np.float32)
     )
     if method == "eagle":
-        del head["norm.weight"], head["layers.0.input_layernorm.weight"]
+        del head["lm_head.weight"], head["norm.weight"], head["layers.0.input_layernorm.weight"]
         return head
     head["layers.0.hidden_norm.weight"] = head["norm.weight"].copy()
     for part in "qkv":  # its attention takes the embedding beside the hidden state

@@ -122,12 +122,13 @@ def draining_batch(builder: WorkloadBuilder) -> None:
     builder.needs_two_requests()
     # So that ngram always drafts, each prompt ends in a run of the one token that may follow it.
     run = sizes.prompt_lookup + sizes.drafts if sizes.drafter == "ngram" else 0
-    count = min(sizes.max_num_seqs, sizes.step_tokens // step, _LARGEST_BATCH)
+    cost = step + (sizes.drafter == "draft_model")  # which takes a token of each step for itself
+    count = min(sizes.max_num_seqs, sizes.step_tokens // cost, _LARGEST_BATCH)
     count = min(count, PADDED_REQUESTS) if builder.is_frugal else count
 
     def outputs(count: int) -> list[int]:
         """The first outlasts the prefills of all the others."""
-        chunk = max(min(sizes.chunk_tokens, sizes.step_tokens - count * step), 1)
+        chunk = max(min(sizes.chunk_tokens, sizes.step_tokens - count * cost), 1)
         prefill_steps = math.ceil(count * (_SHORT_PROMPT + run) / chunk)
         return [step * (prefill_steps + 2 + min(index, _DRAINING_STEPS)) for index in range(count)]
 

@@ -7,7 +7,7 @@ import numpy as np
 from pytest_kvguard.inside.ledger.operations import AttentionGroup, Ints, Operation
 from pytest_kvguard.inside.ledger.requests import Requests
 from pytest_kvguard.inside.ledger.rules import Breaches, Rule
-from pytest_kvguard.inside.ledger.shadow import FAILED_LOAD, NEVER_WRITTEN, OTHER_GROUP, ZEROED, Shadow
+from pytest_kvguard.inside.ledger.shadow import DRAFT, FAILED_LOAD, NEVER_WRITTEN, OTHER_GROUP, ZEROED, Shadow
 
 _MOST_RANGES = 6
 
@@ -41,7 +41,7 @@ class Cache:
 
     def last_write(self, entry: Any) -> str:
         name = self.requests.names[entry["writer"]]
-        where = ", in another group" if entry["chain"] == OTHER_GROUP else ""
+        where = {OTHER_GROUP: ", in another group", DRAFT: ", as a draft"}.get(int(entry["chain"]), "")
         return f"by request {name!r} for position {entry['position']} at step {entry['step']}{where}"
 
 

@@ -9,13 +9,14 @@ from pytest_kvguard.inside.ledger.cache import Cache, ranges
 from pytest_kvguard.inside.ledger.reads import Context
 from pytest_kvguard.inside.ledger.requests import Request
 from pytest_kvguard.inside.ledger.rules import Rule
-from pytest_kvguard.inside.ledger.shadow import FAILED_LOAD, NEVER_WRITTEN, OTHER_GROUP, ZEROED
+from pytest_kvguard.inside.ledger.shadow import DRAFT, FAILED_LOAD, NEVER_WRITTEN, OTHER_GROUP, ZEROED
 
 _CONTENTS = {
     NEVER_WRITTEN: "never-written",
     OTHER_GROUP: "other-group",
     ZEROED: "zeroed",
     FAILED_LOAD: "failed-load",
+    DRAFT: "draft",
 }
 _LEFT_BY_PREEMPTION = ("never-written", "after-preemption")
 

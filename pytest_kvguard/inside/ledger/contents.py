@@ -15,8 +15,7 @@ from pytest_kvguard.inside.ledger.operations import AttentionGroup, Bytes, Copy,
 from pytest_kvguard.inside.ledger.reads import Context
 from pytest_kvguard.inside.ledger.requests import Row
 from pytest_kvguard.inside.ledger.rules import Rule
-from pytest_kvguard.inside.ledger.shadow import Shadow
-from pytest_kvguard.inside.ledger.writes import Written
+from pytest_kvguard.inside.ledger.shadow import DRAFT, Shadow
 
 SIDES = ("keys", "values")
 _RECORD = np.dtype([("chain", np.uint64), ("sides", np.uint64, 2), ("token", np.int64)])
@@ -36,24 +35,21 @@ class Contents:
         records = self._records_of(copy.group)
         records.store(records.slots_of(copy.destinations), records.entries(records.slots_of(copy.sources)))
 
-    def write(self, look: Bytes, written: Written, rows: list[Row], tokens: Ints) -> None:
-        slots, indices = written
+    def write(self, look: Bytes, slots: Ints, tokens: Ints, rows: list[Row]) -> None:
         if not len(slots):
             return
         after, entries = look.memory.fingerprints(slots), self._cache.shadow(look.group).entries(slots)
-        self._check_changed(look, slots, after, tokens[indices], entries)
+        self._check_changed(look, slots, after, tokens, entries)
         self._check_layers_apart(look, slots, after, entries)
         heads = _by_head(look.memory, after)
-        self.record(look.group, slots, entries["chain"], heads, tokens[indices])
+        self.record(look.group, slots, entries["chain"], heads, tokens)
         if self._book:
             requests = {row.request.number: row.request for row in rows}
             origins = [
                 TokenOrigin(
                     requests[writer].history.name, position, token, chain, requests[writer].dependencies
                 )
-                for (chain, writer, position, _), token in zip(
-                    entries.tolist(), tokens[indices].tolist(), strict=True
-                )
+                for (chain, writer, position, _), token in zip(entries.tolist(), tokens.tolist(), strict=True)
             ]
             self._book.add(heads, origins)
 
@@ -61,6 +57,11 @@ class Contents:
         records = np.zeros(len(slots), dtype=_RECORD)
         records["chain"], records["token"] = chains, tokens
         records["sides"][:, : heads.shape[2]] = heads.sum(1)
+        self._records_of(group).store(slots, records)
+
+    def note_unseen_writes(self, group: AttentionGroup, slots: Ints, token: int) -> None:
+        records = np.zeros(len(slots), dtype=_RECORD)
+        records["chain"], records["token"] = DRAFT, token
         self._records_of(group).store(slots, records)
 
     def differing(self, group: AttentionGroup, slots: Ints, heads: Ints) -> Ints:

@@ -15,11 +15,13 @@ from pytest_kvguard.inside.ledger.book import Book
 from pytest_kvguard.inside.ledger.cache import Cache
 from pytest_kvguard.inside.ledger.chains import Chains
 from pytest_kvguard.inside.ledger.contents import Contents
+from pytest_kvguard.inside.ledger.drafts import Drafts
 from pytest_kvguard.inside.ledger.loads import Loads
 from pytest_kvguard.inside.ledger.operations import (
     Batch,
     Bytes,
     Copy,
+    DraftPass,
     Ints,
     Operation,
     Read,
@@ -28,7 +30,7 @@ from pytest_kvguard.inside.ledger.operations import (
     Write,
     Zero,
 )
-from pytest_kvguard.inside.ledger.reads import Reads
+from pytest_kvguard.inside.ledger.reads import Context, Reads
 from pytest_kvguard.inside.ledger.requests import Row
 from pytest_kvguard.inside.ledger.shadow import ENTRY
 from pytest_kvguard.inside.ledger.states import States
@@ -52,6 +54,8 @@ class Ledger:
         self._contents = Contents(cache, book, has_alike_tokens)
         self._loads = Loads(cache, self._contents, book) if book else None
         self._states = States(cache.breaches, book or Book())
+        self._drafts = Drafts(cache, self._writes, self._reads, self._contents)
+        self._rows: list[Row] = []  # of the last step
 
     @property
     def doubts(self) -> dict[int, str]:
@@ -91,6 +95,7 @@ class Ledger:
     def step(self, batch: Batch | None, operations: Sequence[Operation]) -> list[Finding]:
         """Zeroes, copies, writes and then reads, as a worker does. A step of no tokens has no batch."""
         self._cache.step += 1
+        self._rows = []
         for stale in _those(StaleInput, operations):
             self._report_stale(stale)
         for zero in _those(Zero, operations):
@@ -100,12 +105,21 @@ class Ledger:
                 self._contents.copy(copy)
         if batch and (rows := self._requests.follow(batch, self._cache.step)):
             looks = {look.group: look for look in _those(Bytes, operations)}
-            for group, written in self._writes.write(_those(Write, operations), rows).items():
+            self._rows, tokens = rows, _tokens(batch, rows)
+            self._drafts.follow_target(rows)
+            for group, (slots, indices) in self._writes.write(_those(Write, operations), rows).items():
                 if group in looks:
-                    self._contents.write(looks[group], written, rows, _tokens(batch, rows))
+                    self._contents.write(looks[group], slots, tokens[indices], rows)
             for read in _those(Read, operations):
-                self._read(read, rows, looks.get(read.group))
-            self._use_states(_those(StateUse, operations), rows, _tokens(batch, rows))
+                self._compare(self._reads.contexts(read, rows), looks.get(read.group))
+            self._use_states(_those(StateUse, operations), rows, tokens)
+        return self._breaches.take()
+
+    def draft(self, operations: Sequence[DraftPass]) -> list[Finding]:
+        """One pass of the drafter, after the last step."""
+        if self._rows and self._rows[0].owned is not None:
+            for operation in operations:
+                self._compare(self._drafts.judge(operation, self._rows), operation.bytes_left)
         return self._breaches.take()
 
     def dummy_step(self, writes: Sequence[Write]) -> list[Finding]:
@@ -128,8 +142,7 @@ class Ledger:
         unseen = self._requests.compare_outputs(outputs)
         return self._breaches.take(), unseen
 
-    def _read(self, read: Read, rows: list[Row], look: Bytes | None) -> None:
-        contexts = self._reads.contexts(read, rows)
+    def _compare(self, contexts: list[Context], look: Bytes | None) -> None:
         if self._loads and look:
             contexts = [self._loads.admit(look, context) for context in contexts]
         elif self._loads:  # without their bytes, nothing can be said of what may have been loaded

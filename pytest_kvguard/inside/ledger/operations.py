@@ -12,7 +12,7 @@ from pytest_kvguard.domain.steps import Scheduled
 
 Ints = NDArray[Any]
 # The target model's forward pass, run as code or replayed as one whole graph, or run on no request.
-Pass = Literal["target", "replay", "dummy step"]
+Pass = Literal["target", "replay", "dummy step", "drafter's pass"]
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Batch:
     tokens: Ints
     positions: Ints
     scheduled: Mapping[str, Scheduled]  # by request id
-    # By request id, and then by KV group: the blocks that the scheduler holds for it at this step.
+    # By request id, and then by KV group: the blocks that the scheduler holds for it at this step, or -1.
     owned: Mapping[str, Sequence[Sequence[int]]] | None = None
 
 
@@ -118,6 +118,22 @@ class Bytes(Operation):
     slots_before: Ints  # those that the step was expected to write, in order
     before: Ints  # their fingerprints, from before it ran
     is_sampled: bool = True  # whether every slot that it read is to be compared
+
+
+@dataclass(frozen=True)
+class DraftPass(Operation):
+    """A drafter's layers write and read their own cache, for the requests of the step that has just run."""
+
+    number: int  # among the step's passes
+    slot_mapping: Ints
+    block_table: Ints
+    query_start_loc: Ints
+    seq_lens: Ints
+    final_lengths: (
+        Ints  # other than `seq_lens` if one graph ran several passes. The slots are then the last's
+    )
+    max_model_len: int
+    bytes_left: Bytes
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ class Reads:
         contexts = []
         for index, row in enumerate(rows):
             self._check_lengths(read, index, row, starts[index : index + 2], lengths[index])
-            if context := self._context(read, index, row):
+            if context := self.context(read, index, row):
                 is_read_again = context.positions >= group.first_read(row.positions.stop)
                 row.request.holds[group] = context.slots[is_read_again]
                 self._check_owner(context, row)
@@ -81,7 +81,7 @@ class Reads:
             )
             self._breach("reads-whole-context", "common-prefix", what, read)
 
-    def _context(self, read: Read, index: int, row: Row) -> Context | None:
+    def context(self, read: Read, index: int, row: Row) -> Context | None:
         group, request, table = read.group, row.request, read.block_table[index]
         size, origin = group.kernel_block_size, _chunk_start(row.positions.start, group.chunk)
         first = max(group.first_read(row.positions.start), origin)

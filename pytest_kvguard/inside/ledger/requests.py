@@ -61,6 +61,7 @@ class Request:
     chain: Ints
     dependencies: Dependencies
     has_failed_load: bool = False
+    has_run_before: bool = False  # since it was last admitted, not counting the step that is being judged
     loaded: int = 0  # the last this many of the `cached` positions came from a connector
     cached: int | None = None  # positions below this came from the prefix cache; None until it runs
     settled: int = 0  # the end of its last step, less the drafts
@@ -145,6 +146,7 @@ class Requests:
             first = self._first_position(request, scheduled, batch.positions[own], step)
             if self._is_astray:
                 return None
+            request.has_run_before = request.cached is not None
             if request.cached is None:
                 request.cached, request.loaded = first, min(scheduled.loaded, first)
             if first > len(request.chain):

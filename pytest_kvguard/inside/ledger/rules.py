@@ -22,6 +22,7 @@ Rule = Literal[
     "write-changes-bytes",
     "load-holds-chain",
     "position-on-one-rank",
+    "drafter-follows-target",
 ]
 
 
@@ -37,6 +38,8 @@ class Breaches:
     def add(
         self, rule: Rule, facts: tuple[str, ...], step: int, what: str, operation: Operation | None = None
     ) -> None:
+        if operation and operation.in_pass == "drafter's pass":
+            facts = ("drafter", *facts)
         if (rule, facts) in self._seen:
             return
         self._seen.add((rule, facts))

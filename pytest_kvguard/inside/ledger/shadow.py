@@ -12,6 +12,7 @@ NEVER_WRITTEN = 0
 OTHER_GROUP = 1
 ZEROED = 2
 FAILED_LOAD = 3  # or computed from one
+DRAFT = 4  # a drafter's guess
 
 
 class Shadow:

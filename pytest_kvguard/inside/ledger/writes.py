@@ -70,7 +70,7 @@ class Writes:
                 continue
             applied[write.group] = write, slots
             stored = self._usable(write, slots, tokens)
-            self._store(write, slots[stored], tokens[stored])
+            self.store(write, slots[stored], tokens[stored])
             self._check_owners(write, slots, rows)
             written[write.group] = slots[stored], stored
         return written
@@ -117,7 +117,7 @@ class Writes:
             self._breach("position-on-one-rank", "written", what, write)
         return np.flatnonzero(is_usable)
 
-    def _store(self, write: Write, slots: Ints, tokens: Ints) -> None:
+    def store(self, write: Operation, slots: Ints, tokens: Ints) -> None:
         group, shadow = write.group, self._cache.shadow(write.group)
         before = shadow.entries(slots)
         shadow.store(slots, tokens)
@@ -144,7 +144,7 @@ class Writes:
             what = f"{whose} is written to {group.describe(slot)}, in a pool of {group.num_blocks}."
             self._breach("index-in-bounds", "slot", what, write)
 
-    def _check_holders(self, write: Write, slots: Ints, tokens: Ints, before: Ints) -> None:
+    def _check_holders(self, write: Operation, slots: Ints, tokens: Ints, before: Ints) -> None:
         changed = np.flatnonzero((before["chain"] != tokens["chain"]) & (before["chain"] != NEVER_WRITTEN))
         if not len(changed):
             return

@@ -11,6 +11,12 @@ from pytest_kvguard.inside.probe.slot_bytes import SlotBytes
 from pytest_kvguard.inside.probe.states import Views
 from pytest_kvguard.support.patching import need
 
+_DRAFTS_ONE_BY_ONE = ("mtp", "eagle", "eagle3", "draft_model")
+
+
+class _UnfollowedError(Exception):
+    """Says why."""
+
 
 @dataclass(frozen=True)
 class Followed:
@@ -18,7 +24,7 @@ class Followed:
 
     group: AttentionGroup
     builder: Any
-    layers: list[str]  # the target model's
+    layers: list[str]  # the target model's, or else the drafter's
     writers: list[str]  # those of them that have a cache of their own
     may_write_through_metadata: bool
     states: list[Views] = field(default_factory=list)  # of a state group
@@ -32,17 +38,26 @@ class Survey:
     followed: list[Followed] = field(default_factory=list)
     unfollowed: dict[int, str] = field(default_factory=dict)  # by KV group, with the reason
     has_some_experts: bool = False
+    drafting: list[Followed] = field(default_factory=list)  # the drafter's, if it can follow them all
+    unfollowed_drafter: str | None = None
 
 
 def survey(worker: Any, state: State) -> Survey:
     runner, layers = worker.model_runner, groups.layers(worker.vllm_config)
     targets = _target_layers(worker, layers)
     found = Survey(has_some_experts=any(map(_has_some_experts, need(runner, "get_model")().modules())))
+    try:
+        found.drafting = _drafters(worker, state, {name: layers[name] for name in layers.keys() - targets})
+    except _UnfollowedError as error:
+        found.unfollowed_drafter = str(error)
     for group in state.groups:
         names = need(need(runner, "kv_cache_config.kv_cache_groups")[group.index], "layer_names")
         own = [name for name in names if name in layers]  # a pipeline stage may have none
         if own and targets.isdisjoint(own):
-            found.unfollowed[group.index] = "it holds only a drafter's layers, whose steps are not followed"
+            if found.unfollowed_drafter:
+                found.unfollowed[group.index] = (
+                    f"it holds only a drafter's layers, and {found.unfollowed_drafter}"
+                )
             continue
         without_builder = targets.intersection(own)
         for where, index, attention, builder in groups.builders(runner):
@@ -82,6 +97,43 @@ def survey(worker: Any, state: State) -> Survey:
             reason = f"the probe finds no metadata builder for its layer {min(without_builder)}"
             found.unfollowed.setdefault(group.index, reason)
     return found
+
+
+def _drafters(worker: Any, state: State, layers: dict[str, Any]) -> list[Followed]:
+    """`layers` are all but the target's. Those that are in no attention group have no cache."""
+    config, found = worker.vllm_config, []
+    by_index = {group.index: group for group in state.groups}
+    for where, index, attention, builder in groups.builders(worker.model_runner):
+        served = {name: layers[name] for name in attention.layer_names if name in layers}
+        if not served or index not in by_index:
+            continue
+        group = by_index[index]
+        _require_followable(need(config, "speculative_config"), group, attention, served)
+        described = _describe(f"{where}, the drafter's", attention, group, state, 0, _shard(config, group))
+        try:
+            memory = SlotBytes(described, attention, served, config)
+        except cache_views.UnreadableCacheError as error:
+            raise _UnfollowedError(
+                f"kvguard cannot find a slot's bytes in the drafter's cache: {error}"
+            ) from None
+        found.append(Followed(described, builder, list(served), list(served), False, memory=memory))
+    return found
+
+
+def _require_followable(speculation: Any, group: Group, attention: Any, served: dict[str, Any]) -> None:
+    method = need(speculation, "method")
+    if method not in _DRAFTS_ONE_BY_ONE or getattr(speculation, "parallel_drafting", False):
+        raise _UnfollowedError(
+            f"the ledger follows only drafters that run one draft after another, unlike {method}"
+        )
+    if method == "mtp" and len(served) > 1:
+        raise _UnfollowedError("the ledger does not follow a drafter that has another layer for each draft")
+    if group.holds_state or any(groups.chunk_of(each) or _shares_cache(each) for each in served.values()):
+        raise _UnfollowedError(
+            "the ledger does not follow a drafter with states, chunks or the target's cache"
+        )
+    if reason := _why_unfollowed(group, attention):
+        raise _UnfollowedError(f"the ledger cannot follow the drafter's group: {reason}")
 
 
 def _shard(config: Any, group: Group) -> Shard:

@@ -15,7 +15,10 @@ def owned(manager: Any, request_ids: Iterable[str]) -> dict[str, list[list[int]]
     )
     return {
         request_id: [
-            [block.block_id for block in group if block.ref_cnt >= holders[block.block_id] or block.is_null]
+            [
+                block.block_id if block.ref_cnt >= holders[block.block_id] or block.is_null else -1
+                for block in group
+            ]
             for group in groups
         ]
         for request_id, groups in held.items()

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from pytest_kvguard.inside.probe.builder_inputs import Addresses, BuilderInputs
 from pytest_kvguard.support.addresses import Address
 from pytest_kvguard.support.patching import around, attributes, need
 
@@ -21,6 +22,9 @@ class Capture:
     slot_mappings: dict[str, Address]  # by layer
     metadata: dict[str, dict[str, Address]]  # by layer, and then by field. Layers that share it share a dict
     model_inputs: dict[str, Address] = field(default_factory=dict)
+    builder_inputs: dict[str, Addresses | None] = field(
+        default_factory=dict
+    )  # by layer, if there is a drafter
 
     def is_whole_for(self, layers: Collection[str]) -> bool:
         return self.is_whole and any(layer in self.metadata for layer in layers)
@@ -46,9 +50,12 @@ class Replay:
 class Graphs:
     """Make it before any capture: vLLM keeps the bound `replay` of some graphs."""
 
-    def __init__(self, on_replay: Callable[[Replay], None]) -> None:
+    def __init__(
+        self, before_replay: Callable[[Replay], None], after_replay: Callable[[Replay], None]
+    ) -> None:
         self.replays = 0
-        self._on_replay = on_replay
+        self.builder_inputs = BuilderInputs()
+        self._before_replay, self._after_replay = before_replay, after_replay
         self._latest: Capture | None = None
         self._captures: weakref.WeakKeyDictionary[Any, Capture | None] = weakref.WeakKeyDictionary()
         around(torch.cuda.CUDAGraph, "capture_end", self._end_capture)
@@ -72,6 +79,7 @@ class Graphs:
             is_whole=need(context, "cudagraph_runtime_mode.name") != "PIECEWISE",
             slot_mappings={layer: Address.of(each) for layer, each in slots.items() if each is not None},
             metadata={layer: addresses[id(each)] for layer, each in metadata.items()},
+            builder_inputs={layer: self.builder_inputs.of(each) for layer, each in metadata.items()},
         )
 
     def follow_model(self, model: torch.nn.Module) -> Any:
@@ -90,8 +98,11 @@ class Graphs:
 
     def _replay(self, original: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
         self.replays += 1
-        self._on_replay(Replay(graph, self._captures.get(graph)))
-        return original(graph, *args, **kwargs)
+        replay = Replay(graph, self._captures.get(graph))
+        self._before_replay(replay)
+        result = original(graph, *args, **kwargs)
+        self._after_replay(replay)
+        return result
 
 
 def tensor_fields(metadata: Any) -> dict[str, torch.Tensor]:

@@ -1,11 +1,9 @@
 """Hooks a worker's steps, tells the ledger of each, and counts what it was able to tell."""
 
-import collections
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,40 +15,29 @@ from pytest_kvguard.inside import request_ids
 from pytest_kvguard.inside.ledger.book import Book
 from pytest_kvguard.inside.ledger.ledger import Ledger
 from pytest_kvguard.inside.ledger.operations import AttentionGroup, Batch, Operation, Read
-from pytest_kvguard.inside.probe import attention_groups, chunks, graphs, notes, runners, scheduler_output
+from pytest_kvguard.inside.probe import (
+    attention_groups,
+    chunks,
+    drafter,
+    graphs,
+    notes,
+    runners,
+    scheduler_output,
+)
 from pytest_kvguard.inside.probe.attention_groups import Survey
 from pytest_kvguard.inside.probe.calls import Beginning, Described, Outputs, WorkerReport
 from pytest_kvguard.inside.probe.dry_runner import DryRunner
 from pytest_kvguard.inside.probe.forward_pass import ForwardPass
 from pytest_kvguard.inside.probe.junk import Junk, near_prompt_ends
+from pytest_kvguard.inside.probe.run import Run
 from pytest_kvguard.support.journal import Entry
 from pytest_kvguard.support.patching import around, need
 
 _STEPS_BETWEEN_SAMPLES = 32  # of a trained model, whose contexts are too large to fingerprint at each
-_NO_NOTES = "the probe was not told which blocks the scheduler holds for each request"
-
-
-@dataclass
-class _Run:
-    """All that is kept from one `begin` to the next."""
-
-    ledger: Ledger | None = None
-    dry_runner: DryRunner | None = None
-    steps: list[Step] = field(default_factory=list)
-    running: set[str] = field(default_factory=set)
-    checked: collections.Counter[str] = field(default_factory=collections.Counter)  # by attention group
-    loses_writes: bool = False
-    replayed_steps: int = 0
-    padded_steps: int = 0
-    cascade_steps: int = 0
-    split_steps: int = 0
-    lacks_notes: bool = False
-    # Once a step of a group is missed, its shadow lacks writes, and would blame vLLM for them.
-    missed: set[AttentionGroup] = field(default_factory=set)
 
 
 class StepWatcher:
-    """One worker's hooks. A drafter runs in `sample_tokens`, where no forward pass is being read."""
+    """One worker's hooks. The target runs in `execute_model`, and a drafter in `sample_tokens`."""
 
     def __init__(self, worker: Any, write: Callable[[Entry], None], is_generated: bool) -> None:
         self.worker, self._is_generated = worker, is_generated
@@ -64,13 +51,15 @@ class StepWatcher:
         self._write = write
         self._survey = Survey()
         self.junk = Junk()
-        self._graphs = graphs.Graphs(self._before_replay)
+        self._graphs = graphs.Graphs(self._before_replay, self._after_replay)
         self._graph_tokens: list[int] = []  # of each replay in this step that counts
         self._whole_graph_layers: list[str] = []  # if there are whole graphs, their pieces prove too little
         self._model_hook: Any = None
         self._is_attached = self._is_dummy = False
-        self._run = _Run()
+        self._run = Run()
         self._pass: ForwardPass | None = None  # while the worker executes a step
+        self._drafting: drafter.Drafting | None = None  # while it samples
+        self._is_sampled = False  # whether this step's bytes are compared
         self._last_common: Any = None  # the latest builder's input in this step
         self._common_prefix = 0  # and its other one
         self._dry_reply: Any = None
@@ -85,6 +74,7 @@ class StepWatcher:
 
     def follow_builders(self) -> None:
         """Called once the cache is made, which is before the drafter's graphs are captured."""
+        self._graphs.builder_inputs.follow(drafter.builders(self.worker))
 
     def attach(self, state: State) -> None:
         """Called once start-up is over, so that its dummy runs are not taken for steps."""
@@ -102,24 +92,23 @@ class StepWatcher:
         chunks.follow(self._survey.followed, self._on_chunks)
         around(self.worker, "execute_model", self._execute)
         around(self.worker, "sample_tokens", self._sample)
-        self._write(
-            Entry(not_covered="ledger: which numbers a kernel writes, and which slots it really reads")
-        )
-        self._write(Entry(not_covered="ledger: whether the runner zeroes the blocks it is told to"))
-        if not self._is_generated:
-            steps = f"only after a hit, and once in {_STEPS_BETWEEN_SAMPLES} steps"
-            self._write(Entry(not_covered=f"ledger: the bytes that are read are compared {steps}"))
-        if state.graphs and not hasattr(torch.cuda.CUDAGraph, "only_reads"):
-            self._write(
-                Entry(
-                    not_covered="ledger: a graph's inputs, other than its tokens, slots, tables and lengths"
-                )
-            )
+        for limit in self._limits(state):
+            self._write(Entry(not_covered=f"ledger: {limit}"))
         for callback in self.on_attach:
             callback()
 
+    def _limits(self, state: State) -> Iterator[str]:
+        yield "which numbers a kernel writes, and which slots it really reads"
+        yield "whether the runner zeroes the blocks it is told to"
+        if not self._is_generated:
+            yield f"the bytes that are read, but after a hit and once in {_STEPS_BETWEEN_SAMPLES} steps"
+        if state.graphs and not hasattr(torch.cuda.CUDAGraph, "only_reads"):
+            yield "a graph's inputs, other than its tokens, slots, tables and lengths"
+        if self._survey.drafting:
+            yield "which tokens and hidden states the drafter is given"
+
     def begin(self, beginning: Beginning) -> None:
-        mode, self._run = beginning.mode, _Run()
+        mode, self._run = beginning.mode, Run()
         if need(self.worker, "vllm_config.kv_transfer_config"):
             if not (self.book and beginning.is_store_kept):
                 self.book = Book()
@@ -141,31 +130,11 @@ class StepWatcher:
             self._run.ledger.describe(described.by_name)
 
     def end(self, outputs: Outputs) -> WorkerReport:
-        run, unseen_tokens, unfollowed = self._run, 0, self._survey.unfollowed
+        run, unseen_tokens = self._run, 0
         if run.ledger and self._survey.followed:
             findings, unseen_tokens = run.ledger.compare_outputs(outputs.tokens)
             self._report([*run.ledger.conclude_loads(), *findings])
-            unfollowed = run.ledger.doubts | unfollowed
-        if run.lacks_notes:
-            unfollowed = {each.group.kv_group: _NO_NOTES for each in self._survey.followed} | unfollowed
-        checked: dict[int, int] = {}
-        for followed in self._survey.followed:
-            index, count = followed.group.kv_group, run.checked[followed.group.where]
-            checked[index] = min(count, checked.get(index, count))
-        return WorkerReport(
-            steps=run.steps,
-            checked=checked,
-            unfollowed=unfollowed,
-            unseen_tokens=unseen_tokens,
-            graph_replays=self._graphs.replays,
-            has_only_pieces=bool(self._survey.followed) and not self._whole_graph_layers,
-            replayed_steps=run.replayed_steps,
-            padded_steps=run.padded_steps,
-            cascade_steps=run.cascade_steps,
-            split_steps=run.split_steps,
-            layers=[layer for followed in self._survey.followed for layer in followed.layers],
-            has_some_experts=self._survey.has_some_experts,
-        )
+        return run.report(self._survey, unseen_tokens, self._graphs.replays, bool(self._whole_graph_layers))
 
     def _execute(self, original: Callable[..., Any], output: Any, *args: Any, **kwargs: Any) -> Any:
         run, scheduled = self._run, self._follow_scheduler(output)
@@ -191,9 +160,10 @@ class StepWatcher:
                 run.replayed_steps += 1
                 run.padded_steps += self._graph_tokens[0] > output.total_num_scheduled_tokens
             if run.ledger:
-                self._check(run.ledger, output, forward, has_run, self._is_sampled(scheduled))
+                self._is_sampled = self._is_sample_due(scheduled)
+                self._check(run.ledger, output, forward, has_run)
 
-    def _is_sampled(self, scheduled: dict[str, Scheduled]) -> bool:
+    def _is_sample_due(self, scheduled: dict[str, Scheduled]) -> bool:
         has_hit = any(each.admitted and each.computed for each in scheduled.values())
         return self._is_generated or has_hit or len(self._run.steps) % _STEPS_BETWEEN_SAMPLES == 2
 
@@ -212,7 +182,26 @@ class StepWatcher:
             self._report(self._run.ledger.dummy_step(forward.dummy_writes()))
 
     def _sample(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return self._dry_reply if self._run.dry_runner else original(*args, **kwargs)
+        run, ledger = self._run, self._run.ledger
+        if run.dry_runner:
+            return self._dry_reply
+        if not ledger or not self._survey.drafting or run.unseen_drafter:
+            return original(*args, **kwargs)
+        drafting = self._drafting = drafter.Drafting(
+            self._survey.drafting,
+            self._graphs.builder_inputs,
+            lambda operations: self._report(ledger.draft(operations)),
+            need(self.worker, "vllm_config.model_config.max_model_len"),
+            self._is_sampled,
+        )
+        try:
+            reply = original(*args, **kwargs)
+        finally:
+            self._drafting = None
+        drafting.finish()
+        run.unseen_drafter = drafting.unseen
+        run.drafter_steps += drafting.passes > 0
+        return reply
 
     def _follow_scheduler(self, output: Any) -> dict[str, Scheduled]:
         run, preempted = self._run, scheduler_output.preempted(output)
@@ -236,9 +225,7 @@ class StepWatcher:
         if batch:
             self._run.checked.update(group.where for group in runner.groups)
 
-    def _check(
-        self, ledger: Ledger, output: Any, forward: ForwardPass, has_run: bool, is_sampled: bool
-    ) -> None:
+    def _check(self, ledger: Ledger, output: Any, forward: ForwardPass, has_run: bool) -> None:
         run = self._run
         operations: list[Operation] = []
         for followed in self._survey.followed:
@@ -252,9 +239,12 @@ class StepWatcher:
             if forward.has_built(group):
                 operations += forward.operations(followed, has_run)
                 if has_run:
-                    operations += forward.bytes_left(followed, is_sampled)
+                    operations += forward.bytes_left(followed, self._is_sampled)
                 if forward.has_seen_layers(followed):
                     run.checked[group.where] += 1
+        operations += scheduler_output.block_operations(
+            output, [each.group for each in self._survey.drafting]
+        )
         run.cascade_steps += forward.has_cascade
         run.split_steps += any(each.group.shard.ranks > 1 for each in operations if isinstance(each, Read))
         if operations:
@@ -327,9 +317,17 @@ class StepWatcher:
             self._graphs.enter_context(forward_context)
         elif forward_context is not None and self._pass and self._run.ledger:
             self._pass.enter_context(forward_context)
+        elif forward_context is not None and self._drafting:
+            self._drafting.enter_context(forward_context)
         return original(forward_context)
 
+    def _after_replay(self, replay: graphs.Replay) -> None:
+        if self._drafting:
+            self._drafting.after_replay(replay)
+
     def _before_replay(self, replay: graphs.Replay) -> None:
+        if self._drafting:
+            self._drafting.before_replay(replay)
         if self._pass is None:
             return
         capture, layers = replay.capture, self._whole_graph_layers

@@ -1,0 +1,205 @@
+"""Judges a drafter's passes over its own cache.
+
+Its first pass follows the target over the step's tokens, and each later one runs a draft. A wrong slot there
+costs only accepted drafts, so no logprob would show it.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pytest_kvguard.inside.ledger.cache import Cache
+from pytest_kvguard.inside.ledger.contents import Contents
+from pytest_kvguard.inside.ledger.operations import AttentionGroup, DraftPass, Ints, Read
+from pytest_kvguard.inside.ledger.reads import Context, Reads
+from pytest_kvguard.inside.ledger.requests import Row
+from pytest_kvguard.inside.ledger.shadow import DRAFT, ENTRY
+from pytest_kvguard.inside.ledger.writes import Writes
+
+_FURTHEST_DRAFT = 64
+# A drafter's key depends on the next token too, which is not followed. So a rewrite may change nothing.
+_ANY_TOKEN = -1
+
+
+@dataclass
+class _Start:
+    """Where a request's drafts began, which the next step shows to be right or wrong."""
+
+    operation: DraftPass
+    position: int
+    lead: int  # a draft model runs the token that was just sampled, and so is one position further on
+
+
+class Drafts:
+    def __init__(self, cache: Cache, writes: Writes, reads: Reads, contents: Contents) -> None:
+        self._cache, self._writes, self._reads, self._contents = cache, writes, reads, contents
+        self._breach = cache.breach
+        self._leads: dict[int, int] = {}  # by request number, as is the next
+        self._starts: dict[int, _Start] = {}
+
+    def follow_target(self, rows: list[Row]) -> None:
+        """A step starts at the first position whose draft was not accepted."""
+        for request, _, positions, _ in rows:
+            start = self._starts.pop(request.number, None)
+            if start and request.has_run_before:
+                due = min(positions.start + start.lead, start.operation.max_model_len - 1)
+                if start.position != due:
+                    what = (
+                        f"{request.label} goes on from position {positions.start}, so its first draft should "
+                        f"have been run at {due}. In the step before, it was run at {start.position}."
+                    )
+                    self._breach("drafter-follows-target", "first-draft", what, start.operation)
+
+    def judge(self, operation: DraftPass, rows: list[Row]) -> list[Context]:
+        """Gives the parts of the requests' contexts that are settled, and that the pass has read."""
+        starts = operation.query_start_loc.tolist()
+        if (room := min(len(starts) - 1, len(operation.seq_lens), len(operation.block_table))) < len(rows):
+            what = f"attention is given {room} requests, but {len(rows)} are scheduled."
+            self._breach("scheduled-token-written", "not-in-batch", what, operation)
+            return []
+        padding = operation.slot_mapping[starts[len(rows)] :]
+        if len(strays := padding[padding >= operation.group.block_size]):
+            what = f"a padding token writes {operation.group.describe(strays[0])}."
+            self._breach("write-is-exclusive", "padding", what, operation)
+        slots, entries, reaches = [], [], []
+        for index, row in enumerate(rows):
+            own = operation.slot_mapping[starts[index] : starts[index + 1]]
+            positions = self._positions_written(operation, row, own)
+            if operation.number == 0:
+                reach = self._check_first_pass(operation, index, row, positions)
+            else:
+                reach = self._check_later_pass(operation, index, row, positions)
+            slots.append(own[positions >= 0])
+            entries.append(self._entries(operation, row, positions[positions >= 0]))
+            reaches.append(reach)
+        self._store(operation, rows, np.concatenate(slots), np.concatenate(entries))
+        contexts = [self._context(operation, index, row, reaches[index]) for index, row in enumerate(rows)]
+        return [context for context in contexts if context and operation.number == 0]
+
+    def _positions_written(self, operation: DraftPass, row: Row, slots: Ints) -> Ints:
+        """The position that each slot stands for, by the scheduler's blocks, or else -1."""
+        group = operation.group
+        open_positions = group.shard.own(range(row.positions.start, row.positions.stop + _FURTHEST_DRAFT))
+        position_of = dict(
+            zip(_slots_of(row, group, open_positions).tolist(), open_positions.tolist(), strict=True)
+        )
+        position_of[-1] = -1
+        positions = np.array([position_of.get(slot, -1) for slot in slots.tolist()], dtype=np.int64)
+        if len(strays := slots[(positions < 0) & (slots >= 0)]):
+            writes = f"{row.request.label} writes {group.describe(strays[0])}"
+            if strays[0] < group.block_size:
+                what = f"{writes}, in the null block. It has no block for that position."
+                self._breach("null-block-untouched", "written", what, operation)
+            elif len(row.unowned(group, strays[:1] // group.block_size)):
+                what = f"{writes}, which the scheduler does not hold for it."
+                self._breach("block-is-owned", "written", what, operation)
+            else:
+                what = (
+                    f"{writes}, which holds a position before {row.positions.start}, where its step starts."
+                )
+                self._breach("drafter-follows-target", "earlier-position", what, operation)
+        return positions
+
+    def _check_first_pass(self, operation: DraftPass, index: int, row: Row, positions: Ints) -> range:
+        """It must write each token that is no draft. Those of rejected drafts it may leave out."""
+        request, first = row.request, row.positions.start
+        self._leads[request.number] = max(len(positions) - len(row.positions), 0)
+        due = operation.group.shard.own(range(first, request.settled))
+        offsets = np.flatnonzero(positions >= 0)
+        if len(missing := np.setdiff1d(due, positions)):
+            what = (
+                f"{request.label} has position {missing[0]} in this step, but it is given no slot of its own."
+            )
+            self._breach("scheduled-token-written", "no-slot", what, operation)
+        elif len(shifted := offsets[positions[offsets] != first + offsets]):
+            due, taken = first + shifted[0], positions[shifted[0]]
+            what = f"{request.label} writes position {due} to the slot of position {taken}."
+            self._breach("drafter-follows-target", "other-slot", what, operation)
+        length = int(operation.seq_lens[index])
+        if length != min(first + len(positions), operation.max_model_len):
+            what = f"{request.label} runs {len(positions)} tokens from {first}, with a length of {length}."
+            fact = "too-long" if length > first + len(positions) else "too-short"
+            self._breach("reads-whole-context", fact, what, operation)
+        return range(first, request.settled)
+
+    def _check_later_pass(self, operation: DraftPass, index: int, row: Row, positions: Ints) -> range:
+        request, least, most = (
+            row.request,
+            int(operation.seq_lens[index]),
+            int(operation.final_lengths[index]),
+        )
+        lead = self._leads.get(request.number, 0)
+        is_at_the_end = most + 1 >= operation.max_model_len  # there its positions stop advancing
+        if operation.number == 1 and not is_at_the_end and request.settled >= len(request.known):
+            self._starts[request.number] = _Start(operation, least - 1, lead)
+        written = positions[positions >= 0]
+        if not len(written) or is_at_the_end:
+            return range(least - 1, least - 1)
+        if not least <= written[0] + 1 <= most:
+            what = (
+                f"{request.label} writes a draft at position {written[0]}, but is given a length of {least}."
+            )
+            self._breach(
+                "reads-whole-context", "too-long" if least > written[0] else "too-short", what, operation
+            )
+        return range(written[0], written[0] + 1)
+
+    def _context(self, operation: DraftPass, index: int, row: Row, reach: range) -> Context | None:
+        """Its table must lead where the scheduler's blocks do."""
+        if not reach:
+            return None
+        group = operation.group
+        read = Read(
+            group, operation.in_pass, operation.block_table, operation.query_start_loc, operation.seq_lens
+        )
+        context = self._reads.context(read, index, row._replace(positions=reach))
+        if context is None:
+            return None
+        if len(wrong := np.flatnonzero(context.slots != _slots_of(row, group, context.positions))):
+            what = (
+                f"{row.request.label} reads position {context.positions[wrong[0]]} from "
+                f"{group.describe(context.slots[wrong[0]])}, which is not the scheduler's block for it."
+            )
+            self._breach("block-is-owned", "read", what, operation)
+        if operation.number == 0:
+            row.request.holds[group] = context.slots[
+                context.positions >= group.first_read(row.positions.stop)
+            ]
+        return context
+
+    def _entries(self, operation: DraftPass, row: Row, positions: Ints) -> Ints:
+        entries = np.zeros(len(positions), dtype=ENTRY)
+        entries["writer"], entries["position"], entries["step"] = (
+            row.request.number,
+            positions,
+            self._cache.step,
+        )
+        entries["chain"] = DRAFT
+        if operation.number == 0:
+            is_run = positions < row.positions.stop
+            entries["chain"][is_run] = row.request.chain[positions[is_run]]
+        return entries
+
+    def _store(self, operation: DraftPass, rows: list[Row], slots: Ints, entries: Ints) -> None:
+        group = operation.group
+        self._writes.store(operation, slots, entries)
+        if operation.number:
+            return
+        # MTP masks its input at position 0, so the zeros of a new block may be just what it writes.
+        self._contents.note_unseen_writes(group, slots[entries["position"] == 0], _ANY_TOKEN)
+        self._contents.write(operation.bytes_left, slots, np.full(len(slots), _ANY_TOKEN), rows)
+        # The later passes write these, perhaps all within one graph.
+        ahead = [range(row.positions.stop, row.positions.stop + _FURTHEST_DRAFT) for row in rows]
+        later = np.concatenate(
+            [_slots_of(row, group, group.shard.own(each)) for row, each in zip(rows, ahead, strict=True)]
+        )
+        self._contents.note_unseen_writes(group, later[later >= 0], _ANY_TOKEN)
+
+
+def _slots_of(row: Row, group: AttentionGroup, positions: Ints) -> Ints:
+    """By the scheduler's blocks. -1 where it holds none."""
+    assert row.owned is not None
+    columns, offsets = np.divmod(group.shard.places(positions), group.block_size)
+    held = np.array([*row.owned[group.kv_group], -1], dtype=np.int64)
+    blocks = held[np.minimum(columns, len(held) - 1)]
+    return np.where(blocks > 0, blocks * group.block_size + offsets, -1)

@@ -1,0 +1,148 @@
+"""Reads a drafter's forward passes, which run while the worker samples."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pytest_kvguard.inside.ledger.operations import Bytes, DraftPass, Ints
+from pytest_kvguard.inside.probe import groups, runners
+from pytest_kvguard.inside.probe.attention_groups import Followed
+from pytest_kvguard.inside.probe.builder_inputs import Addresses, BuilderInputs
+from pytest_kvguard.inside.probe.graphs import Capture, Replay
+from pytest_kvguard.inside.probe.host_copies import host_copy
+from pytest_kvguard.support.addresses import Address
+from pytest_kvguard.support.patching import need
+
+
+class UnseenPassError(Exception):
+    """The drafter ran, through tensors that the probe cannot find."""
+
+
+@dataclass
+class _Seen:
+    """One attention group's part of a pass."""
+
+    followed: Followed
+    slots: Address
+    addresses: Addresses
+    values: dict[str, Ints]
+    before: tuple[Ints, Ints]  # slots, and their fingerprints
+    final_lengths: Ints
+
+
+def builders(worker: Any) -> list[Any]:
+    """The runner's, whose metadata a drafter's first pass may reuse, and the drafter's own."""
+    drafter = runners.drafter(worker.model_runner, worker.vllm_config)
+    if not hasattr(drafter, "model"):
+        return []
+    own = [each for listed in getattr(drafter, "attn_groups", []) for each in listed]
+    own += getattr(drafter, "draft_attn_groups", [])
+    found = [builder for _, _, _, builder in groups.builders(worker.model_runner)]
+    found += [builder for attention in own for builder in attention.metadata_builders[:1]]
+    return list({id(builder): builder for builder in found}.values())
+
+
+class Drafting:
+    """One step's passes. Each is handed to `judge` once it has run, and before the next changes the cache."""
+
+    def __init__(
+        self,
+        followed: list[Followed],
+        inputs: BuilderInputs,
+        judge: Callable[[list[DraftPass]], None],
+        max_model_len: int,
+        is_sampled: bool,
+    ) -> None:
+        self._followed, self._inputs, self._judge = followed, inputs, judge
+        self._max_model_len, self._is_sampled = max_model_len, is_sampled
+        self.passes = 0
+        self.unseen: str | None = None
+        self._context: Any = None
+        self._running: list[_Seen] = []
+
+    def enter_context(self, context: Any) -> None:
+        slots, metadata = need(context, "slot_mapping"), need(context, "attn_metadata")
+        if context is self._context or not metadata:  # a connector makes one with no metadata
+            return
+        self._context = context
+        self.finish()
+        with self._noting_unseen():
+            if not isinstance(slots, dict) or not isinstance(metadata, dict):
+                raise UnseenPassError("it runs in micro-batches")
+            layers = [followed.layers[0] for followed in self._followed]
+            mappings = {layer: Address.of(slots[layer]) for layer in layers if slots.get(layer) is not None}
+            self._start(mappings, {layer: self._inputs.of(metadata.get(layer)) for layer in layers})
+
+    def before_replay(self, replay: Replay) -> None:
+        from vllm.forward_context import is_forward_context_available
+
+        if not (capture := self._whole(replay)):
+            return
+        if not is_forward_context_available():  # or else the pass is the one that has just begun
+            self.finish()
+        with self._noting_unseen():
+            self._start(capture.slot_mappings, capture.builder_inputs)
+
+    def after_replay(self, replay: Replay) -> None:
+        """One graph may hold all the later passes. Its buffers are left as the last of them had them."""
+        if self._whole(replay) and self.passes:
+            with self._noting_unseen():
+                for seen in self._running:
+                    seen.values["slot_mapping"] = _values(seen.slots)
+                    seen.final_lengths = _values(seen.addresses["seq_lens"])
+
+    def finish(self) -> None:
+        running, self._running = self._running, []
+        if running and not self.unseen:
+            self._judge([self._operation(seen) for seen in running])
+            self.passes += 1
+
+    def _whole(self, replay: Replay) -> Capture | None:
+        capture = replay.capture
+        return capture if capture and capture.is_whole_for(self._followed[0].layers) else None
+
+    def _start(self, mappings: dict[str, Address], inputs: dict[str, Addresses | None]) -> None:
+        self._running = []
+        for followed in self._followed:
+            layer, group = followed.layers[0], followed.group
+            if layer not in mappings or not (addresses := inputs.get(layer)):
+                raise UnseenPassError(f"the slots or the table of {layer} come from no builder that it knows")
+            values = {
+                name: _values(each) for name, each in {**addresses, "slot_mapping": mappings[layer]}.items()
+            }
+            slots = values["slot_mapping"] if not self.passes else values["slot_mapping"][:0]
+            slots = np.unique(slots[(slots >= 0) & (slots < group.num_blocks * group.block_size)])
+            assert followed.memory is not None
+            before = slots, followed.memory.fingerprints(slots)
+            self._running.append(
+                _Seen(followed, mappings[layer], addresses, values, before, values["seq_lens"])
+            )
+
+    def _operation(self, seen: _Seen) -> DraftPass:
+        group, memory = seen.followed.group, seen.followed.memory
+        assert memory is not None
+        return DraftPass(
+            group,
+            "drafter's pass",
+            **seen.values,
+            final_lengths=seen.final_lengths,
+            number=self.passes,
+            max_model_len=self._max_model_len,
+            bytes_left=Bytes(group, "drafter's pass", memory, *seen.before, self._is_sampled),
+        )
+
+    @contextlib.contextmanager
+    def _noting_unseen(self) -> Iterator[None]:
+        try:
+            yield
+        except UnseenPassError as error:
+            self.unseen = f"the probe cannot read a pass of the drafter: {error}"
+
+
+def _values(address: Address) -> Ints:
+    if (tensor := address.tensor()) is None:
+        raise UnseenPassError("a tensor that it was built from has been freed")
+    return host_copy(tensor)
