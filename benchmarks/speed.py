@@ -1,6 +1,6 @@
 """kvguard's speed and memory, as ratios measured in one run. Run it on an idle machine.
 
-python benchmarks/speed.py [start ledger memory smoke inert collection scale]
+python benchmarks/speed.py [start ledger byte_ledger memory smoke inert collection scale]
 """
 
 import contextlib
@@ -109,6 +109,36 @@ def ledger():
     )
 
 
+def look_at_bytes(is_on):
+    def switch(_worker):
+        from pytest_kvguard.inside.probe.forward_pass import ForwardPass
+
+        own = vars(ForwardPass).get("own") or {
+            name: vars(ForwardPass)[name] for name in ("_look_before", "bytes_left")
+        }
+        ForwardPass.own = own
+        for name, method in own.items():
+            setattr(ForwardPass, name, method if is_on else lambda *_arguments: [])
+
+    return switch
+
+
+def byte_ledger():
+    """A whole case: its start, its workloads and its reference."""
+    with new_runtime() as runtime:
+        for case in (GQA, MLA, Case(model="tiny-sinks", length="autofit")):
+            seconds = {False: [], True: []}
+            for is_on in [*seconds] * 6:
+                started = time.monotonic()
+                with engine(case, runtime) as examiner:
+                    examiner.engine.run_function("workers", look_at_bytes(is_on))
+                    for check in case.ask.checks:
+                        examiner.carry_out(check, case.ask)
+                seconds[is_on].append(time.monotonic() - started)
+            without, with_it = (statistics.median(seconds[key][1:]) for key in seconds)
+            yield f"{case.model}: {without:.2f} s without bytes, {with_it:.2f} s with, {with_it / without - 1:+.1%}"
+
+
 def memory():
     def resident():
         return (
@@ -210,7 +240,9 @@ def scale():
 
 
 if __name__ == "__main__":
-    benchmarks = {each.__name__: each for each in (start, ledger, memory, smoke, inert, collection, scale)}
+    benchmarks = {
+        each.__name__: each for each in (start, ledger, byte_ledger, memory, smoke, inert, collection, scale)
+    }
     print(f"{len(os.sched_getaffinity(0))} cores, virtual GPU")
     for name in sys.argv[1:] or benchmarks:
         for line in benchmarks[name]():

@@ -40,9 +40,8 @@ def describe(method: str, target_config: dict[str, Any]) -> ModelSpec:
     if method == "eagle":
         config["logit_scale"] = 0.0  # it has no head of its own
     if method == "eagle3":
-        depth = target["num_hidden_layers"]
         config["draft_vocab_size"] = config["vocab_size"]
-        config["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": [0, max(depth // 2, 1), max(depth, 2)]}
+        config["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": [1, target["num_hidden_layers"]]}
     return ModelSpec.tiny(f"tiny-{method}", config, f"{__name__}:generate")
 
 
@@ -52,10 +51,8 @@ def generate(config: dict[str, Any]) -> weights.Weights:
     if method == "draft_model":
         return llama
     head = {name.removeprefix("model."): values for name, values in llama.items()}
-    inputs = 3 if method == "eagle3" else 2  # three of the target's layers, or its last and an embedding
-    head["fc.weight"] = (
-        np.random.RandomState(0).normal(0, _SPREAD, (hidden, inputs * hidden)).astype(np.float32)
-    )
+    # It takes two of the target's layers, or else the last and an embedding.
+    head["fc.weight"] = np.random.RandomState(0).normal(0, _SPREAD, (hidden, 2 * hidden)).astype(np.float32)
     if method == "eagle":
         del head["lm_head.weight"], head["norm.weight"], head["layers.0.input_layernorm.weight"]
         return head
