@@ -5,21 +5,27 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from pytest_kvguard.domain.findings import Finding
-from pytest_kvguard.domain.schedule import Completion, Scheduled, Sizes, Trace, Workload
+from pytest_kvguard.domain.schedule import PREFILLER, Completion, Scheduled, Sizes, Trace, Workload
 
 EVENTS = (
     "abort", "all-decoding", "chunk-beside-decode", "decode-across-boundary", "draft-accepted",
     "draft-rejected", "eviction", "last-position", "partial-hit", "preemption", "several-chunks",
     "unequal-decodes", "whole-hit",
-    "abort-while-loading", "adapter", "cascade", "embeddings", "failed-load", "load", "reload", "sleep",
+    "abort-while-loading", "adapter", "cascade", "embeddings", "failed-load", "hand-over", "load", "reload",
+    "sleep",
 )  # fmt: skip
 
 
 def check(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
+    """The prefiller comes first: if it got stuck, the decoder missed its aim for that reason."""
+    if trace.prefiller and (findings := check(workload.for_prefiller(), trace.prefiller, sizes)):
+        return [finding.in_engine(PREFILLER) for finding in findings]
+
     def finding(rule: str, message: str) -> list[Finding]:
         return [Finding(check="workload", rule=rule, message=message, workload=workload.name)]
 
     asked = {request.name: request.max_tokens for request in workload.samples}
+    due_to_load = {each.name for each in workload.requests if each.handed_over and not each.fails_to_load}
     scheduled = {share.request for step in trace.steps for share in step.scheduled}
     for done in trace.completions:
         described = f"Request {done.name!r} ({len(done.prompt)} prompt tokens)"
@@ -30,6 +36,11 @@ def check(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
                 f"{described} {progress} after {trace.step_limit} steps. "
                 f"max_model_len is {sizes.max_model_len}, "
                 f"and the pool has {sizes.usable_blocks} usable blocks of {sizes.block_size}.",
+            )
+        if done.name in trace.ending.failed_loads and done.name in due_to_load:
+            return finding(
+                "hand-over-succeeds",
+                f"{described} could not be loaded from the prefiller. The decoder's log says why.",
             )
         must_fail = done.name in trace.ending.failed_loads and not sizes.recomputes_failed_loads
         if must_fail and not done.aborted and (done.tokens or not done.failed):
@@ -99,6 +110,10 @@ def _transfer_events(trace: Trace) -> Iterator[str]:
     loaded = {share.request for share in shares if share.loaded}
     if loaded - set(trace.ending.failed_loads):  # the scheduler's count alone is only a promise
         yield "load"
+    if trace.prefiller:
+        prefilled = {done.name for done in trace.prefiller.completions if done.finished}
+        if (loaded & prefilled) - set(trace.ending.failed_loads):
+            yield "hand-over"
     if trace.ending.failed_loads:
         yield "failed-load"
     # A connector that loads within the request's first step leaves no moment for an abort but that step.

@@ -26,7 +26,7 @@ def _event(name: str) -> Callable[[Activity], int]:
 
 
 GRAPHS, GRAPH_PADDING = "graphs", "graph-padding"
-DRAFTER_STEPS, CASCADE = "drafter-steps", "cascade-attention"
+DRAFTER_STEPS, CASCADE, HAND_OVER = "drafter-steps", "cascade-attention", "hand-over"
 _NO_LOAD = "no request was given blocks by the connector; run the workload store-and-load"
 _OF_TRANSFERS = ("store-and-load", "failed-load", "abort-while-loading", "preempt-while-storing")
 
@@ -72,6 +72,18 @@ FEATURES = (
     ),
     Feature("offloading", ("kv_offloading_size",), _NO_LOAD, _event("load"), workloads=_OF_TRANSFERS),
     Feature("connector", ("kv_transfer_config",), _NO_LOAD, _event("load"), workloads=_OF_TRANSFERS),
+    Feature(
+        HAND_OVER,
+        (),
+        "no prompt came from the prefiller; run the workload hand-over",
+        _event("hand-over"),
+        workloads=("hand-over", "failed-hand-over", "abort-in-hand-over", "preempt-after-hand-over"),
+    ),
+    Feature(
+        "hand-back",
+        ("kv_transfer_config.kv_connector_extra_config.bidirectional_kv_xfer",),
+        "no workload gives the decoder's blocks back to the prefiller",
+    ),
     Feature(
         "lora",
         ("enable_lora",),
@@ -173,6 +185,10 @@ def account_at_end(spec: EngineSpec, activity: Activity, result: Result, has_che
 
 def _is_asked(feature: Feature, spec: EngineSpec) -> bool:
     if feature.name == "prefix-caching" and spec.arguments.get("enable_prefix_caching") is False:
+        return False
+    if feature.name == HAND_OVER:
+        return spec.hands_over
+    if feature.name == "connector" and spec.hands_over:
         return False
     if feature.name == CASCADE:
         return spec.arguments.get("disable_cascade_attn") is False

@@ -1,11 +1,12 @@
 """Each request's hit, held between what it must get and what it can rightly get."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from pytest_kvguard.domain.dependencies import DIFFERENCES, Dependencies
 from pytest_kvguard.domain.findings import Finding
-from pytest_kvguard.domain.schedule import Request, Scheduled, Sizes, Trace, Workload
+from pytest_kvguard.domain.schedule import PREFILLER, Request, Scheduled, Sizes, Trace, Workload
 
 
 class _Broken(NamedTuple):
@@ -20,13 +21,20 @@ def check(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
     if not sizes.prefix_caching:
         broken += _any_hit(trace)
     for request, share in _first_steps(workload, trace):
+        if request.handed_over:  # what it loads was computed for itself
+            share = dataclasses.replace(share, computed=share.computed - share.loaded, loaded=0)
         if sizes.prefix_caching or share.loaded:
             broken += _too_long(workload, trace, request, share)
     first = {(each.rule, each.facts): each for each in reversed(broken)}
-    return [
+    findings = [
         Finding(check="workload", rule=rule, message=message, facts=facts, workload=workload.name)
         for rule, message, facts in dict.fromkeys(first[each.rule, each.facts] for each in broken)
     ]
+    if trace.prefiller:
+        findings += [
+            each.in_engine(PREFILLER) for each in check(workload.for_prefiller(), trace.prefiller, sizes)
+        ]
+    return findings
 
 
 def _first_steps(workload: Workload, trace: Trace) -> Iterator[tuple[Request, Scheduled]]:
@@ -40,16 +48,20 @@ def _first_steps(workload: Workload, trace: Trace) -> Iterator[tuple[Request, Sc
 
 def _too_short(workload: Workload, trace: Trace) -> Iterator[_Broken]:
     for request, share in _first_steps(workload, trace):
-        if share.computed < request.min_hit:
+        hit = share.computed - share.loaded if request.handed_over else share.computed
+        if hit < request.min_hit:
             message = (
-                f"Request {request.name!r} got {share.computed} tokens from the prefix cache. At least "
+                f"Request {request.name!r} got {hit} tokens from the prefix cache. At least "
                 f"{request.min_hit} were due: an earlier request had just computed them."
             )
             yield _Broken("cached-prefix-hits", message)
         if share.loaded < request.min_load:
+            reason = "an earlier request computed them, and the pool has lost them"
+            if request.handed_over:
+                reason = "the prefiller holds them"
             message = (
                 f"Request {request.name!r} got {share.loaded} tokens from the connector. At least "
-                f"{request.min_load} were due: an earlier request computed them, and the pool has lost them."
+                f"{request.min_load} were due: {reason}."
             )
             yield _Broken("stored-prefix-loads", message)
 

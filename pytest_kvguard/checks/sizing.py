@@ -9,7 +9,7 @@ from pytest_kvguard.checks import features
 from pytest_kvguard.domain.engine import Built
 from pytest_kvguard.domain.schedule import Sizes, Workload
 from pytest_kvguard.domain.snapshot import Group
-from pytest_kvguard.domain.spec import FITTED_LENGTH, REDUCED_LENGTH, EngineSpec
+from pytest_kvguard.domain.spec import FITTED_LENGTH, NIXL_CONNECTORS, REDUCED_LENGTH, EngineSpec
 from pytest_kvguard.models import drafters, tiny
 from pytest_kvguard.models.spec import ModelSpec
 from pytest_kvguard.workloads import general
@@ -20,7 +20,13 @@ _LARGEST_USUAL_BLOCK = 128  # that a backend picks when the size is left to it
 _HYBRID_STEP = 264  # room for a block of any usual size beside some decodes, and for a checkpoint
 _NGRAM_METHODS = ("ngram", "[ngram]", "ngram_gpu")
 _SEAT_ARGUMENTS = ("max_num_seqs", "max_num_active_seqs")
-_KNOWN_CONNECTORS = (None, "OffloadingConnector", "SimpleCPUOffloadConnector", "ExampleConnector")
+_KNOWN_CONNECTORS = (
+    None,
+    "OffloadingConnector",
+    "SimpleCPUOffloadConnector",
+    "ExampleConnector",
+    *NIXL_CONNECTORS,
+)
 _ADAPTER_RANK = 8
 # These change when a request is let in, in ways that the workloads do not allow for.
 _ADMISSION_ARGUMENTS = ("scheduler_cls", "watermark")

@@ -26,6 +26,7 @@ def examine(
     needs = [
         *gpu_needs,
         *gpus.parallelism(placed),
+        *gpus.connectors(placed),
         *gpus.memory(placed, surveys),
         *toolchain.needs(placed, surveys),
         *storage.disk(placed, surveys),

@@ -41,7 +41,7 @@ def place(cases: list[Case], device: str, patience: float) -> tuple[Placed, list
         except SetupError as error:
             refusals.append(str(error))
     needs = [Need("GPU", "lacking", refusals[0]) if refusals else _coverage(placed, left_out, gpus, device)]
-    real = dict.fromkeys((at.candidates, case.spec.tensor_parallel) for case, at in placed if at.candidates)
+    real = dict.fromkeys((at.candidates, case.spec.gpus) for case, at in placed if at.candidates)
     if real:
         needs.append(_driver())
     for candidates, count in real:
@@ -88,11 +88,19 @@ def _in_use(candidates: tuple[Gpu, ...], count: int, patience: float) -> list[Ne
 
 
 def parallelism(placed: Placed) -> Iterator[Need]:
-    for case, placement in placed:
+    for case, _ in placed:
         try:
-            limits.require_startable(case.spec.engine, bool(placement.candidates))
+            limits.require_startable(case.spec.engine)
         except SetupError as error:
             yield Need("settings", "partial", f"{case.spec.model} would be an error: {error}")
+
+
+def connectors(placed: Placed) -> Iterator[Need]:
+    count = sum(case.spec.uses_nixl for case, _ in placed)
+    if count and limits.has_nixl():
+        yield Need("NIXL", "ok", f"{installation.version('nixl')}, for {count} of the cases.")
+    elif count:
+        yield Need("NIXL", "partial", f"{count} of the cases would be errors: {limits.LACKS_NIXL}")
 
 
 def memory(placed: Placed, surveys: dict[str, Survey]) -> Iterator[Need]:

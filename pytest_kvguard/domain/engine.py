@@ -10,6 +10,7 @@ from pytest_kvguard.domain.findings import Finding
 from pytest_kvguard.domain.schedule import Completion, Logprobs, Mode, Trace, Workload
 from pytest_kvguard.domain.settings import Gsm8k
 from pytest_kvguard.domain.snapshot import CoreState, Snapshot, State
+from pytest_kvguard.domain.spec import EngineSpec
 
 Place = Literal["engine", "scheduler", "workers"]
 
@@ -48,6 +49,18 @@ class Resolved:
     capability: tuple[int, int] | None  # as vLLM's platform gives it
     config: dict[str, Any]  # vLLM's config: each plain value, by its dotted name
     kernels: dict[str, bool] = field(default_factory=dict)  # whether vLLM found each optional library
+    peers: tuple["Peer", ...] = ()
+
+
+@dataclass(frozen=True)
+class Peer:
+    """Another engine of the same case, as it was built."""
+
+    name: str
+    spec: EngineSpec
+    resolved: Resolved
+    stages: list[list[State]]
+    core: CoreState
 
 
 @dataclass(frozen=True)

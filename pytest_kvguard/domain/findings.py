@@ -27,6 +27,12 @@ class Finding(BaseModel, frozen=True):
         ]
         return f"{self.check}: {self.rule}" + (f" ({', '.join(places)})" if places else "")
 
+    def in_engine(self, name: str) -> "Finding":
+        """For a case that has several."""
+        return self.model_copy(
+            update={"message": f"In the {name}: {self.message}", "facts": (*self.facts, name)}
+        )
+
     def __str__(self) -> str:
         heading = self.heading if self.severity == "error" else f"warning, {self.heading}"
         return "\n  ".join([heading, *self.message.splitlines()])

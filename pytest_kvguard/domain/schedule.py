@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from pytest_kvguard.domain.dependencies import Adapter as Adapter
 from pytest_kvguard.domain.steps import Activity as Activity
@@ -15,6 +15,7 @@ from pytest_kvguard.domain.steps import Step as Step
 Logprobs = list[dict[int, float]]
 # Under the ledger, without it, under it with no model runner, or losing one write of each prompt on purpose.
 Mode = Literal["ledger", "plain", "dry", "lossy"]
+PREFILLER = "prefiller"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +40,7 @@ class Request:
     continues: str | None = None  # an earlier wave's request, to whose stream `prompt` is the next input
     min_load: int = 0  # prompt tokens that must come from a connector
     fails_to_load: bool = False  # its first load is spoilt, and reported to the scheduler as failed
+    handed_over: bool = False  # the prefiller computes its prompt, and this engine loads that
 
     @property
     def earlier(self) -> str | None:
@@ -70,6 +72,28 @@ class Workload:
     @property
     def samples(self) -> list[Request]:
         return [sample for request in self.requests for sample in request.samples()]
+
+    @property
+    def waves(self) -> list[int]:
+        return sorted({request.wave for request in self.requests})
+
+    def for_prefiller(self) -> "Workload":
+        """As a router sends them: each prompt that is handed over, for one token."""
+        requests = [
+            Request(
+                name=each.name,
+                prompt=each.prompt,
+                max_tokens=1,
+                wave=each.wave,
+                adapter=each.adapter,
+                salt=each.salt,
+                embedded=each.embedded,
+                handed_over=True,
+            )
+            for each in self.requests
+            if each.handed_over
+        ]
+        return dataclasses.replace(self, requests=requests, events=(), pool_blocks=None)
 
     def weights_in(self, wave: int) -> int:
         reloads = [number for number in self.reload_before if number <= wave]
@@ -108,6 +132,15 @@ class Trace:
     seconds: float = 0
     ending: Ending = field(default_factory=Ending)
     is_store_kept: bool = False  # a connector's, which no reset empties
+    prefiller: "Trace | None" = None  # what it did, if any request was handed over
+
+
+@dataclass(frozen=True)
+class HandOver:
+    """What a prefiller gives the decoder of one wave."""
+
+    parameters: dict[str, dict[str, Any]]  # each request's kv_transfer_params, by name
+    books: list[str]  # each rank's record of the bytes that it wrote, packed
 
 
 @dataclass(frozen=True)

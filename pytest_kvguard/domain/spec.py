@@ -14,6 +14,7 @@ _POOL_ARGUMENTS = {"kv_cache_memory_bytes", "num_gpu_blocks_override"}
 _CAPTURE_SIZE_ARGUMENTS = ("cudagraph_capture_sizes", "max_cudagraph_capture_size")
 _OTHER_RANK_ARGUMENTS = ("pipeline_parallel_size", "prefill_context_parallel_size")
 _SPECULATION = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
+NIXL_CONNECTORS = ("NixlConnector", "NixlPullConnector", "NixlPushConnector")
 _SEARCHING_DRAFTERS = ("ngram", "ngram_gpu", "suffix")
 
 
@@ -27,6 +28,7 @@ class EngineSpec:
     env: dict[str, str]  # and its own variables
     arguments: dict[str, Any]  # all that was asked of vLLM: what the axes set, and `engine`
     variables: dict[str, str]  # likewise, with `env`
+    prefiller: dict[str, Any] | None = None  # the axes in which a hand-over's first engine differs
 
     if TYPE_CHECKING:
         model: str = ""
@@ -68,6 +70,18 @@ class EngineSpec:
         return self.tensor_parallel * math.prod(count for count in others if isinstance(count, int))
 
     @property
+    def prefiller_ranks(self) -> int:
+        if not self.hands_over:
+            return 0
+        tensor_parallel: int = (self.prefiller or {}).get("tensor_parallel", self.tensor_parallel)
+        return self.ranks // self.tensor_parallel * tensor_parallel
+
+    @property
+    def gpus(self) -> int:
+        """Of all the case's engines."""
+        return self.ranks + self.prefiller_ranks
+
+    @property
     def sizes_own_pool(self) -> bool:
         return bool(_POOL_ARGUMENTS & self.engine.keys())
 
@@ -102,6 +116,18 @@ class EngineSpec:
         """What `kv_transfer_config` asks for."""
         config = self.arguments.get("kv_transfer_config")
         return config if isinstance(config, dict) else {}
+
+    @property
+    def uses_nixl(self) -> bool:
+        return self.connector.get("kv_connector") in NIXL_CONNECTORS
+
+    @property
+    def hands_over(self) -> bool:
+        """Whether a second engine prefills for this one."""
+        if self.uses_nixl or (self.connector and self.prefiller is not None):
+            return True
+        has_one_role = self.connector.get("kv_role") in ("kv_producer", "kv_consumer")
+        return has_one_role and bool(self.connector.get("kv_connector_module_path"))
 
     @property
     def has_model_drafter(self) -> bool:

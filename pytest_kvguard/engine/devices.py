@@ -15,7 +15,7 @@ from pytest_kvguard.engine.nvml import Gpu
 from pytest_kvguard.matrix.axes import gpu as gpu_axis
 from pytest_kvguard.matrix.case import Case
 
-__all__ = ["Gpu", "Placement", "describe", "environment", "lease", "place", "visible_gpus"]
+__all__ = ["Gpu", "Placement", "describe", "environment", "lease", "place", "share", "visible_gpus"]
 
 _CUDA_ORDER_SECONDS = 60
 
@@ -82,6 +82,12 @@ def environment(gpus: list[Gpu]) -> dict[str, str]:
     return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(map(_cuda_name, gpus))}
 
 
+def share(variables: dict[str, str], part: slice) -> dict[str, str]:
+    """Narrows what `environment` gave to some of its GPUs."""
+    names = variables["CUDA_VISIBLE_DEVICES"].split(",")
+    return {**variables, "CUDA_VISIBLE_DEVICES": ",".join(names[part])}
+
+
 def _cuda_name(gpu: Gpu) -> str:
     """Its index where that is enough, since older vLLMs read nothing else."""
     if not gpu.is_slice:
@@ -95,7 +101,7 @@ def _has_other_accelerator() -> bool:
 
 
 def _serves(gpu: Gpu, spec: EngineSpec) -> bool:
-    if gpu.capability is None or (gpu.is_slice and spec.tensor_parallel > 1):  # slices cannot talk by NCCL
+    if gpu.capability is None or (gpu.is_slice and spec.gpus > 1):  # slices cannot talk by NCCL
         return False
     return gpu_axis.serves(spec.gpu, gpu.capability)
 
@@ -106,7 +112,7 @@ def _candidates(spec: EngineSpec, gpus: list[Gpu]) -> tuple[Gpu, ...]:
     for gpu in gpus:
         if _serves(gpu, spec):
             kinds.setdefault((gpu.name, gpu.capability), []).append(gpu)
-    return next((tuple(kind) for kind in kinds.values() if len(kind) >= spec.tensor_parallel), ())
+    return next((tuple(kind) for kind in kinds.values() if len(kind) >= spec.gpus), ())
 
 
 def place(case: Case, device: str, gpus: list[Gpu]) -> Placement:
@@ -119,7 +125,7 @@ def place(case: Case, device: str, gpus: list[Gpu]) -> Placement:
             return Placement(False, "the local accelerator")
     if device == "real" or not can_simulate:
         remedies = ["Run it where there is one"]
-        if gpus and can_simulate and spec.tensor_parallel == 1:
+        if gpus and can_simulate and spec.gpus == 1:
             remedies.append(f"pass --kvguard-gpu {_capability_text(gpus[0])}")
         remedies.append(
             "leave out --kvguard-device real"
@@ -127,7 +133,7 @@ def place(case: Case, device: str, gpus: list[Gpu]) -> Placement:
             else "name a GPU to simulate, as in --kvguard-gpu h100"
         )
         raise SetupError(
-            f"{spec.id} needs {spec.tensor_parallel} real {spec.gpu} GPU(s), "
+            f"{spec.id} needs {spec.gpus} real {spec.gpu} GPU(s), "
             f"and this machine offers {describe(gpus)}. {', or '.join(remedies)}."
         )
     if case.ask.needs_real_gpu:

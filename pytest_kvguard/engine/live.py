@@ -1,6 +1,7 @@
 """One case's engine, from the pytest side."""
 
 import contextlib
+import dataclasses
 import os
 import shutil
 import uuid
@@ -15,7 +16,8 @@ from pytest_kvguard.domain.findings import EngineDownError, Finding
 from pytest_kvguard.domain.schedule import Completion, Logprobs, Mode, Trace, Workload
 from pytest_kvguard.domain.settings import Gsm8k
 from pytest_kvguard.domain.snapshot import CoreState, State
-from pytest_kvguard.engine import case_files, devices, launch, limits
+from pytest_kvguard.domain.spec import merge
+from pytest_kvguard.engine import case_files, devices, launch, limits, seats
 from pytest_kvguard.engine.child import Child, ChildLostError, ChildRaisedError, Deadline
 from pytest_kvguard.engine.diagnosis import Diagnosis, machine
 from pytest_kvguard.engine.runtime import Runtime
@@ -38,7 +40,8 @@ _LONGEST_VIRTUAL_SILENCE = 900  # it builds no kernels
 class LiveEngine:
     """A real vLLM, in a child of a fork server."""
 
-    def __init__(self, case: Case, runtime: Runtime) -> None:
+    def __init__(self, case: Case, runtime: Runtime, seat: seats.Seat | None = None) -> None:
+        self._seat = seat
         self._case, self._spec, self._runtime = case, case.spec, runtime
         self._folder = runtime.folder / f"case-{uuid.uuid4().hex[:12]}"  # made only if there is an engine
         self._journal = Journal(self._folder)
@@ -52,7 +55,8 @@ class LiveEngine:
         self._findings_taken = 0
         self._resources = contextlib.ExitStack()
 
-    def start(self) -> Resolved:
+    def place(self) -> devices.Placement:
+        """It first raises whatever keeps the case from being tried."""
         if not installation.has_vllm():
             raise NotRunError("vLLM is not installed")
         spec = self._spec
@@ -65,16 +69,24 @@ class LiveEngine:
             raise NotRunError(f"this vLLM has no backend {spec.backend}")
         if installation.is_before(oldest := families.describe(spec.model).oldest_release):
             raise NotRunError(f"{spec.model} needs vLLM {oldest} or later")
-        limits.require_startable(spec.engine, bool(placement.candidates))
+        limits.require_startable(spec.engine)
+        limits.require_libraries(spec)
+        return placement
+
+    def start(self) -> Resolved:
+        spec, placement = self._spec, self.place()
         self._runtime.prepare_model(spec)
-        plan = launch.launch(spec, store.served_folder(spec), virtual, placement.capability)
+        plan = launch.launch(spec, store.served_folder(spec), placement.virtual, placement.capability)
+        if self._seat and spec.connector:
+            arguments = merge(plan.arguments, {"kv_transfer_config": self._seat.connector})
+            plan = dataclasses.replace(plan, arguments=arguments)
         try:
             self._fork(placement)
         except OSError as error:
             raise machine.of_own_error(error) from None
         except SetupError as error:
             raise machine.of_disk(self._runtime.folder) or error from None
-        resolved = self._call(lambda engine: engine.start(plan))
+        resolved = self.call(lambda engine: engine.start(plan))
         self._has_started = True
         return resolved
 
@@ -85,8 +97,12 @@ class LiveEngine:
             spec, self._folder_alias(), virtual, settings.fault, settings.fault_rank
         )
         environment["KVGUARD_THREADS"] = str(max(len(os.sched_getaffinity(0)) // settings.workers, 1))
-        if placement.candidates:
-            lease = self._runtime.lease(placement, spec.tensor_parallel)
+        if spec.connector:
+            environment |= seats.connector_variables(self._resources.enter_context(seats.reserved_port()))
+        if self._seat:
+            environment |= self._seat.gpus
+        elif placement.candidates:
+            lease = self._runtime.lease(placement, spec.ranks)
             environment |= self._resources.enter_context(lease)
         server = self._runtime.server_for(self._case, virtual)
         self._child = Child(self._runtime.servers, server, services.ENGINE, environment, self._log)
@@ -108,7 +124,7 @@ class LiveEngine:
         return self._journal.not_covered()
 
     def run(self, workload: Workload, mode: Mode) -> Trace:
-        return self._call(lambda engine: engine.run(workload, mode))
+        return self.call(lambda engine: engine.run(workload, mode))
 
     def take_ledger_findings(self) -> list[Finding]:
         new = self._journal.findings()[self._findings_taken :]
@@ -116,7 +132,7 @@ class LiveEngine:
         return new
 
     def prefill(self, completions: list[Completion]) -> list[Logprobs]:
-        return self._call(lambda engine: engine.prefill(completions))
+        return self.call(lambda engine: engine.prefill(completions))
 
     def reference(
         self, completions: list[Completion], dtype: str = "float32", rounding: Rounding | None = None
@@ -126,22 +142,22 @@ class LiveEngine:
     def run_function(self, place: Place, function: Callable[[Any], Any]) -> list[Any]:
         packed = functions.pack(function)
         return [
-            functions.result(each) for each in self._call(lambda engine: engine.run_function(place, packed))
+            functions.result(each) for each in self.call(lambda engine: engine.run_function(place, packed))
         ]
 
     def encode(self, text: str) -> list[int]:
-        return self._call(lambda engine: engine.encode(text))
+        return self.call(lambda engine: engine.encode(text))
 
     def begin_gsm8k(self, settings: Gsm8k, rows: Rows) -> Evaluation:
-        return self._call(lambda engine: engine.begin_gsm8k(settings, rows))
+        return self.call(lambda engine: engine.begin_gsm8k(settings, rows))
 
     def answer_gsm8k(self, count: int) -> Evaluation:
-        return self._call(lambda engine: engine.answer_gsm8k(count))
+        return self.call(lambda engine: engine.answer_gsm8k(count))
 
     def has_fault_fired(self) -> bool:
         return self._journal.fault_fired()
 
-    def _call(self, call: Call[Answer]) -> Answer:
+    def call(self, call: Call[Answer]) -> Answer:
         """After a failure, every later call cites it."""
         if self._failure:
             raise self._failure
@@ -184,14 +200,14 @@ class LiveEngine:
 
     def _retry(self, case: Case, call: Call[object]) -> Raised | None:
         """What another case's engine raises, when it is taken as far as this one came."""
-        other = LiveEngine(case, self._runtime)
+        other = LiveEngine(case, self._runtime, self._seat)
         with (
             contextlib.closing(other),
             contextlib.suppress(EngineDownError, NotRunError, RefusedError, SetupError),
         ):
             other.start()
             if self._has_started:
-                other._call(call)
+                other.call(call)
         return other._raised
 
     def close(self, keep_in: Path | None = None) -> None:

@@ -32,12 +32,12 @@ class Client:
         )
         return request_id
 
-    def submit(self, request: Request, prompt: list[int]) -> str:
+    def submit(self, request: Request, prompt: list[int], transfer: dict[str, Any] | None) -> str:
         request_id = request_ids.make(request.name, next(self._serials), request.n)
         self._engine.add_request(
             request_id,
             self._prompt(request, prompt),
-            self._parameters(request),
+            self._parameters(request, extra_args={"kv_transfer_params": transfer} if transfer else None),
             lora_request=self.load(request.adapter),
             priority=request.priority,
         )

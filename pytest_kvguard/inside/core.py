@@ -23,6 +23,10 @@ class Core:
         """Leaves the idle scheduler that many free blocks. None gives it all of them back."""
         self._call("hold_blocks_back", blocks)
 
+    def evict_free_blocks(self) -> list[int]:
+        """Gives those that no request or transfer holds. The prefix cache forgets them."""
+        return list(self._call("evict_free_blocks"))
+
     def fail_loads(self, names: list[str]) -> None:
         self._call("fail_loads", names)
 

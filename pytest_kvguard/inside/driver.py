@@ -3,11 +3,21 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pytest_kvguard.domain.dependencies import Adapter, Dependencies
-from pytest_kvguard.domain.schedule import Activity, Completion, Logprobs, Mode, Request, Trace, Workload
+from pytest_kvguard.domain.schedule import (
+    Activity,
+    Completion,
+    HandOver,
+    Logprobs,
+    Mode,
+    Request,
+    Trace,
+    Workload,
+)
 from pytest_kvguard.inside import replies
 from pytest_kvguard.inside.client import Client
 from pytest_kvguard.inside.core import Core
@@ -15,9 +25,24 @@ from pytest_kvguard.inside.replies import Replies
 from pytest_kvguard.inside.upkeep import PATIENCE_SECONDS, POLL_SECONDS, Upkeep
 from pytest_kvguard.inside.workers import Workers
 
+_FOR_REMOTE_DECODE = {"do_remote_decode": True, "do_remote_prefill": False}
+_MOMENT_SECONDS = 0.01
+
+
+@dataclass
+class _Run:
+    workload: Workload
+    received: Replies
+    is_store_kept: bool
+    started_at: float
+    step_limit: int = 0  # of the latest wave
+    transfers: dict[str, dict[str, Any]] = field(default_factory=dict)  # each request's kv_transfer_params
+
 
 class Driver:
     """Adds and aborts requests at the steps that a workload names, and stops at a step limit."""
+
+    _run: _Run
 
     def __init__(
         self, llm: Any, workers: Workers, beat: Callable[[], None], folder: Path, store: Path | None
@@ -32,30 +57,67 @@ class Driver:
         self._free_activity = Activity()
 
     def run(self, workload: Workload, mode: Mode) -> Trace:
-        self._begin(mode)
-        is_store_kept = self._upkeep.is_store_kept
-        received = Replies(workload, self._config.model_config.max_model_len)
-        limit, started = 0, time.monotonic()
-        waves = sorted({request.wave for request in workload.requests})
-        for number in waves:
-            self._prepare_wave(workload, number)
-            wave = [request for request in workload.requests if request.wave == number]
-            opened = [(done, request) for request in wave for done in received.open(request)]
-            self._describe(opened, received)
-            limit = self._step_limit(
-                [(len(done.prompt), each.max_tokens + each.step) for done, each in opened]
-            )
-            if not self._run_wave(wave, received, limit):
+        self.open_run(workload, mode)
+        for number in workload.waves:
+            if not self.serve_wave(number):
                 break
-            if number < waves[-1]:  # while the prefix cache holds what the next wave may hit
-                self._workers.dummy_step()
-        seconds = time.monotonic() - started
+        return self.close_run()
+
+    def open_run(self, workload: Workload, mode: Mode) -> None:
+        self._begin(mode)
+        received = Replies(workload, self._config.model_config.max_model_len)
+        self._run = _Run(workload, received, self._upkeep.is_store_kept, time.monotonic())
+
+    def serve_wave(self, number: int, hand_over: HandOver | None = None) -> bool:
+        """Whether it ended within its step limit."""
+        run = self._run
+        self._prepare_wave(run.workload, number)
+        if hand_over:
+            self._workers.take_books(hand_over.books)
+            run.transfers |= hand_over.parameters
+        wave = [request for request in run.workload.requests if request.wave == number]
+        opened = [(done, request) for request in wave for done in run.received.open(request)]
+        self._describe(opened, run.received)
+        run.step_limit = self._step_limit(
+            [(len(done.prompt), each.max_tokens + each.step) for done, each in opened]
+        )
+        if not self._run_wave(wave, run.received, run.step_limit):
+            return False
+        if number < run.workload.waves[-1]:  # while the prefix cache holds what the next wave may hit
+            self._workers.dummy_step()
+        if hand_over:  # the prefiller holds an aborted request's blocks until it hears from this engine
+            self._upkeep.drain()
+        return True
+
+    def prefill_wave(self, number: int, reuses_free_blocks: bool) -> HandOver | None:
+        """None if it reached its step limit. Reuse destroys any block that was given up too soon."""
+        run = self._run
+        names = [request.name for request in run.workload.requests if request.wave == number]
+        run.transfers = {name: dict(_FOR_REMOTE_DECODE) for name in names}
+        run.received.transfer_parameters = {}
+        if not self.serve_wave(number):
+            return None
+        if reuses_free_blocks:
+            self._upkeep.drain(_MOMENT_SECONDS)
+            self._workers.spoil_blocks(self._core.evict_free_blocks())
+        return HandOver(run.received.transfer_parameters, self._workers.give_books())
+
+    def attend_to_transfers(self) -> bool:
+        """For a moment. Gives whether any is left."""
+        self._upkeep.drain(_MOMENT_SECONDS)
+        return self._core.has_work()
+
+    def close_run(self) -> Trace:
+        run = self._run
+        seconds = time.monotonic() - run.started_at
         self._client.close_streams()
         self._upkeep.drain()
         self._upkeep.limit_pool(None)
         ending = self._core.end()
         steps, activity = self._workers.end()
-        return Trace(received.close(), steps, limit, activity, seconds, ending, is_store_kept)
+        return Trace(
+            run.received.close(), steps, run.step_limit, activity, seconds, ending, run.is_store_kept
+        )
 
     def complete(self, prompts: list[list[int]], **sampling: Any) -> list[str]:
         """Free-running generation, as a user would ask for it."""
@@ -176,7 +238,7 @@ class Driver:
         elif received.is_streamed(request):
             request_id = self._client.stream(request, prompt, None)
         else:
-            request_id = self._client.submit(request, prompt)
+            request_id = self._client.submit(request, prompt, self._run.transfers.get(request.name))
         self._ids[request.name] = request_id
         return request_id
 

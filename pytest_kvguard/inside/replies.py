@@ -9,6 +9,7 @@ class Replies:
     def __init__(self, workload: Workload, max_model_len: int) -> None:
         self._workload, self._max_model_len = workload, max_model_len
         self.completions: dict[str, Completion] = {}
+        self.transfer_parameters: dict[str, dict[str, Any]] = {}  # that a prefiller has answered with
         self._continued = {request.continues for request in workload.requests}
         self._logprobs: dict[str, Any] = {}  # as vLLM gives them, which is slow to read at each step
         self._prompt_logprobs: dict[str, Any] = {}
@@ -35,6 +36,8 @@ class Replies:
         return [self.completions[sample_name(request.name, index)] for index in range(request.n)]
 
     def take(self, request: Request, output: Any) -> None:
+        if output.kv_transfer_params:
+            self.transfer_parameters[request.name] = output.kv_transfer_params
         for latest in output.outputs:
             done = self.of(request)[latest.index]
             if self.is_streamed(request):  # these bring only what is new

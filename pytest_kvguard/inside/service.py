@@ -7,7 +7,7 @@ from typing import Any
 from pytest_kvguard.domain.answers import Evaluation, Rows
 from pytest_kvguard.domain.engine import Launch, Place, Resolved
 from pytest_kvguard.domain.errors import NotRunError, SetupError
-from pytest_kvguard.domain.schedule import Completion, Logprobs, Mode, Trace, Workload
+from pytest_kvguard.domain.schedule import Completion, HandOver, Logprobs, Mode, Trace, Workload
 from pytest_kvguard.domain.settings import Gsm8k
 from pytest_kvguard.domain.snapshot import CoreState, LengthCopy
 from pytest_kvguard.domain.spec import merge
@@ -19,6 +19,7 @@ from pytest_kvguard.inside.probe import pool
 from pytest_kvguard.inside.workers import Workers
 from pytest_kvguard.support import functions, journal
 from pytest_kvguard.support.journal import Entry, ProbeConfig
+from pytest_kvguard.support.raised import Raised
 from pytest_kvguard.support.services import Beat
 
 _VIRTUAL_STEP = 512  # tokens
@@ -87,6 +88,25 @@ class EngineService:
     def run(self, workload: Workload, mode: Mode) -> Trace:
         limits.require_left_to_right(self._llm.llm_engine.vllm_config.model_config)
         return self._driver.run(workload, mode)
+
+    def open_run(self, workload: Workload, mode: Mode) -> None:
+        limits.require_left_to_right(self._llm.llm_engine.vllm_config.model_config)
+        self._driver.open_run(workload, mode)
+
+    def prefill_wave(self, number: int, reuses_free_blocks: bool) -> HandOver | None:
+        return self._driver.prefill_wave(number, reuses_free_blocks)
+
+    def serve_wave(self, number: int, hand_over: HandOver) -> bool:
+        return self._driver.serve_wave(number, hand_over)
+
+    def attend_to_transfers(self) -> bool:
+        return self._driver.attend_to_transfers()
+
+    def close_run(self) -> Trace:
+        return self._driver.close_run()
+
+    def failed_handshake(self) -> Raised | None:
+        return self._workers.failed_handshake()
 
     def prefill(self, completions: list[Completion]) -> list[Logprobs]:
         return self._driver.prefill(completions)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from pytest_kvguard.domain.spec import NIXL_CONNECTORS
 from pytest_kvguard.inside.core import Core
 from pytest_kvguard.inside.workers import Workers
 
@@ -25,23 +26,25 @@ class Upkeep:
         """`store` is a connector's folder, if it is kvguard's own."""
         self._engine, self._core, self._workers, self._beat = llm.llm_engine, core, workers, beat
         self._store = store
-        self.has_connector = self._engine.vllm_config.kv_transfer_config is not None
+        connector = self._engine.vllm_config.kv_transfer_config
+        self.has_connector = connector is not None
+        self._has_store = self.has_connector and connector.kv_connector not in NIXL_CONNECTORS
         self._pool_blocks: int | None = None
         self._weights = 0
 
     @property
     def is_store_kept(self) -> bool:
         """Whether the last reset left a connector's store as it was."""
-        return self.has_connector and not self._store and not self._core.has_emptied_store()
+        return self._has_store and not self._store and not self._core.has_emptied_store()
 
     def limit_pool(self, blocks: int | None) -> None:
         if blocks != self._pool_blocks:
             self._core.hold_blocks_back(blocks)
             self._pool_blocks = blocks
 
-    def drain(self) -> None:
+    def drain(self, seconds: float = PATIENCE_SECONDS) -> None:
         """A step in flight, or a transfer, may still hold the blocks of a request that has ended."""
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + seconds
         while self._core.has_work() and time.monotonic() < deadline:
             self._let_it_work()
 

@@ -12,6 +12,7 @@ from pytest_kvguard.inside import request_ids
 from pytest_kvguard.inside.probe import calls
 from pytest_kvguard.inside.probe.calls import Beginning, Described, Outputs, WorkerReport
 from pytest_kvguard.support.patching import after
+from pytest_kvguard.support.raised import Raised
 
 
 class Workers:
@@ -45,6 +46,20 @@ class Workers:
 
     def run_function(self, packed: str) -> list[str]:
         return self._call(calls.RUN_FUNCTION, packed)
+
+    def give_books(self) -> list[str]:
+        return self._call(calls.GIVE_BOOK)
+
+    def take_books(self, books: list[str]) -> None:
+        self._call(calls.TAKE_BOOKS, json.dumps(books))
+
+    def spoil_blocks(self, blocks: list[int]) -> None:
+        self._call(calls.SPOIL_BLOCKS, json.dumps(blocks))
+
+    def failed_handshake(self) -> Raised | None:
+        return next(
+            (Raised.model_validate_json(each) for each in self._call(calls.FAILED_HANDSHAKE) if each), None
+        )
 
     def dummy_step(self) -> None:
         self._call(calls.DUMMY_STEP)

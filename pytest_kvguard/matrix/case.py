@@ -20,7 +20,8 @@ class Case:
         self._settings = dict(settings)
         self.ask = Ask(**{name: settings.pop(name) for name in _ASKED & settings.keys()})
         engine, env = settings.pop("engine", {}), settings.pop("env", {})
-        self.spec = axes.spec(settings, engine, env)
+        prefiller = settings.pop("prefiller", None)
+        self.spec = axes.spec(settings, engine, env, prefiller)
 
     @property
     def id(self) -> str:

@@ -18,7 +18,7 @@ _STRICTNESS = (False, "if-present", "on-real-gpu", True)
 Point = dict[str, Any]
 _COPIED = (
     "engine", "env", "checks", "workloads", "waive", "needs_real_gpu", "refused",
-    "token_budget", "timeout", "reference", "gsm8k", "fuzz",
+    "token_budget", "timeout", "reference", "gsm8k", "fuzz", "prefiller",
 )  # fmt: skip
 
 

@@ -58,6 +58,10 @@ _SPLIT = _case(**_MLA, block_size=128)
 _GRAPHS = _case(eager=False)
 _SLIDING = _case(model="tiny-sliding")
 _HYBRID = _case(model="tiny-gdn", block_size=None)
+_HAND_OVER = _case(
+    engine={"kv_transfer_config": {"kv_connector": "NixlConnector", "kv_role": "kv_consumer"}},
+    workloads=("hand-over",),
+)
 
 FAULTS = {
     "block-size-mismatch": Fault(
@@ -207,6 +211,12 @@ FAULTS = {
         "with an fp8 query, Triton's attention ignores the cache's scales (vllm#42580)",
         _case(backend="TRITON_ATTN", kv_cache_dtype="fp8"),
         (_LOGPROBS,),
+    ),
+    "swapped-hand-over": Fault(
+        "connector",
+        "the prefiller names two of a request's blocks in the wrong order",
+        _HAND_OVER,
+        (_ledger("load-holds-chain", "other-chain"),),
     ),
     "wrong-state-index": Fault(
         "state",

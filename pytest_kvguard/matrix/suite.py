@@ -27,6 +27,7 @@ from pytest_kvguard.support import files, installation
 from pytest_kvguard.workloads.general import ALL
 
 Values = list[Any] | None
+_PREFILLER_AXES = ("block_size", "tensor_parallel")
 
 
 def _listed(value: Any) -> Any:
@@ -75,6 +76,7 @@ class MatrixTable(Selector):
 
     engine: dict[str, JsonValue] = {}
     env: dict[str, Annotated[str, BeforeValidator(_spelt_out)]] = {}
+    prefiller: dict[str, Any] | None = None
     exclude: Annotated[list[Selector], BeforeValidator(_listed)] = []
     pairwise: bool = False
     checks: Annotated[tuple[str, ...], _names(*CHECKS), Field(min_length=1)] = DEFAULT_CHECKS
@@ -90,8 +92,19 @@ class MatrixTable(Selector):
     fuzz: Fuzz = Fuzz()
     known_failure: Annotated[list[KnownFailureRule], BeforeValidator(_listed)] = []
 
+    @field_validator("prefiller")
+    @classmethod
+    def _parse_prefiller(cls, given: dict[str, Any] | None) -> dict[str, Any] | None:
+        if given is None:
+            return None
+        if unknown := given.keys() - set(_PREFILLER_AXES):
+            raise ValueError(f"it takes {' and '.join(_PREFILLER_AXES)}, not {', '.join(sorted(unknown))}")
+        return {name: axes.AXES[name].parse(value) for name, value in given.items()}
+
     @model_validator(mode="after")
     def _nothing_is_set_in_vain(self) -> Self:
+        if self.prefiller is not None and not self.engine.get("kv_transfer_config"):
+            raise ValueError("a prefiller needs a connector; set engine.kv_transfer_config")
         for axis in axes.AXES.values():
             for argument in axis.owns:
                 if argument in self.engine:  # or the id would misdescribe the engine

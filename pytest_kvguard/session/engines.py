@@ -12,7 +12,7 @@ from pytest_kvguard.domain.errors import NotRunError, RefusedError, SetupError
 from pytest_kvguard.domain.findings import EngineDownError, Finding, FindingsError, errors
 from pytest_kvguard.domain.result import Result
 from pytest_kvguard.domain.verdict import Verdict
-from pytest_kvguard.engine.live import LiveEngine
+from pytest_kvguard.engine.choice import engine_for
 from pytest_kvguard.engine.runtime import Runtime
 from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.session import outcomes
@@ -58,7 +58,7 @@ class Engines:
             return self._open
         self._close_case()
         shared = self._collection.cases[case.id]
-        engine = self._make_fake(shared.case) if self._make_fake else LiveEngine(shared.case, self._runtime)
+        engine = self._make_fake(shared.case) if self._make_fake else engine_for(shared.case, self._runtime)
         rerun = self._collection.plan.reruns[case.id]
         self._open = _OpenCase(Examiner(case.spec, shared.asks, engine, self._runtime.settings, rerun))
         for check, reason in shared.left_out.items():

@@ -1,5 +1,6 @@
 """Carries out one case's checks on its engine, and keeps the record. It knows nothing of pytest."""
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from pytest_kvguard.checks.examination import Examination, Run, timed
 from pytest_kvguard.domain import subjects, verdict
 from pytest_kvguard.domain.ask import Ask, RunSettings
 from pytest_kvguard.domain.coverage import Coverage
-from pytest_kvguard.domain.engine import Built, Engine, Resolved
+from pytest_kvguard.domain.engine import Built, Device, Engine, Peer, Resolved
 from pytest_kvguard.domain.errors import NotRunError, RefusedError, SetupError
 from pytest_kvguard.domain.findings import EngineDownError, Finding, errors
 from pytest_kvguard.domain.record import CaseRecord, StageChanges
@@ -87,7 +88,10 @@ class Examiner:
         self.carry_out("geometry")
         owed = [subjects.axis(name) for name in axes.VERIFIERS]
         result, _ = self.examine("axes", owed, lambda result: axes.verify(self.spec, built, result))
-        self.misbuilt = result.findings
+        self.misbuilt = list(result.findings)
+        for peer in resolved.peers:
+            result, _ = self.examine(peer.name, [], functools.partial(_judge_peer, peer, built.device))
+            self.misbuilt += errors(result.findings)
         self.examine("features", [], lambda result: features.account_at_start(self.spec, result))
 
     def _snapshot(self) -> Snapshot:
@@ -96,7 +100,7 @@ class Examiner:
             raise SetupError("The probe saw no worker. Its snapshots need a local executor.")
         if not ranks[0][-1].groups:
             raise SetupError(f"{self.spec.model} has no KV cache, so there is nothing to check.")
-        return Snapshot(**dict(ranks[0][-1]), ranks=[stages[-1] for stages in ranks], stages=ranks[0])
+        return _snapshot_of(ranks)
 
     def carry_out(self, name: str, ask: Ask | None = None) -> tuple[Result, Coverage]:
         """For the test that has this `ask`, or else for all of them."""
@@ -196,6 +200,19 @@ class Examiner:
         record.outcome, record.reason = outcome.outcome, outcome.reason
         record.workloads = _workload_states(record.coverage)
         return outcome
+
+
+def _snapshot_of(ranks: list[list[State]]) -> Snapshot:
+    return Snapshot(**dict(ranks[0][-1]), ranks=[stages[-1] for stages in ranks], stages=ranks[0])
+
+
+def _judge_peer(peer: Peer, device: Device, result: Result) -> None:
+    """Its geometry and its axes, as for the case's first engine."""
+    try:
+        geometry.judge(peer.stages, peer.core, result)
+        axes.verify(peer.spec, Built(_snapshot_of(peer.stages), peer.resolved, device), result)
+    finally:
+        result.findings = [finding.in_engine(peer.name) for finding in result.findings]
 
 
 def _stage_changes(ranks: list[list[State]]) -> list[StageChanges]:

@@ -7,8 +7,9 @@ from typing import Any, Generic, Protocol, TypeVar
 from pytest_kvguard.domain.answers import Evaluation, Rows
 from pytest_kvguard.domain.deployment import Judgement, Parsed
 from pytest_kvguard.domain.engine import Launch, Place, Resolved, Rounding
-from pytest_kvguard.domain.schedule import Completion, Logprobs, Mode, Trace, Workload
+from pytest_kvguard.domain.schedule import Completion, HandOver, Logprobs, Mode, Trace, Workload
 from pytest_kvguard.domain.settings import Gsm8k
+from pytest_kvguard.support.raised import Raised
 from pytest_kvguard.support.trial_results import Result
 
 Calls = TypeVar("Calls")
@@ -26,6 +27,19 @@ class EngineCalls(Protocol):
     def start(self, plan: Launch) -> Resolved: ...
 
     def run(self, workload: Workload, mode: Mode) -> Trace: ...
+
+    def open_run(self, workload: Workload, mode: Mode) -> None:
+        """A run that two engines share goes wave by wave."""
+
+    def prefill_wave(self, number: int, reuses_free_blocks: bool) -> HandOver | None: ...
+
+    def serve_wave(self, number: int, hand_over: HandOver) -> bool: ...
+
+    def attend_to_transfers(self) -> bool: ...
+
+    def close_run(self) -> Trace: ...
+
+    def failed_handshake(self) -> Raised | None: ...
 
     def prefill(self, completions: list[Completion]) -> list[Logprobs]: ...
 

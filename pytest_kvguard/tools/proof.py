@@ -11,7 +11,8 @@ from pytest_kvguard.domain.ask import DEFAULT_CHECKS, RunSettings
 from pytest_kvguard.domain.engine import Engine
 from pytest_kvguard.domain.errors import NotRunError, RefusedError, SetupError
 from pytest_kvguard.domain.findings import EngineDownError, Finding, errors
-from pytest_kvguard.engine.live import LiveEngine
+from pytest_kvguard.engine import limits
+from pytest_kvguard.engine.choice import engine_for
 from pytest_kvguard.engine.runtime import Runtime
 from pytest_kvguard.matrix import faults as catalogue
 from pytest_kvguard.matrix.case import Case
@@ -47,7 +48,7 @@ def print_table(names: list[str], device: str, runner: str) -> bool:
 
     def make_engine(case: Case, settings: RunSettings) -> Engine:
         runtime.settings = settings
-        return LiveEngine(case, runtime)
+        return engine_for(case, runtime)
 
     try:
         return prove(names, make_engine, device, runner)
@@ -63,6 +64,10 @@ def prove(names: list[str], make_engine: EngineMaker, device: str = "auto", runn
     Raises SetupError, after the table, if any row proves nothing.
     """
     chosen = [catalogue.parse(name)[0] for name in names] or list(catalogue.FAULTS)
+    if not names and not limits.has_nixl():
+        left_out = [name for name in chosen if catalogue.FAULTS[name].case.spec.uses_nixl]
+        chosen = [name for name in chosen if name not in left_out]
+        print(f"Left out: {', '.join(left_out)}. {limits.LACKS_NIXL}\n")
     cases = {name: catalogue.FAULTS[name].case.replace(runner=runner) for name in chosen}
     twins = {case.id: case for case in cases.values()}
     rows: list[tuple[str | None, Case]] = [*((None, case) for case in twins.values()), *cases.items()]

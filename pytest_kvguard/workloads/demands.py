@@ -42,7 +42,10 @@ def _problems(request: Request, sizes: Sizes) -> dict[str, object]:
         and "embeddings" not in sizes.features,
         "cannot both be embedded and have prompt_logprobs": request.embedded and request.prompt_logprobs,
         "needs a connector to load from": (request.min_load or request.fails_to_load)
-        and not sizes.has_connector,
+        and not (sizes.has_connector or request.handed_over),
+        "is handed over, which needs a prefiller": request.handed_over and "hand-over" not in sizes.features,
+        "is handed over, so it takes no n, follows or continues": request.handed_over
+        and (request.n > 1 or request.earlier),
     }
 
 
@@ -70,9 +73,14 @@ def _problems_with_others(
         ),
         "needs the adapter and salt of the request that it continues": (request.adapter, request.salt)
         != (earlier.adapter, earlier.salt),
-        "is part of a stream, which takes no n, embeddings, prompt_logprobs or abort": len(stream) < 2
+        "is part of a stream, which takes no n, embeddings, prompt_logprobs, hand-over or abort": len(stream)
+        < 2
         or any(
-            each.n > 1 or each.embedded or each.prompt_logprobs or each.abort_after is not None
+            each.n > 1
+            or each.handed_over
+            or each.embedded
+            or each.prompt_logprobs
+            or each.abort_after is not None
             for each in stream
         ),
         "is part of a stream, which keeps its blocks, so no reset, sleep or reload can follow": any(

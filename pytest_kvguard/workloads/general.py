@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from pytest_kvguard.domain.schedule import Sizes, Workload
-from pytest_kvguard.workloads import batches, cascade, dependence, lifetimes, reuse, transfers
+from pytest_kvguard.workloads import batches, cascade, dependence, hand_overs, lifetimes, reuse, transfers
 from pytest_kvguard.workloads.builder import WorkloadBuilder
 
 GENERAL: dict[str, Callable[[WorkloadBuilder], None]] = {
@@ -35,6 +35,10 @@ ON_DEMAND: dict[str, Callable[[WorkloadBuilder], None]] = {
     "failed-load": transfers.failed_load,
     "abort-while-loading": transfers.abort_while_loading,
     "preempt-while-storing": transfers.preempt_while_storing,
+    "hand-over": hand_overs.hand_over,
+    "failed-hand-over": hand_overs.failed_hand_over,
+    "abort-in-hand-over": hand_overs.abort_in_hand_over,
+    "preempt-after-hand-over": hand_overs.preempt_after_hand_over,
     "cascade": cascade.cascade,
 }
 ALL = GENERAL | ON_DEMAND

@@ -133,10 +133,9 @@ def test_the_ledger_is_off_where_it_would_raise_false_alarms(load, server_args, 
 
 
 def test_what_kvguard_cannot_run_is_its_own_error():
-    limits.require_startable({"data_parallel_size": 1, "pipeline_parallel_size": 2}, has_leased_gpus=False)
-    for name in ("data_parallel_size", "pipeline_parallel_size", "prefill_context_parallel_size"):
-        with pytest.raises(SetupError, match=f"{name} is 2"):
-            limits.require_startable({name: 2}, has_leased_gpus=True)
+    limits.require_startable({"data_parallel_size": 1, "pipeline_parallel_size": 2})
+    with pytest.raises(SetupError, match="data_parallel_size is 2"):
+        limits.require_startable({"data_parallel_size": 2})
 
     refusal = ValueError("an image is larger than max_num_batched_tokens")
     inside_limits.explain_small_steps({"max_num_batched_tokens": None}, refusal)

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from pytest_kvguard.inside.faults import graphs, layers, scheduling, serving, startup, states
+from pytest_kvguard.inside.faults import graphs, hand_overs, layers, scheduling, serving, startup, states
 from pytest_kvguard.inside.faults.startup import Fired
 from pytest_kvguard.inside.probe.watcher import StepWatcher
 from pytest_kvguard.support import journal
@@ -58,6 +58,7 @@ IN_SCHEDULER: dict[str, Callable[[Any, Fired], None]] = {
     "block-handed-out-twice": scheduling.block_handed_out_twice,
     "window-freed-early": scheduling.window_freed_early,
     "state-cached-off-boundary": scheduling.state_cached_off_boundary,
+    "swapped-hand-over": hand_overs.swapped_blocks,
 }
 
 

@@ -15,6 +15,10 @@ END = "kvguard_end"
 EMBED = "kvguard_embed"
 RELOAD = "kvguard_reload"
 RUN_FUNCTION = "kvguard_run_function"
+GIVE_BOOK = "kvguard_give_book"
+TAKE_BOOKS = "kvguard_take_books"
+SPOIL_BLOCKS = "kvguard_spoil_blocks"
+FAILED_HANDSHAKE = "kvguard_failed_handshake"
 
 
 class Beginning(BaseModel):

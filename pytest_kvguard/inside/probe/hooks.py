@@ -17,6 +17,7 @@ from pytest_kvguard.inside.probe import (
     scheduler_probe,
     weights,
 )
+from pytest_kvguard.inside.probe.hand_overs import HandOvers
 from pytest_kvguard.inside.probe.watcher import StepWatcher
 from pytest_kvguard.support import functions, journal
 from pytest_kvguard.support.journal import Entry, ProbeConfig, Raised
@@ -92,6 +93,11 @@ class WorkerProbe:
         setattr(worker, calls.EMBED, functools.partial(weights.embed, worker))
         setattr(worker, calls.RELOAD, self._reload)
         setattr(worker, calls.RUN_FUNCTION, functools.partial(functions.run, worker))
+        self._hand_overs = HandOvers(self.watcher)
+        setattr(worker, calls.GIVE_BOOK, self._hand_overs.give_book)
+        setattr(worker, calls.TAKE_BOOKS, self._hand_overs.take_books)
+        setattr(worker, calls.SPOIL_BLOCKS, self._hand_overs.spoil_blocks)
+        setattr(worker, calls.FAILED_HANDSHAKE, self._hand_overs.failed_handshake)
 
     def _on_model(self) -> None:
         with self._journalling_errors():
@@ -106,6 +112,7 @@ class WorkerProbe:
     def _ready(self) -> None:
         with self._journalling_errors():
             self.watcher.attach(self._record(snapshot.READY))
+            self._hand_overs.follow_handshakes()
             # Not before: warm-up throws its outputs away, and so need not wait for them.
             if _returns_outputs(self._worker):
                 in_flight.start_watching()

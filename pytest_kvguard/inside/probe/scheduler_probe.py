@@ -68,6 +68,11 @@ class SchedulerProbe:
         spare = 0 if blocks is None else need(self._pool, "get_num_free_blocks")() - blocks
         self._held = need(self._pool, "get_new_blocks")(spare) if spare > 0 else []
 
+    def evict_free_blocks(self) -> list[int]:
+        blocks = need(self._pool, "get_new_blocks")(need(self._pool, "get_num_free_blocks")())
+        need(self._pool, "free_blocks")(blocks)
+        return [block.block_id for block in blocks]
+
     def fail_loads(self, names: list[str]) -> None:
         if self._transfers:
             self._transfers.to_fail.update(names)

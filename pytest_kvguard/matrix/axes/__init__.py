@@ -43,7 +43,12 @@ def parse_values(axis: str, given: Any) -> list[Any]:
     return list(dict.fromkeys(AXES[axis].parse(value) for value in values))
 
 
-def spec(given: dict[str, Any], engine: dict[str, Any], env: dict[str, str]) -> EngineSpec:
+def spec(
+    given: dict[str, Any],
+    engine: dict[str, Any],
+    env: dict[str, str],
+    prefiller: dict[str, Any] | None = None,
+) -> EngineSpec:
     if unknown := given.keys() - AXES.keys():
         raise TypeError(f"There is no axis {', '.join(sorted(unknown))}.")
     values = {**DEFAULTS, **given}
@@ -56,6 +61,9 @@ def spec(given: dict[str, Any], engine: dict[str, Any], env: dict[str, str]) -> 
         variables |= axis.variables(value)
         if axis.is_always_in_id or value != axis.default:
             labels.append(axis.label(value))
+    if prefiller is not None:
+        own = [axis.label(prefiller[axis.name]) for axis in _IN_ID if axis.name in prefiller]
+        labels += ["from", *(own or ["peer"])]
     if engine or env:
         extras = json.dumps([engine, env], sort_keys=True)
         labels.append(hashlib.sha256(extras.encode()).hexdigest()[:6])
@@ -66,6 +74,7 @@ def spec(given: dict[str, Any], engine: dict[str, Any], env: dict[str, str]) -> 
         env=env,
         arguments=merge(arguments | _for_connector(engine), engine),
         variables={**variables, **env},
+        prefiller=prefiller,
     )
 
 

@@ -7,7 +7,7 @@ from pytest_kvguard.matrix.deployment.sheet import Sheet
 
 _CONFIG, _EXTRA = "kv_transfer_config", "kv_connector_extra_config"
 _ANY = None
-# For each connector that can run alone: the settings that reach nothing outside, and their harmless values.
+# For each connector that kvguard can run: the settings that reach nothing outside, and their harmless values.
 _HARMLESS: dict[str, dict[str, tuple[Any, ...] | None]] = {
     "OffloadingConnector": {
         **dict.fromkeys(("cpu_bytes_to_use", "num_cpu_blocks", "block_size", "blocks_per_chunk"), _ANY),
@@ -26,13 +26,19 @@ _HARMLESS: dict[str, dict[str, tuple[Any, ...] | None]] = {
         **dict.fromkeys(
             ("bidirectional_kv_xfer", "kv_recompute_threshold", "enforce_handshake_compat"), _ANY
         ),
-        **dict.fromkeys(("kv_lease_duration", "decoder_kv_blocks_ttl"), _ANY),
+        "decoder_kv_blocks_ttl": _ANY,
         "backends": (["UCX"],),
     },
 }
 _KEPT = ("kv_connector", "kv_role", "kv_buffer_device", "kv_load_failure_policy", "enable_permute_local_kv")
 _ADDRESSES = ("engine_id", "kv_ip", "kv_port", "kv_rank", "kv_parallel_size", "kv_buffer_size")
-_EXTRA_ADDRESSES = ("shared_storage_path", "ucx_backend_params", "num_threads", "enable_telemetry")
+_EXTRA_ADDRESSES = (
+    "shared_storage_path",
+    "ucx_backend_params",
+    "num_threads",
+    "enable_telemetry",
+    "kv_lease_duration",
+)
 _NEEDS_A_PEER = "it needs a peer or a store, and kvguard contacts none"
 # Several times what a twin's pool holds.
 _HOST_GIBIBYTES, _HOST_BLOCKS = 0.25, 2048
