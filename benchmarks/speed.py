@@ -136,7 +136,8 @@ def byte_ledger():
                         examiner.carry_out(check, case.ask)
                 seconds[is_on].append(time.monotonic() - started)
             without, with_it = (statistics.median(seconds[key][1:]) for key in seconds)
-            yield f"{case.model}: {without:.2f} s without bytes, {with_it:.2f} s with, {with_it / without - 1:+.1%}"
+            growth = with_it / without - 1
+            yield f"{case.model}: {without:.2f} s without bytes, {with_it:.2f} s with them, {growth:+.1%}"
 
 
 def memory():
