@@ -17,10 +17,13 @@ EVENTS = (
 
 
 def check(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
-    """The prefiller comes first: if it got stuck, the decoder missed its aim for that reason."""
-    if trace.prefiller and (findings := check(workload.for_prefiller(), trace.prefiller, sizes)):
-        return [finding.in_engine(PREFILLER) for finding in findings]
+    own = _check_one(workload, trace, sizes)
+    if peer := trace.peer:  # it comes first: if a prefiller got stuck, that is why the decoder missed its aim
+        return [each.in_engine(peer.name) for each in _check_one(peer.workload, peer.trace, sizes)] + own
+    return own
 
+
+def _check_one(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
     def finding(rule: str, message: str) -> list[Finding]:
         return [Finding(check="workload", rule=rule, message=message, workload=workload.name)]
 
@@ -110,8 +113,8 @@ def _transfer_events(trace: Trace) -> Iterator[str]:
     loaded = {share.request for share in shares if share.loaded}
     if loaded - set(trace.ending.failed_loads):  # the scheduler's count alone is only a promise
         yield "load"
-    if trace.prefiller:
-        prefilled = {done.name for done in trace.prefiller.completions if done.finished}
+    if trace.peer and trace.peer.name == PREFILLER:
+        prefilled = {done.name for done in trace.peer.trace.completions if done.finished}
         if (loaded & prefilled) - set(trace.ending.failed_loads):
             yield "hand-over"
     if trace.ending.failed_loads:

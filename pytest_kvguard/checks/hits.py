@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pytest_kvguard.domain.dependencies import DIFFERENCES, Dependencies
 from pytest_kvguard.domain.findings import Finding
-from pytest_kvguard.domain.schedule import PREFILLER, Request, Scheduled, Sizes, Trace, Workload
+from pytest_kvguard.domain.schedule import Request, Scheduled, Sizes, Trace, Workload
 
 
 class _Broken(NamedTuple):
@@ -30,10 +30,8 @@ def check(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
         Finding(check="workload", rule=rule, message=message, facts=facts, workload=workload.name)
         for rule, message, facts in dict.fromkeys(first[each.rule, each.facts] for each in broken)
     ]
-    if trace.prefiller:
-        findings += [
-            each.in_engine(PREFILLER) for each in check(workload.for_prefiller(), trace.prefiller, sizes)
-        ]
+    if peer := trace.peer:
+        findings += [each.in_engine(peer.name) for each in check(peer.workload, peer.trace, sizes)]
     return findings
 
 

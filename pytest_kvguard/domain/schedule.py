@@ -132,7 +132,16 @@ class Trace:
     seconds: float = 0
     ending: Ending = field(default_factory=Ending)
     is_store_kept: bool = False  # a connector's, which no reset empties
-    prefiller: "Trace | None" = None  # what it did, if any request was handed over
+    peer: "PeerRun | None" = None
+
+
+@dataclass(frozen=True)
+class PeerRun:
+    """What the case's other engine did meanwhile."""
+
+    name: str
+    workload: Workload
+    trace: Trace
 
 
 @dataclass(frozen=True)

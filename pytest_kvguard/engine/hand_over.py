@@ -6,19 +6,18 @@ from typing import Any
 
 from pytest_kvguard.domain.engine import Resolved
 from pytest_kvguard.domain.errors import RefusedError
-from pytest_kvguard.domain.schedule import PREFILLER, Mode, Request, Trace, Workload
+from pytest_kvguard.domain.schedule import PREFILLER, Mode, PeerRun, Request, Trace, Workload
 from pytest_kvguard.domain.spec import EngineSpec
 from pytest_kvguard.engine import team
+from pytest_kvguard.engine.diagnosis import selection
 from pytest_kvguard.engine.runtime import Runtime
 from pytest_kvguard.engine.seats import Seat
 from pytest_kvguard.matrix.case import Case
-from pytest_kvguard.support.raised import Raised
 
 _EXTRA = "kv_connector_extra_config"
 # No lease runs out on a slow machine, and a block that only its expiry would free shows as a leak.
 _NIXL_DEFAULTS = {"kv_lease_duration": 3600, "num_threads": 0}
 _TRIAL = Workload("handshake", [Request(name="trial", prompt=[3, 4, 5, 6], max_tokens=1, handed_over=True)])
-_REFUSALS = ("AssertionError", "NotImplementedError", "ValueError", "RuntimeError")
 
 
 class HandOverTeam(team.Team):
@@ -34,8 +33,8 @@ class HandOverTeam(team.Team):
         if self._prefiller.spec.axes != self._decoder.spec.axes:  # vLLM compares them only once they meet
             self._run(_TRIAL, "plain")
             raised = self._decoder.call(lambda engine: engine.failed_handshake())
-            if raised and _is_refusal(raised):
-                raise RefusedError(" ".join(raised.message.split()))
+            if raised and (reason := selection.connector_refusal(raised)):
+                raise RefusedError(reason)
         return resolved
 
     def _run(self, workload: Workload, mode: Mode) -> Trace:
@@ -48,10 +47,8 @@ class HandOverTeam(team.Team):
             if not self._serve_wave(workload, number):
                 break
         trace = self._decoder.call(lambda engine: engine.close_run())
-        trace.prefiller = self._prefiller.call(lambda engine: engine.close_run())
-        if mode == "ledger":
-            trace.activity.unfollowed |= team.unfollowed_in(PREFILLER, trace.prefiller.activity)
-        return trace
+        own = self._prefiller.call(lambda engine: engine.close_run())
+        return team.with_peer(trace, PeerRun(PREFILLER, prefills, own), mode)
 
     def _serve_wave(self, workload: Workload, number: int) -> bool:
         is_pool_tight = workload.pool_blocks is not None
@@ -84,9 +81,3 @@ def _seat(spec: EngineSpec, name: str, role: str) -> Seat:
         if asked.get("bidirectional_kv_xfer"):  # a gap: no second turn would fetch what the decoder holds
             connector[_EXTRA]["bidirectional_kv_xfer"] = False
     return Seat(name, {}, connector)
-
-
-def _is_refusal(raised: Raised) -> bool:
-    """vLLM's own code gave a reason, on purpose."""
-    is_clean = raised.is_deliberate and raised.is_a(*_REFUSALS) and bool(raised.message)
-    return is_clean and raised.frames[-1].is_vllms

@@ -10,7 +10,7 @@ from typing import Any
 from pytest_kvguard.domain.answers import Evaluation, Rows
 from pytest_kvguard.domain.engine import Device, Peer, Place, Resolved, Rounding
 from pytest_kvguard.domain.findings import EngineDownError, Finding
-from pytest_kvguard.domain.schedule import Activity, Completion, Logprobs, Mode, Trace, Workload
+from pytest_kvguard.domain.schedule import Activity, Completion, Logprobs, Mode, PeerRun, Trace, Workload
 from pytest_kvguard.domain.settings import Gsm8k
 from pytest_kvguard.domain.snapshot import CoreState, State
 from pytest_kvguard.engine import devices
@@ -146,7 +146,14 @@ class Team(abc.ABC):
             raise
 
 
-def unfollowed_in(name: str, activity: Activity) -> dict[int, str]:
+def with_peer(trace: Trace, peer: PeerRun, mode: Mode) -> Trace:
+    trace.peer = peer
+    if mode == "ledger":
+        trace.activity.unfollowed |= _unfollowed_in(peer.name, peer.trace.activity)
+    return trace
+
+
+def _unfollowed_in(name: str, activity: Activity) -> dict[int, str]:
     """The groups in which the ledger missed something of that engine's steps, and how."""
     unseen = f"{activity.unseen_tokens} tokens came out of others"
     missed = {

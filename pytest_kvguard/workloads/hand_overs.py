@@ -108,10 +108,10 @@ def failed_hand_over(builder: WorkloadBuilder) -> None:
 def abort_in_hand_over(builder: WorkloadBuilder) -> None:
     """One request is aborted as it loads, and one before. Another waits for the blocks being written to."""
     prompt = _in_tight_pool(builder)
-    builder.needs_blocks(builder.sizes.blocks_for(len(prompt)) * 2 + builder.sizes.blocks_for(2))
+    builder.needs_blocks(builder.sizes.blocks_for(len(prompt)) + builder.sizes.blocks_for(2))
     builder.add("aborted", prompt, _OUTPUTS, wave=1, handed_over=True, abort_after=0)
     builder.add("never-loaded", builder.tokens(2), _OUTPUTS, wave=1, handed_over=True, abort_after=0)
-    _hand_over(builder, "taker", builder.tokens(len(prompt)), wave=1, step=1)
+    builder.add("taker", builder.tokens(len(prompt)), _OUTPUTS, wave=1, step=1)
     builder.add("afterwards", prompt, wave=2, handed_over=True)
     builder.events += ["hand-over", "abort-while-loading"]
 

@@ -30,6 +30,9 @@ class Diagnosis:
             return ending
         if error := self._not_vllms(raised) or machine.of_log(raised.message + logs.tail(self.log, 400)):
             return error
+        is_connecting = self.case.spec.hands_over and raised.passed_through("create_connector")
+        if is_connecting and (reason := selection.connector_refusal(raised)):
+            return RefusedError(reason)
         if error := settings.rejection(self.case, raised, self.has_started, retry):
             return error
         log = logs.tail(self.log, 400).partition("Traceback (most recent")[0][-1500:]

@@ -13,6 +13,8 @@ _SELECTION = (
     "select_common_block_size",
     "update_block_size_for_backend",
 )
+_CONNECTORS = "vllm.distributed.kv_transfer."
+_CONNECTOR_REFUSALS = ("AssertionError", "NotImplementedError", "RuntimeError", "ValueError")
 _CANNOT_SPLIT = re.compile(r"blocks? cannot be split into")
 _ABOUT_BLOCK_SIZE = re.compile(
     r"block[ _-]size (not supported|for)|no supported|cannot be split|Aligned KV cache block"
@@ -35,6 +37,14 @@ def refusal(spec: EngineSpec, raised: Raised) -> str | None:
     if lacks_library(raised) or is_about_own_block_size(spec, raised):
         return None
     return " ".join(raised.message.split())
+
+
+def connector_refusal(raised: Raised) -> str | None:
+    """The reason, if one of vLLM's connectors gave one on purpose. NIXL's asserts what it supports."""
+    is_clean = raised.is_deliberate and raised.types[0] in _CONNECTOR_REFUSALS
+    if not is_clean or not raised.frames[-1].module.startswith(_CONNECTORS):
+        return None
+    return " ".join(raised.message.split()) or None
 
 
 def _is_from_selection_code(raised: Raised) -> bool:
