@@ -64,6 +64,13 @@ FEATURES = (
         lambda activity: activity.expert_steps,
     ),
     Feature(
+        "data-parallel",
+        ("data_parallel_size",),
+        "the replicas did not each run a dummy step while the other served",
+        lambda activity: activity.idle_steps,
+        off=1,
+    ),
+    Feature(
         CASCADE,
         ("disable_cascade_attn",),
         "no step read a prefix once for all its requests; run the workload cascade",

@@ -1,6 +1,7 @@
 """Runs the general workloads that a test asks for. The ledger and logprobs share the runs."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 
 from pytest_kvguard.checks import features, graphs, sizing
@@ -8,7 +9,7 @@ from pytest_kvguard.checks.examination import Examination, Run, timed
 from pytest_kvguard.domain import subjects
 from pytest_kvguard.domain.ask import Ask
 from pytest_kvguard.domain.result import Result
-from pytest_kvguard.domain.schedule import Mode, Workload
+from pytest_kvguard.domain.schedule import PREFILLER, Mode, Workload
 from pytest_kvguard.workloads import general
 from pytest_kvguard.workloads.builder import MisfitError
 
@@ -64,6 +65,13 @@ def _with_padding(examination: Examination, fitting: list[Workload]) -> Iterator
 def run(examination: Examination, workload: Workload, mode: Mode = "ledger") -> Run:
     """A workload that misses its aim blames vLLM only if kvguard could size it with certainty."""
     done = examination.run(workload, mode)
+    peer = done.trace.peer if done.trace else None
+    if peer and peer.name != PREFILLER:  # a replica's logprobs are compared too
+        theirs = [
+            dataclasses.replace(each, name=f"{each.name} in the {peer.name}")
+            for each in peer.trace.completions
+        ]
+        done.completions = [*done.completions, *theirs]
     doubt = sizing.doubt(examination.spec, examination.model, examination.built, workload)
     if not doubt:
         return done

@@ -90,7 +90,7 @@ def _in_use(candidates: tuple[Gpu, ...], count: int, patience: float) -> list[Ne
 def parallelism(placed: Placed) -> Iterator[Need]:
     for case, _ in placed:
         try:
-            limits.require_startable(case.spec.engine)
+            limits.require_startable(case.spec)
         except SetupError as error:
             yield Need("settings", "partial", f"{case.spec.model} would be an error: {error}")
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 # Just past a multiple of 128, where a table that was rounded down falls short at every block size.
 REDUCED_LENGTH = 1033
 FITTED_LENGTH = 1024
+REPLICAS = 2  # of a data-parallel case
 TWIN = "twin:"  # before a model's name
 BREAKABLE_GRAPHS = "VLLM_USE_BREAKABLE_CUDAGRAPH"
 _POOL_ARGUMENTS = {"kv_cache_memory_bytes", "num_gpu_blocks_override"}
@@ -77,9 +78,14 @@ class EngineSpec:
         return self.ranks // self.tensor_parallel * tensor_parallel
 
     @property
+    def replicas(self) -> int:
+        count = self.engine.get("data_parallel_size")
+        return count if isinstance(count, int) and count > 1 else 1
+
+    @property
     def gpus(self) -> int:
         """Of all the case's engines."""
-        return self.ranks + self.prefiller_ranks
+        return self.ranks * self.replicas + self.prefiller_ranks
 
     @property
     def sizes_own_pool(self) -> bool:

@@ -59,6 +59,7 @@ class Activity:
     unfollowed_drafter: str | None = None  # why it could not, if there is a drafter
     staged_steps: int = 0  # that ran on ranks with different layers
     expert_steps: int = 0  # and on ranks with different experts
+    idle_steps: int = 0  # dummy steps under the ledger, run for a replica's sake, on the rank with the fewest
     events: collections.Counter[str] = field(default_factory=collections.Counter)  # the runs that had each
 
     def __add__(self, other: "Activity") -> "Activity":
@@ -80,6 +81,7 @@ class Activity:
             unfollowed_drafter=self.unfollowed_drafter or other.unfollowed_drafter,
             staged_steps=self.staged_steps + other.staged_steps,
             expert_steps=self.expert_steps + other.expert_steps,
+            idle_steps=self.idle_steps + other.idle_steps,
             events=self.events + other.events,
         )
 

@@ -159,6 +159,11 @@ class Child(Generic[Calls]):
             os.killpg(self.pid, signal.SIGUSR1)
             time.sleep(1)
 
+    def kill(self) -> None:
+        if not self._closed:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+
     def close(self) -> int | None:
         """Ends the child with all that it started, and gives its exit status."""
         if self._closed:

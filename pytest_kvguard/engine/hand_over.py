@@ -10,6 +10,7 @@ from pytest_kvguard.domain.schedule import PREFILLER, Mode, PeerRun, Request, Tr
 from pytest_kvguard.domain.spec import EngineSpec
 from pytest_kvguard.engine import team
 from pytest_kvguard.engine.diagnosis import selection
+from pytest_kvguard.engine.live import Answer, LiveEngine
 from pytest_kvguard.engine.runtime import Runtime
 from pytest_kvguard.engine.seats import Seat
 from pytest_kvguard.matrix.case import Case
@@ -29,13 +30,16 @@ class HandOverTeam(team.Team):
         super().__init__(case, runtime, self._decoder, self._prefiller)
 
     def _start_members(self) -> tuple[Resolved, Resolved]:
-        resolved = self._decoder.start(), self._prefiller.start()
+        resolved = self._decoder.do(LiveEngine.start), self._prefiller.do(LiveEngine.start)
         if self._prefiller.spec.axes != self._decoder.spec.axes:  # vLLM compares them only once they meet
             self._run(_TRIAL, "plain")
             raised = self._decoder.call(lambda engine: engine.failed_handshake())
             if raised and (reason := selection.connector_refusal(raised)):
                 raise RefusedError(reason)
         return resolved
+
+    def _do(self, task: team.Task[Answer]) -> Answer:
+        return self._decoder.do(task)
 
     def _run(self, workload: Workload, mode: Mode) -> Trace:
         prefills = workload.for_prefiller()

@@ -63,6 +63,8 @@ def launch(
     if model.is_twin and not (model_folder / WEIGHTS).exists():
         defaults["load_format"] = "dummy"  # which the probe then seeds
     arguments = merge(defaults, spec.arguments) | {"kv_cache_dtype": precision.cache_dtype(spec)}
+    if spec.replicas > 1:
+        del arguments["data_parallel_size"]  # each replica is told by its environment
     if drafters.is_generated(spec, model):
         target = json.loads((model_folder / "config.json").read_bytes())
         drafter = generated.tiny_folder(drafters.describe(spec.speculative_config["method"], target))
@@ -106,7 +108,12 @@ def _step_tokens(spec: EngineSpec) -> int | None:
 
 
 def environment(
-    spec: EngineSpec, folder: Path, virtual: bool, fault: str | None, fault_rank: int | None
+    spec: EngineSpec,
+    folder: Path,
+    virtual: bool,
+    fault: str | None,
+    fault_rank: int | None,
+    meeting_folder: Path | None = None,
 ) -> dict[str, str]:
     sizes_pool = not spec.sizes_own_pool
     config = ProbeConfig(
@@ -118,6 +125,7 @@ def environment(
         fit_length=spec.named_length,
         spare_tokens=_spare_tokens(spec, virtual) if sizes_pool else None,
         is_generated=families.describe(spec.model).is_generated,
+        meeting_folder=meeting_folder,
     )
     variables = {**spec.variables, PROBE_VARIABLE: config.model_dump_json()}
     if (allowed := spec.env.get("VLLM_PLUGINS", os.environ.get("VLLM_PLUGINS"))) is not None:

@@ -1,20 +1,37 @@
 """Engines that vLLM can serve but kvguard cannot run. That is kvguard's lack, so vLLM is not blamed."""
 
 import importlib.util
-from typing import Any
 
 from pytest_kvguard.domain.errors import SetupError
-from pytest_kvguard.domain.spec import EngineSpec
+from pytest_kvguard.domain.spec import REPLICAS, EngineSpec
+from pytest_kvguard.matrix.axes import core
+from pytest_kvguard.matrix.deployment import ranks
+from pytest_kvguard.models import families
+from pytest_kvguard.support import installation
 
+STEPS_REPLICAS = "0.35"  # its offline engine joins each step that schedules nothing with a dummy one
 LACKS_NIXL = "NixlConnector needs the NIXL library. Install it: pip install 'pytest-kvguard[nixl]'."
 
 
-def require_startable(arguments: dict[str, Any]) -> None:
-    if arguments.get("data_parallel_size", 1) != 1:
-        raise SetupError(
-            f"data_parallel_size is {arguments['data_parallel_size']}, which needs a server: kvguard steps "
-            "one engine. Leave it out, and spread the model with --kvguard-tensor-parallel."
-        )
+def require_startable(spec: EngineSpec) -> None:
+    size = spec.engine.get("data_parallel_size", 1)
+    if size != 1 and (problem := _problem_with_replicas(spec)):
+        raise SetupError(f"data_parallel_size is {size}, {problem}.")
+
+
+def _problem_with_replicas(spec: EngineSpec) -> str | None:
+    if spec.replicas != REPLICAS:
+        return f"and kvguard steps {REPLICAS} replicas at most. Ask for that many"
+    model = families.describe(spec.model)
+    if model.is_generated and not ranks.has_experts(model.twin_of if model.is_twin else model.config):
+        return "but a dense model's replicas are independent engines. Leave it out"
+    if core.is_separate(spec):
+        return 'and kvguard steps replicas itself, which needs core = "shared"'
+    if spec.hands_over:
+        return "and kvguard runs replicas or a prefiller, but not both. Check each in a case of its own"
+    if installation.is_before(STEPS_REPLICAS):
+        return f"and kvguard steps replicas only from vLLM {STEPS_REPLICAS} on. Leave it out"
+    return None
 
 
 def has_nixl() -> bool:

@@ -69,7 +69,7 @@ class LiveEngine:
             raise NotRunError(f"this vLLM has no backend {spec.backend}")
         if installation.is_before(oldest := families.describe(spec.model).oldest_release):
             raise NotRunError(f"{spec.model} needs vLLM {oldest} or later")
-        limits.require_startable(spec.engine)
+        limits.require_startable(spec)
         limits.require_libraries(spec)
         return placement
 
@@ -93,9 +93,13 @@ class LiveEngine:
     def _fork(self, placement: devices.Placement) -> None:
         spec, settings, virtual = self._spec, self._runtime.settings, placement.virtual
         self._folder.mkdir()
+        replica = self._seat if spec.replicas > 1 else None
+        meeting_folder = replica.meeting_folder if replica else None
         environment = launch.environment(
-            spec, self._folder_alias(), virtual, settings.fault, settings.fault_rank
+            spec, self._folder_alias(), virtual, settings.fault, settings.fault_rank, meeting_folder
         )
+        if replica:
+            environment |= seats.replica_variables(replica.replica, spec.replicas)
         environment["KVGUARD_THREADS"] = str(max(len(os.sched_getaffinity(0)) // settings.workers, 1))
         if spec.connector:
             environment |= seats.connector_variables(self._resources.enter_context(seats.reserved_port()))
@@ -184,6 +188,16 @@ class LiveEngine:
             return answer
         self._resources.close()  # a retry needs its GPUs
         raise self._end_with(diagnosis.of_exception(self._raised, lambda case: self._retry(case, call)))
+
+    @property
+    def raised_at(self) -> float | None:
+        """When the exception that ended it was raised, if one did."""
+        return self._raised.at if self._raised else None
+
+    def kill(self) -> None:
+        """From any thread. A call that is waiting for it then fails."""
+        if self._child:
+            self._child.kill()
 
     def _deadline(self, device: Device) -> Deadline:
         starting = not self._has_started

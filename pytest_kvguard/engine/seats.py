@@ -4,6 +4,7 @@ import contextlib
 import socket
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 LOOPBACK = "127.0.0.1"
@@ -14,6 +15,8 @@ class Seat:
     name: str  # for findings and logs
     gpus: dict[str, str]  # the variables that point it at its share of the case's lease
     connector: dict[str, Any] = field(default_factory=dict)  # laid over its kv_transfer_config
+    replica: int = 0
+    meeting_folder: Path | None = None  # which the replicas share
 
 
 @contextlib.contextmanager
@@ -23,6 +26,17 @@ def reserved_port() -> Iterator[int]:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((LOOPBACK, 0))
         yield holder.getsockname()[1]
+
+
+def replica_variables(replica: int, replicas: int) -> dict[str, str]:
+    """Outside its server, vLLM takes data parallelism only from these."""
+    return {
+        "VLLM_DP_SIZE": str(replicas),
+        "VLLM_DP_RANK": str(replica),
+        "VLLM_DP_RANK_LOCAL": "0",  # it sees only its own GPUs
+        "VLLM_DP_MASTER_IP": LOOPBACK,
+        "VLLM_DP_MASTER_PORT": "1",  # nothing listens there: it names a file in the meeting folder
+    }
 
 
 def connector_variables(port: int) -> dict[str, str]:

@@ -19,6 +19,8 @@ from pytest_kvguard.engine.runtime import Runtime
 from pytest_kvguard.engine.seats import Seat
 from pytest_kvguard.matrix.case import Case
 
+Task = Callable[[LiveEngine], Answer]
+
 
 class Member:
     """One of the engines. Its failures and findings bear its name."""
@@ -27,23 +29,17 @@ class Member:
         self.spec, self.seat = case.spec, seat
         self.engine = LiveEngine(case, runtime, seat)
 
-    def start(self) -> Resolved:
-        with self.naming_failures():
-            return self.engine.start()
+    def do(self, task: Task[Answer]) -> Answer:
+        try:
+            return task(self.engine)
+        except EngineDownError as error:
+            raise EngineDownError(error.finding.in_engine(self.seat.name)) from None
 
     def call(self, call: Call[Answer]) -> Answer:
-        with self.naming_failures():
-            return self.engine.call(call)
+        return self.do(lambda engine: engine.call(call))
 
     def as_peer(self, resolved: Resolved) -> Peer:
         return Peer(self.seat.name, self.spec, resolved, self.engine.stages(), self.engine.core())
-
-    @contextlib.contextmanager
-    def naming_failures(self) -> Iterator[None]:
-        try:
-            yield
-        except EngineDownError as error:
-            raise EngineDownError(error.finding.in_engine(self.seat.name)) from None
 
 
 class Team(abc.ABC):
@@ -59,6 +55,10 @@ class Team(abc.ABC):
 
     @abc.abstractmethod
     def _run(self, workload: Workload, mode: Mode) -> Trace: ...
+
+    @abc.abstractmethod
+    def _do(self, task: Task[Answer]) -> Answer:
+        """Gives the first engine's answer."""
 
     def start(self) -> Resolved:
         try:
@@ -95,8 +95,7 @@ class Team(abc.ABC):
         ]
 
     def prefill(self, completions: list[Completion]) -> list[Logprobs]:
-        with self._on_first() as engine:
-            return engine.prefill(completions)
+        return self._ask(lambda engine: engine.prefill(completions))
 
     def reference(
         self, completions: list[Completion], dtype: str = "float32", rounding: Rounding | None = None
@@ -104,20 +103,16 @@ class Team(abc.ABC):
         return self._first.engine.reference(completions, dtype, rounding)
 
     def run_function(self, place: Place, function: Callable[[Any], Any]) -> list[Any]:
-        with self._on_first() as engine:
-            return engine.run_function(place, function)
+        return self._ask(lambda engine: engine.run_function(place, function))
 
     def encode(self, text: str) -> list[int]:
-        with self._on_first() as engine:
-            return engine.encode(text)
+        return self._ask(lambda engine: engine.encode(text))
 
     def begin_gsm8k(self, settings: Gsm8k, rows: Rows) -> Evaluation:
-        with self._on_first() as engine:
-            return engine.begin_gsm8k(settings, rows)
+        return self._ask(lambda engine: engine.begin_gsm8k(settings, rows))
 
     def answer_gsm8k(self, count: int) -> Evaluation:
-        with self._on_first() as engine:
-            return engine.answer_gsm8k(count)
+        return self._ask(lambda engine: engine.answer_gsm8k(count))
 
     def has_fault_fired(self) -> bool:
         return any(member.engine.has_fault_fired() for member in self._members)
@@ -127,12 +122,11 @@ class Team(abc.ABC):
             try:
                 self._first.engine.close(keep_in)
             finally:
-                self._second.engine.close(keep_in and keep_in / self._second.seat.name)
+                self._second.engine.close(keep_in and keep_in / self._second.seat.name.replace(" ", "-"))
 
-    @contextlib.contextmanager
-    def _on_first(self) -> Iterator[LiveEngine]:
-        with self._noting_crash(), self._first.naming_failures():
-            yield self._first.engine
+    def _ask(self, task: Task[Answer]) -> Answer:
+        with self._noting_crash():
+            return self._do(task)
 
     @contextlib.contextmanager
     def _noting_crash(self) -> Iterator[None]:

@@ -21,6 +21,7 @@ from pytest_kvguard.domain.schedule import (
 from pytest_kvguard.inside import replies
 from pytest_kvguard.inside.client import Client
 from pytest_kvguard.inside.core import Core
+from pytest_kvguard.inside.lockstep import Lockstep
 from pytest_kvguard.inside.replies import Replies
 from pytest_kvguard.inside.upkeep import PATIENCE_SECONDS, POLL_SECONDS, Upkeep
 from pytest_kvguard.inside.workers import Workers
@@ -50,7 +51,8 @@ class Driver:
         self._engine, self._workers, self._beat = llm.llm_engine, workers, beat
         self._config = self._engine.vllm_config
         self._core = Core(llm)
-        self._upkeep = Upkeep(llm, self._core, workers, beat, store)
+        self._lockstep = Lockstep(llm, beat)
+        self._upkeep = Upkeep(llm, self._core, workers, beat, store, self._lockstep)
         self._client = Client(llm, workers, folder)
         self._ids: dict[str, str] = {}  # of the workload's requests, by name
         self._polls_left = 0.0
@@ -59,7 +61,7 @@ class Driver:
     def run(self, workload: Workload, mode: Mode) -> Trace:
         self.open_run(workload, mode)
         for number in workload.waves:
-            if not self.serve_wave(number):
+            if not self._lockstep.have_all(self.serve_wave(number)):
                 break
         return self.close_run()
 
@@ -81,9 +83,11 @@ class Driver:
         run.step_limit = self._step_limit(
             [(len(done.prompt), each.max_tokens + each.step) for done, each in opened]
         )
+        self._lockstep.take_turn(number)
         if not self._run_wave(wave, run.received, run.step_limit):
             return False
-        if number < run.workload.waves[-1]:  # while the prefix cache holds what the next wave may hit
+        # While the prefix cache holds what the next wave may hit. Replicas run such steps for each other.
+        if number < max(run.workload.waves) and not self._lockstep.has_replicas:
             self._workers.dummy_step()
         if hand_over:  # the prefiller holds an aborted request's blocks until it hears from this engine
             self._upkeep.drain()
@@ -254,6 +258,7 @@ class Driver:
         for _ in range(limit):
             finished |= {output.request_id: output for output in self._step() if output.finished}
             if len(finished) == len(ids):
+                self._lockstep.wait_for_others()
                 return [finished[request_id] for request_id in ids]
         raise RuntimeError(f"{len(ids) - len(finished)} requests had not finished after {limit} steps.")
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from pytest_kvguard.domain.spec import NIXL_CONNECTORS
 from pytest_kvguard.inside.core import Core
+from pytest_kvguard.inside.lockstep import Lockstep
 from pytest_kvguard.inside.workers import Workers
 
 PATIENCE_SECONDS = 20  # for transfers, which take time and not steps
@@ -21,11 +22,17 @@ class NotDrainedError(RuntimeError):
 
 class Upkeep:
     def __init__(
-        self, llm: Any, core: Core, workers: Workers, beat: Callable[[], None], store: Path | None
+        self,
+        llm: Any,
+        core: Core,
+        workers: Workers,
+        beat: Callable[[], None],
+        store: Path | None,
+        lockstep: Lockstep,
     ) -> None:
         """`store` is a connector's folder, if it is kvguard's own."""
         self._engine, self._core, self._workers, self._beat = llm.llm_engine, core, workers, beat
-        self._store = store
+        self._store, self._lockstep = store, lockstep
         connector = self._engine.vllm_config.kv_transfer_config
         self.has_connector = connector is not None
         self._has_store = self.has_connector and connector.kv_connector not in NIXL_CONNECTORS
@@ -47,6 +54,7 @@ class Upkeep:
         deadline = time.monotonic() + seconds
         while self._core.has_work() and time.monotonic() < deadline:
             self._let_it_work()
+        self._lockstep.wait_for_others()
 
     def reset(self) -> None:
         self.limit_pool(None)  # vLLM refuses while any block is held
@@ -57,6 +65,7 @@ class Upkeep:
                     "The prefix cache cannot be reset: blocks are still held, with no request running."
                 )
             self._let_it_work()
+        self._lockstep.wait_for_others()
         if self._store:
             shutil.rmtree(self._store, ignore_errors=True)
             self._store.mkdir()

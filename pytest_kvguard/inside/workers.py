@@ -68,7 +68,8 @@ class Workers:
         """What they have seen since `begin`."""
         outputs = Outputs(tokens={request_id: list(tokens) for request_id, tokens in self._tokens.items()})
         replies = self._call(calls.END, outputs.model_dump_json())
-        return combine([WorkerReport.model_validate_json(reply) for reply in replies])
+        replicas = self._llm.llm_engine.vllm_config.parallel_config.data_parallel_size
+        return combine([WorkerReport.model_validate_json(reply) for reply in replies], replicas)
 
     def _note_outputs(self, outputs: list[Any]) -> None:
         for output in outputs:
@@ -84,7 +85,7 @@ class Workers:
             ) from None
 
 
-def combine(reports: Sequence[WorkerReport]) -> tuple[list[Step], Activity]:
+def combine(reports: Sequence[WorkerReport], replicas: int = 1) -> tuple[list[Step], Activity]:
     """The steps of the rank that saw most, and the checks of the rank that made fewest."""
     steps = max((report.steps for report in reports), key=len)
     activity = Activity.of(steps)
@@ -99,11 +100,12 @@ def combine(reports: Sequence[WorkerReport]) -> tuple[list[Step], Activity]:
     activity.padded_steps = min(report.padded_steps for report in reports)
     activity.cascade_steps = min(report.cascade_steps for report in reports)
     activity.split_steps = min(report.split_steps for report in reports)
+    activity.idle_steps = min(report.idle_steps for report in reports)
     activity.drafter_steps = max(report.drafter_steps for report in reports)  # only the last stage drafts
     activity.unfollowed_drafter = max(report.unfollowed_drafter or "" for report in reports) or None
     stages = {frozenset(report.layers) for report in reports}
     if len(stages) > 1 and sum(map(len, stages)) == len(frozenset().union(*stages)):
         activity.staged_steps = min(len(report.steps) for report in reports)
-    if sum(report.has_some_experts for report in reports) > 1:
+    if sum(report.has_some_experts for report in reports) * replicas > 1:
         activity.expert_steps = activity.steps
     return steps, activity

@@ -26,6 +26,7 @@ class ProbeConfig(BaseModel, frozen=True):
     fit_length: int | None = None
     spare_tokens: int | None = None  # caps the pool at one full-length request and this many more
     is_generated: bool = False  # the model is kvguard's own, so the probe gives it what its files cannot
+    meeting_folder: Path | None = None  # where data-parallel replicas find each other
 
 
 class BackendLoad(BaseModel):

@@ -15,6 +15,7 @@ from pytest_kvguard.domain.settings import Gsm8k
 from pytest_kvguard.engine import launch, limits
 from pytest_kvguard.inside import limits as inside_limits
 from pytest_kvguard.matrix import server_arguments, suite
+from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.matrix.expand import expand
 
 SOURCE = os.environ.get("KVGUARD_TEST_VLLM_SOURCE")
@@ -133,9 +134,9 @@ def test_the_ledger_is_off_where_it_would_raise_false_alarms(load, server_args, 
 
 
 def test_what_kvguard_cannot_run_is_its_own_error():
-    limits.require_startable({"data_parallel_size": 1, "pipeline_parallel_size": 2})
-    with pytest.raises(SetupError, match="data_parallel_size is 2"):
-        limits.require_startable({"data_parallel_size": 2})
+    limits.require_startable(Case(engine={"data_parallel_size": 1, "pipeline_parallel_size": 2}).spec)
+    with pytest.raises(SetupError, match="data_parallel_size is 4"):
+        limits.require_startable(Case(engine={"data_parallel_size": 4}).spec)
 
     refusal = ValueError("an image is larger than max_num_batched_tokens")
     inside_limits.explain_small_steps({"max_num_batched_tokens": None}, refusal)

@@ -52,6 +52,7 @@ class WorkerReport(BaseModel):
     padded_steps: int = 0
     cascade_steps: int = 0
     split_steps: int = 0
+    idle_steps: int = 0
     drafter_steps: int = 0
     unfollowed_drafter: str | None = None
     layers: list[str] = []  # those with a cache

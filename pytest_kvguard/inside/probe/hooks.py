@@ -14,6 +14,7 @@ from pytest_kvguard.inside.probe import (
     geometry,
     libraries,
     pool,
+    replicas,
     scheduler_probe,
     weights,
 )
@@ -43,6 +44,8 @@ def install(config_json: str) -> None:
 
     config = ProbeConfig.model_validate_json(config_json)
     swallowed.install(config.folder)  # a spawned worker inherits nothing
+    if config.meeting_folder:
+        replicas.meet_in(config.meeting_folder)
 
     def init_device(original: Callable[..., Any], wrapper: Any) -> Any:
         worker = need(wrapper, "worker")
@@ -93,6 +96,7 @@ class WorkerProbe:
         setattr(worker, calls.EMBED, functools.partial(weights.embed, worker))
         setattr(worker, calls.RELOAD, self._reload)
         setattr(worker, calls.RUN_FUNCTION, functools.partial(functions.run, worker))
+        self._idle_steps = replicas.IdleSteps(self.watcher)
         self._hand_overs = HandOvers(self.watcher)
         setattr(worker, calls.GIVE_BOOK, self._hand_overs.give_book)
         setattr(worker, calls.TAKE_BOOKS, self._hand_overs.take_books)
@@ -113,14 +117,19 @@ class WorkerProbe:
         with self._journalling_errors():
             self.watcher.attach(self._record(snapshot.READY))
             self._hand_overs.follow_handshakes()
+            if self._config.meeting_folder:
+                self._idle_steps.follow()
             # Not before: warm-up throws its outputs away, and so need not wait for them.
             if _returns_outputs(self._worker):
                 in_flight.start_watching()
         # Outside the watcher's hooks, so that its own errors are not taken for vLLM's.
         self._watch("execute_model")
         self._watch("sample_tokens")
+        if self._config.meeting_folder:
+            self._watch("execute_dummy_batch")
 
     def _begin(self, beginning_json: str) -> None:
+        self._idle_steps.count = 0
         with self._journalling_errors():
             self.watcher.begin(calls.Beginning.model_validate_json(beginning_json))
 
@@ -135,7 +144,9 @@ class WorkerProbe:
 
     def _end(self, outputs_json: str) -> str:
         with self._journalling_errors():
-            return self.watcher.end(calls.Outputs.model_validate_json(outputs_json)).model_dump_json()
+            report = self.watcher.end(calls.Outputs.model_validate_json(outputs_json))
+            report.idle_steps = self._idle_steps.count
+            return report.model_dump_json()
 
     @contextlib.contextmanager
     def _journalling_errors(self) -> Iterator[None]:

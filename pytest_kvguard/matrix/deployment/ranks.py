@@ -15,11 +15,15 @@ _NEED_REPLICAS = re.compile(r"enable_(dbo|elastic_ep)|ubatch_size")
 _TUNE_REPLICAS = re.compile(r"(dbo|elastic_ep)_.*|dp_sync_interval|all2all_backend")
 
 
+def has_experts(config: dict[str, Any]) -> bool:
+    return any("expert" in key and value for key, value in shrink.text_part(config).items())
+
+
 def to_one_replica(sheet: Sheet, config: dict[str, Any]) -> None:
     """kvguard steps one engine."""
     if sheet.get(_DP, 1) <= 1:
         return
-    if not any("expert" in key and value for key, value in shrink.text_part(config).items()):
+    if not has_experts(config):
         sheet.leave_to_kvguard(_DP, "1, since a dense model's replicas are independent")
         return
     sheet.gap(_DP, "replicas that share experts step together, and kvguard runs only one")
