@@ -27,6 +27,7 @@ _KNOWN_CONNECTORS = (
     "ExampleConnector",
     *NIXL_CONNECTORS,
 )
+_LOAD_EVENTS = ("load", "failed-load", "abort-while-loading")
 _ADAPTER_RANK = 8
 # These change when a request is let in, in ways that the workloads do not allow for.
 _ADMISSION_ARGUMENTS = ("scheduler_cls", "watermark")
@@ -160,6 +161,8 @@ def doubt(spec: EngineSpec, model: ModelSpec, built: Built, workload: Workload) 
         "kv_connector_module_path"
     ):
         return "kvguard does not know when this connector stores and loads"
+    if _may_outgrow_store(spec, built, workload):
+        return "the connector's store is too small to be sure of keeping what the workload computes"
     if "cascade" in workload.events:
         return "this runner or backend has no cascade attention, or finds it not worth while"
     for name in _ADMISSION_ARGUMENTS:
@@ -169,6 +172,25 @@ def doubt(spec: EngineSpec, model: ModelSpec, built: Built, workload: Workload) 
     if "draft-accepted" in workload.events and is_left_to_luck:
         return "this drafter's luck on random prompts is not known"
     return None
+
+
+def _may_outgrow_store(spec: EngineSpec, built: Built, workload: Workload) -> bool:
+    if set(workload.events).isdisjoint(_LOAD_EVENTS):
+        return False
+    ranks, extra = built.snapshot.ranks, spec.connector.get("kv_connector_extra_config") or {}
+    store_bytes = (
+        float(spec.arguments.get("kv_offloading_size") or 0) * 2**30
+        or float(extra.get("cpu_bytes_to_use_per_rank") or 0) * len(ranks)
+        or float(extra.get("cpu_bytes_to_use") or math.inf)
+    )
+    token_bytes = sum(
+        math.prod(cache.shape) * cache.item_bytes / max(cache.blocks * cache.tokens_per_block, 1)
+        for state in ranks
+        for group in state.groups
+        for cache in group.caches
+        if not cache.shared
+    )
+    return store_bytes < 2 * workload.tokens * token_bytes
 
 
 def _is_asked_off(spec: EngineSpec, argument: str) -> bool:

@@ -149,6 +149,7 @@ class HandOver:
     """What a prefiller gives the decoder of one wave."""
 
     parameters: dict[str, dict[str, Any]]  # each request's kv_transfer_params, by name
+    request_ids: dict[str, str]  # a router gives both engines the same, and some connectors go by it
     books: list[str]  # each rank's record of the bytes that it wrote, packed
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from pytest_kvguard.domain.engine import Resolved
 from pytest_kvguard.domain.errors import RefusedError
+from pytest_kvguard.domain.findings import Finding
 from pytest_kvguard.domain.schedule import PREFILLER, Mode, PeerRun, Request, Trace, Workload
 from pytest_kvguard.domain.spec import EngineSpec
 from pytest_kvguard.engine import team
@@ -28,6 +29,11 @@ class HandOverTeam(team.Team):
         own_case = case.replace(**(spec.prefiller or {}))
         self._prefiller = team.Member(own_case, runtime, _seat(spec, PREFILLER, "kv_producer"))
         super().__init__(case, runtime, self._decoder, self._prefiller)
+        self._uncompared: dict[int, str] = {}  # the decoder's groups that the ledger lost in the latest run
+
+    def take_ledger_findings(self) -> list[Finding]:
+        findings = super().take_ledger_findings()
+        return [each for each in findings if PREFILLER in each.facts or each.group not in self._uncompared]
 
     def _start_members(self) -> tuple[Resolved, Resolved]:
         resolved = self._decoder.do(LiveEngine.start), self._prefiller.do(LiveEngine.start)
@@ -43,6 +49,7 @@ class HandOverTeam(team.Team):
 
     def _run(self, workload: Workload, mode: Mode) -> Trace:
         prefills = workload.for_prefiller()
+        self._uncompared = self._recut_states() if prefills.requests and mode == "ledger" else {}
         if not prefills.requests:
             return self._decoder.call(lambda engine: engine.run(workload, mode))
         self._prefiller.call(lambda engine: engine.open_run(prefills, mode))
@@ -52,7 +59,15 @@ class HandOverTeam(team.Team):
                 break
         trace = self._decoder.call(lambda engine: engine.close_run())
         own = self._prefiller.call(lambda engine: engine.close_run())
+        trace.activity.unfollowed |= self._uncompared
         return team.with_peer(trace, PeerRun(PREFILLER, prefills, own), mode)
+
+    def _recut_states(self) -> dict[int, str]:
+        """Keys are fingerprinted head by head, but a state only as the whole of one rank's share."""
+        if self._prefiller.spec.tensor_parallel == self._decoder.spec.tensor_parallel:
+            return {}
+        reason = "the ledger cannot compare states between engines of unequal tensor parallelism"
+        return {group.index: reason for group in self.stages()[0][-1].groups if group.holds_state}
 
     def _serve_wave(self, workload: Workload, number: int) -> bool:
         is_pool_tight = workload.pool_blocks is not None

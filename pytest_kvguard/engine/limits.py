@@ -9,7 +9,6 @@ from pytest_kvguard.matrix.deployment import ranks
 from pytest_kvguard.models import families
 from pytest_kvguard.support import installation
 
-STEPS_REPLICAS = "0.35"  # its offline engine joins each step that schedules nothing with a dummy one
 LACKS_NIXL = "NixlConnector needs the NIXL library. Install it: pip install 'pytest-kvguard[nixl]'."
 
 
@@ -29,8 +28,8 @@ def _problem_with_replicas(spec: EngineSpec) -> str | None:
         return 'and kvguard steps replicas itself, which needs core = "shared"'
     if spec.hands_over:
         return "and kvguard runs replicas or a prefiller, but not both. Check each in a case of its own"
-    if installation.is_before(STEPS_REPLICAS):
-        return f"and kvguard steps replicas only from vLLM {STEPS_REPLICAS} on. Leave it out"
+    if installation.is_before(ranks.OLDEST_WITH_REPLICAS):
+        return f"and kvguard steps replicas only from vLLM {ranks.OLDEST_WITH_REPLICAS} on. Leave it out"
     return None
 
 

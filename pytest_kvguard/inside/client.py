@@ -32,8 +32,10 @@ class Client:
         )
         return request_id
 
-    def submit(self, request: Request, prompt: list[int], transfer: dict[str, Any] | None) -> str:
-        request_id = request_ids.make(request.name, next(self._serials), request.n)
+    def submit(
+        self, request: Request, prompt: list[int], transfer: dict[str, Any] | None, request_id: str | None
+    ) -> str:
+        request_id = request_id or request_ids.make(request.name, next(self._serials), request.n)
         self._engine.add_request(
             request_id,
             self._prompt(request, prompt),

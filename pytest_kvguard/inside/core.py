@@ -30,6 +30,12 @@ class Core:
     def fail_loads(self, names: list[str]) -> None:
         self._call("fail_loads", names)
 
+    def hold_loads(self, names: list[str]) -> None:
+        self._call("hold_loads", names)
+
+    def has_begun_work(self) -> bool:
+        return bool(self._call("has_begun_work"))
+
     def has_work(self) -> bool:
         return bool(self._call("has_work"))
 

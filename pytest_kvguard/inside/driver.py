@@ -53,6 +53,7 @@ class Driver:
         self._core = Core(llm)
         self._lockstep = Lockstep(llm, beat)
         self._upkeep = Upkeep(llm, self._core, workers, beat, store, self._lockstep)
+        self._races_with_loads = self._upkeep.has_connector and not self._core.is_shared
         self._client = Client(llm, workers, folder)
         self._ids: dict[str, str] = {}  # of the workload's requests, by name
         self._polls_left = 0.0
@@ -77,6 +78,7 @@ class Driver:
         if hand_over:
             self._workers.take_books(hand_over.books)
             run.transfers |= hand_over.parameters
+            self._ids |= hand_over.request_ids
         wave = [request for request in run.workload.requests if request.wave == number]
         opened = [(done, request) for request in wave for done in run.received.open(request)]
         self._describe(opened, run.received)
@@ -104,7 +106,11 @@ class Driver:
         if reuses_free_blocks:
             self._upkeep.drain(_MOMENT_SECONDS)
             self._workers.spoil_blocks(self._core.evict_free_blocks())
-        return HandOver(run.received.transfer_parameters, self._workers.give_books())
+        return HandOver(
+            run.received.transfer_parameters,
+            {name: self._ids[name] for name in names},
+            self._workers.give_books(),
+        )
 
     def attend_to_transfers(self) -> bool:
         """For a moment. Gives whether any is left."""
@@ -193,6 +199,8 @@ class Driver:
             self._workers.describe(dependencies)
         if failing := [done.name for done, request in opened if request.fails_to_load]:
             self._core.fail_loads(failing)
+        if self._races_with_loads:
+            self._core.hold_loads([done.name for done, request in opened if request.abort_after == 0])
 
     def _step_limit(self, sizes: list[tuple[int, int]]) -> int:
         """Several times what the requests would take one after another."""
@@ -220,7 +228,7 @@ class Driver:
                     return True
                 continue
             is_abort_due = any(request.abort_after == 0 for request in live.values())
-            for output in self._step(waits_for_loads=not is_abort_due):
+            for output in self._start_loading() if is_abort_due else self._step():
                 if output.request_id in live:
                     received.take(live[output.request_id], output)
             for request_id, request in list(live.items()):
@@ -242,7 +250,8 @@ class Driver:
         elif received.is_streamed(request):
             request_id = self._client.stream(request, prompt, None)
         else:
-            request_id = self._client.submit(request, prompt, self._run.transfers.get(request.name))
+            transfer = self._run.transfers.get(request.name)
+            request_id = self._client.submit(request, prompt, transfer, self._ids.get(request.name))
         self._ids[request.name] = request_id
         return request_id
 
@@ -261,6 +270,15 @@ class Driver:
                 self._lockstep.wait_for_others()
                 return [finished[request_id] for request_id in ids]
         raise RuntimeError(f"{len(ids) - len(finished)} requests had not finished after {limit} steps.")
+
+    def _start_loading(self) -> list[Any]:
+        """The step before an abort. A separate core gives no output for it, and does not wait for us."""
+        if not self._races_with_loads:
+            return self._step(waits_for_loads=False)
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not self._core.has_begun_work() and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+        return []
 
     def _step(self, waits_for_loads: bool = True) -> list[Any]:
         """Steps in which all requests wait for a connector count as one."""

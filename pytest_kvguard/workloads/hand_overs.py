@@ -5,6 +5,7 @@ from typing import Any
 from pytest_kvguard.workloads.builder import Lack, WorkloadBuilder
 from pytest_kvguard.workloads.lifetimes import rival_outputs
 from pytest_kvguard.workloads.reuse import spare_blocks
+from pytest_kvguard.workloads.transfers import load_reserve
 
 _OUTPUTS = 3
 
@@ -91,7 +92,7 @@ def _in_tight_pool(builder: WorkloadBuilder) -> list[int]:
     """A prompt that takes all the decoder's blocks. The prefiller then reuses its free ones too."""
     _needs_prefiller(builder)
     prompt = _long_prompt(builder)
-    builder.limit_pool(builder.blocks_to_finish(len(prompt) + _OUTPUTS))
+    builder.limit_pool(builder.blocks_to_finish(len(prompt) + _OUTPUTS) + load_reserve(builder.sizes))
     _hand_over(builder, "first", builder.tokens(len(prompt)))  # the engines have then shaken hands
     return prompt
 
@@ -124,12 +125,13 @@ def preempt_after_hand_over(builder: WorkloadBuilder) -> None:
     slack = 3 + 2 * sizes.drafts
     rival = (slack // block + 1) * block - slack
     victim = rival + (1 + spare_blocks(sizes)) * block
-    outputs = rival_outputs(builder, victim, slack)
-    pool = sizes.blocks_for(rival + slack) + sizes.blocks_for(victim + slack)
+    more = block if load_reserve(sizes) else 0  # outputs, with which both outgrow the reserve too
+    outputs = rival_outputs(builder, victim, slack) + more
+    pool = sizes.blocks_for(rival + slack) + sizes.blocks_for(victim + slack) + load_reserve(sizes)
     builder.limit_pool(pool)
-    longest = max(rival + outputs, victim + slack + 6)
+    longest = max(rival + outputs, victim + slack + more + 6)
     builder.needs(builder.blocks_to_finish(longest) <= pool, Lack.ROOM, "larger chunks, or fewer drafts")
     _hand_over(builder, "rival", builder.tokens(rival), outputs)
-    _hand_over(builder, "victim", builder.tokens(victim), slack + 3)
+    _hand_over(builder, "victim", builder.tokens(victim), slack + more + 3)
     builder.add("after-victim", builder.tokens(1), follows="victim", wave=1)
     builder.events += ["hand-over", "preemption"]

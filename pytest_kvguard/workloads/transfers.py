@@ -1,8 +1,17 @@
 """Workloads in which a connector stores blocks, and loads them once the pool has lost them."""
 
+import dataclasses
+
+from pytest_kvguard.domain.schedule import Sizes
 from pytest_kvguard.workloads.builder import Lack, WorkloadBuilder
 from pytest_kvguard.workloads.lifetimes import rival_outputs
 from pytest_kvguard.workloads.reuse import spare_blocks
+
+
+def load_reserve(sizes: Sizes) -> int:
+    """The blocks that vLLM wants free, for a step of drafts, before it starts a load between steps."""
+    without_states = dataclasses.replace(sizes, state_groups=0)
+    return without_states.blocks_for(1 + sizes.drafts) if sizes.drafts else 0
 
 
 def _stored_prompt(builder: WorkloadBuilder, outputs: int = 3) -> tuple[list[int], int]:
@@ -14,7 +23,7 @@ def _stored_prompt(builder: WorkloadBuilder, outputs: int = 3) -> tuple[list[int
     blocks = 3 if (4 + spare) * block <= sizes.max_model_len and block <= 64 else 1
     prompt = builder.tokens((blocks + spare) * block + min(3, block))
     builder.needs_length(len(prompt) + outputs + 2)
-    builder.limit_pool(builder.blocks_to_finish(len(prompt) + outputs + 2))
+    builder.limit_pool(builder.blocks_to_finish(len(prompt) + outputs + 2) + load_reserve(sizes))
     builder.add("stored", prompt, outputs)
     _overwrite_pool(builder, len(prompt), wave=1)
     return prompt, blocks * block

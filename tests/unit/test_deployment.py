@@ -176,11 +176,13 @@ def test_what_a_twin_cannot_run_is_left_out_whole_and_is_a_gap(engine):
     assert deployment.gaps
 
 
-def test_replicas_are_a_gap_only_if_they_share_experts():
+def test_replicas_are_kept_only_if_they_share_experts():
     assert fates(deployed(data_parallel_size=8)) == {"--data-parallel-size": "scaled"}
     deployment = deployed("tiny-mla-experts", data_parallel_size=8, enable_dbo=True)
-    assert deployment.table["engine"] == {}
-    assert set(deployment.gaps) == {"argument:data-parallel-size", "argument:enable-dbo"}
+    assert deployment.table["engine"] == {"data_parallel_size": 2}
+    assert set(deployment.gaps) == {"argument:enable-dbo"}
+    too_many = deployed("tiny-mla-experts", **{"data_parallel_size": 8, TP: 2, PP: 2})
+    assert set(too_many.gaps) == {"argument:data-parallel-size"}
 
 
 SIZES = st.sampled_from([1, 2, 4, 8, 16])

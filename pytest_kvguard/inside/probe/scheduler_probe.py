@@ -77,6 +77,15 @@ class SchedulerProbe:
         if self._transfers:
             self._transfers.to_fail.update(names)
 
+    def hold_loads(self, names: list[str]) -> None:
+        """The scheduler hears that these have ended only once their requests have been aborted."""
+        if self._transfers:
+            self._transfers.to_hold.update(names)
+
+    def has_begun_work(self) -> bool:
+        is_loading = self._transfers is not None and self._transfers.is_any_loading
+        return is_loading or self.is_any_running() or not self.has_work()
+
     def has_work(self) -> bool:
         return bool(need(self._scheduler, "has_requests")())
 

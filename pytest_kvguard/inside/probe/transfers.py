@@ -28,13 +28,19 @@ class Transfers:
         around(scheduler, "finish_requests", self._finish)
 
     def begin(self) -> None:
-        self.to_fail: set[str] = set()  # by name, as are the next two
+        self.to_fail: set[str] = set()  # by name, as are the next three
+        self.to_hold: set[str] = set()
         self.failed: list[str] = []
         self.aborted: list[str] = []
         self.is_synchronous = False
         self._loads: dict[str, _Load] = {}  # by request id
+        self._held: set[str] = set()  # likewise
         self._failed_blocks: list[int] = []
         self._spoilt_blocks: list[int] = []
+
+    @property
+    def is_any_loading(self) -> bool:
+        return any(map(self._is_live, self._loads))
 
     def annotate(self, output: Any, notes: Notes) -> None:
         notes.failed_blocks, self._failed_blocks = self._failed_blocks, []
@@ -62,6 +68,8 @@ class Transfers:
         return original(request, blocks, tokens)
 
     def _take_output(self, original: Callable[..., Any], output: Any, reply: Any) -> Any:
+        if self.to_hold:
+            self._hold_back(reply)
         received = getattr(reply.kv_connector_output, "finished_recving", None) or ()
         for request_id, load in list(self._loads.items()):
             is_over = load.output is output or request_id in received
@@ -72,6 +80,16 @@ class Transfers:
         if results := reply.kv_connector_output:
             self._failed_blocks += results.invalid_block_ids
         return original(output, reply)
+
+    def _hold_back(self, reply: Any) -> None:
+        from vllm.v1.outputs import KVConnectorOutput
+
+        results = reply.kv_connector_output or KVConnectorOutput()
+        ended = {*self._held, *(results.finished_recving or ())}
+        if not ended:
+            return
+        self._held = {each for each in ended if request_name(each) in self.to_hold and self._is_live(each)}
+        results.finished_recving, reply.kv_connector_output = ended - self._held, results
 
     def _end_load(self, request_id: str, load: _Load, reply: Any) -> None:
         from vllm.v1.outputs import KVConnectorOutput

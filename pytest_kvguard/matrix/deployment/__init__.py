@@ -35,7 +35,7 @@ class Translation:
             Decision(name=flag((name,)), fate="ignored", note=unrelated.SERVER) for name in parsed.server
         ]
         connectors.isolate(self._sheet)
-        ranks.to_one_replica(self._sheet, served.config)
+        ranks.scale_replicas(self._sheet, served.config, served.is_twin)
         unrelated.ignore(self._sheet, served.is_twin)
         places.take_out(self._sheet)
 
@@ -43,7 +43,7 @@ class Translation:
         """Engine arguments that name no place and no other model, so that judging them fetches nothing."""
         sheet = copy.deepcopy(self._sheet)
         drafters.scale(sheet, self._served.named)
-        for name in ("hf_config_path", "tokenizer", "revision"):
+        for name in ("hf_config_path", "tokenizer", "revision", "data_parallel_size"):  # that opens ports
             sheet.engine.pop(name, None)
         return sheet.engine
 
