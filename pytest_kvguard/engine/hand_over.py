@@ -38,11 +38,17 @@ class HandOverTeam(team.Team):
     def _start_members(self) -> tuple[Resolved, Resolved]:
         resolved = self._decoder.do(LiveEngine.start), self._prefiller.do(LiveEngine.start)
         if self._prefiller.spec.axes != self._decoder.spec.axes:  # vLLM compares them only once they meet
-            self._run(_TRIAL, "plain")
-            raised = self._decoder.call(lambda engine: engine.failed_handshake())
-            if raised and (reason := selection.connector_refusal(raised)):
-                raise RefusedError(reason)
+            self._try_hand_over()
         return resolved
+
+    def _try_hand_over(self) -> None:
+        self._open_run(_TRIAL, "plain")
+        self._serve_wave(_TRIAL, 0)
+        raised = self._decoder.call(lambda engine: engine.failed_handshake())
+        if raised and (reason := selection.connector_refusal(raised)):
+            raise RefusedError(reason)
+        for member in self._members:
+            member.call(lambda engine: engine.close_run())
 
     def _do(self, task: team.Task[Answer]) -> Answer:
         return self._decoder.do(task)
@@ -52,8 +58,7 @@ class HandOverTeam(team.Team):
         self._uncompared = self._recut_states() if prefills.requests and mode == "ledger" else {}
         if not prefills.requests:
             return self._decoder.call(lambda engine: engine.run(workload, mode))
-        self._prefiller.call(lambda engine: engine.open_run(prefills, mode))
-        self._decoder.call(lambda engine: engine.open_run(workload, mode))
+        self._open_run(workload, mode)
         for number in workload.waves:
             if not self._serve_wave(workload, number):
                 break
@@ -61,6 +66,10 @@ class HandOverTeam(team.Team):
         own = self._prefiller.call(lambda engine: engine.close_run())
         trace.activity.unfollowed |= self._uncompared
         return team.with_peer(trace, PeerRun(PREFILLER, prefills, own), mode)
+
+    def _open_run(self, workload: Workload, mode: Mode) -> None:
+        self._prefiller.call(lambda engine: engine.open_run(workload.for_prefiller(), mode))
+        self._decoder.call(lambda engine: engine.open_run(workload, mode))
 
     def _recut_states(self) -> dict[int, str]:
         """Keys are fingerprinted head by head, but a state only as the whole of one rank's share."""

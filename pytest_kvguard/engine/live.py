@@ -226,7 +226,7 @@ class LiveEngine:
 
     def close(self, keep_in: Path | None = None) -> None:
         # Killed outright, vLLM's other processes would leave shared memory behind.
-        has_helpers = self._spec.ranks > 1 or core.is_separate(self._spec)
+        has_helpers = self._spec.ranks * self._spec.replicas > 1 or core.is_separate(self._spec)
         try:
             if self._child and self._has_started and has_helpers and not self._failure:
                 with contextlib.suppress(ChildLostError, ChildRaisedError):
