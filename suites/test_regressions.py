@@ -11,7 +11,7 @@ pytestmark = case(required=True, narrow=True)
 
 BOTH_RUNNERS = ["v1", "v2"]
 SPARSE = {"model": "tiny-sparse-mla", "gpu": "h100", "backend": "FLASHMLA_SPARSE", "block_size": 64}
-SPARSE_WITH_MTP = {**SPARSE, "speculation": "mtp", "runner": "oldest", "waive": "feature:drafter-steps"}
+SPARSE_WITH_MTP = {**SPARSE, "speculation": "mtp", "runner": "oldest"}
 # The first runner's drafter rewrites a pinned buffer under its copy.
 BUG_29288 = {
     "rule": "host-waits-for-device",
@@ -157,7 +157,6 @@ def test_49980_a_prompt_of_two_chunks_is_served(kv_engine):
     length="reduced",
     speculation="mtp",
     engine={"dtype": "float16"},  # in bf16, 0.29 takes a CUDA kernel that has no reference
-    waive="feature:drafter-steps",
     required="if-present",
 )
 def test_43559_a_cached_state_is_that_of_its_boundary(kv_engine):
@@ -173,6 +172,87 @@ def test_43559_a_cached_state_is_that_of_its_boundary(kv_engine):
 def test_42580_an_fp8_query_keeps_the_caches_scales(kv_engine):
     """https://github.com/vllm-project/vllm/pull/42580"""
     kv_engine.fail_on(kv_engine.run("decode-across-boundary").findings)
+
+
+BUG_42125 = {
+    "rule": "cache-hit-holds-chain",
+    "facts": ["reloaded-adapter"],
+    "vllm": ">=0.24",
+    "link": "https://github.com/vllm-project/vllm/issues/42125",
+}
+
+
+@case(length="reduced:137", engine={"enable_lora": True, "max_lora_rank": 8}, known_failure=BUG_42125)
+def test_42125_a_reloaded_adapter_gets_no_hit_on_its_old_keys(kv_engine):
+    kv_engine.fail_on(kv_engine.run("adapter-reload").findings)
+
+
+BUG_49250 = {
+    "rule": "inputs-match-request",
+    "facts": ["after-failed-load"],
+    "vllm": ">=0.24",
+    "link": "https://github.com/vllm-project/vllm/issues/49250",
+}
+RECOMPUTING = {
+    "kv_connector": "ExampleConnector",
+    "kv_role": "kv_both",
+    "kv_load_failure_policy": "recompute",
+}
+
+
+@case(
+    length="reduced:137",
+    block_size=16,
+    runner="v2",
+    engine={"kv_transfer_config": RECOMPUTING},
+    known_failure=BUG_49250,
+)
+def test_49250_a_failed_synchronous_load_is_computed_again(kv_engine):
+    kv_engine.fail_on(kv_engine.run("failed-load").findings)
+
+
+@case(length="reduced:137", block_size=16)
+def test_49449_a_streams_replaced_token_takes_its_blocks_hash_along(kv_engine):
+    """https://github.com/vllm-project/vllm/pull/49449"""
+    kv_engine.fail_on(kv_engine.run("streaming-input").findings)
+
+
+@case(length="reduced:137", runner="oldest", engine={"pipeline_parallel_size": 2}, required="if-present")
+def test_41133_pipeline_stages_keep_a_chunked_prompt(kv_engine):
+    """https://github.com/vllm-project/vllm/pull/41133"""
+    for workload in ("block-boundaries", "chunked-prefill"):
+        kv_engine.fail_on(kv_engine.run(workload).findings)
+
+
+@case(
+    model="tiny-mla",
+    length="reduced:521",
+    tensor_parallel=2,
+    engine={"decode_context_parallel_size": 2},
+    required="if-present",
+)
+def test_26296_a_hash_covers_a_block_on_every_context_parallel_rank(kv_engine):
+    """https://github.com/vllm-project/vllm/pull/26296"""
+    kv_engine.fail_on(kv_engine.run("prefix-hits").findings)
+
+
+@case(length="reduced:137", runner="v2", engine={"enable_sleep_mode": True})
+def test_53508_block_tables_outlast_a_sleep(kv_engine):
+    """https://github.com/vllm-project/vllm/pull/53508"""
+    kv_engine.fail_on(kv_engine.run("sleep").findings)
+
+
+@case(
+    backend="FLASH_ATTN",
+    block_size=16,
+    length="reduced:400",
+    runner="v1",
+    engine={"disable_cascade_attn": False, "max_num_seqs": 12, "kv_offloading_size": 0.05},
+    required="if-present",
+)
+def test_55227_a_deferred_free_makes_no_prefix_common(kv_engine):
+    """https://github.com/vllm-project/vllm/pull/55227"""
+    kv_engine.fail_on(kv_engine.run("cascade").findings)
 
 
 # https://github.com/vllm-project/vllm/pull/43569: a request that is preempted in the pass that scheduled

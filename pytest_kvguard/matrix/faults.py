@@ -62,6 +62,13 @@ _HAND_OVER = _case(
     engine={"kv_transfer_config": {"kv_connector": "NixlConnector", "kv_role": "kv_consumer"}},
     workloads=("hand-over",),
 )
+_OFFLOADING = _case(engine={"kv_offloading_size": 0.05}, workloads=("store-and-load",))
+_EAGLE = _case(speculation="eagle", workloads=("speculation",))
+_DEPENDENT = _case(
+    engine={"enable_lora": True, "max_lora_rank": 8, "enable_prompt_embeds": True},
+    workloads=("cache-salts", "adapters", "embeddings", "streaming-input"),
+)
+_SLEEPING = _case(engine={"enable_sleep_mode": True}, workloads=("sleep",))
 
 FAULTS = {
     "block-size-mismatch": Fault(
@@ -92,7 +99,10 @@ FAULTS = {
         "capacity", "the pool is one block short (vllm#47272)", _PLAIN, (_geometry("pool-holds-request"),)
     ),
     "aliased-layers": Fault(
-        "views", "two layers are bound to one tensor", _PLAIN, (_geometry("views-disjoint"), _LOGPROBS)
+        "views",
+        "two layers are bound to one tensor",
+        _PLAIN,
+        (_geometry("views-disjoint"), _ledger("write-changes-bytes", "layers-alike"), _LOGPROBS),
     ),
     "block-id-wraps": Fault(
         "overflow",
@@ -112,7 +122,12 @@ FAULTS = {
         _PLAIN,
         (_ledger("reads-whole-context", "too-long"), _LOGPROBS),
     ),
-    "stray-write": Fault("padding", "something outside the step clears one live slot", _PLAIN, (_LOGPROBS,)),
+    "stray-write": Fault(
+        "padding",
+        "something outside the step clears one live slot",
+        _PLAIN,
+        (_ledger("read-holds-bytes"), _LOGPROBS),
+    ),
     "hash-ignores-parent": Fault(
         "prefix cache",
         "a block's hash leaves out the blocks before it",
@@ -141,7 +156,13 @@ FAULTS = {
         "lifetime",
         "sliding-window blocks are freed one block too soon",
         _SLIDING,
-        (_ledger("read-holds-chain"), _LOGPROBS),
+        (_ledger("block-is-owned", "read"), _LOGPROBS),
+    ),
+    "window-freed-a-token-early": Fault(
+        "lifetime",
+        "a sliding window's block is freed while its last token is still read",
+        _SLIDING.replace(engine={"async_scheduling": False}, workloads=("decode-across-boundary",)),
+        (_ledger("block-is-owned", "read"),),
     ),
     "live-block-zeroed": Fault(
         "lifetime",
@@ -156,7 +177,10 @@ FAULTS = {
         (_ledger("scheduled-token-written", "no-slot"), _LOGPROBS),
     ),
     "dropped-kernel-write": Fault(
-        "single slot", "the write kernel skips one token that the mapping names", _PLAIN, (_LOGPROBS,)
+        "single slot",
+        "the write kernel skips one token that the mapping names",
+        _PLAIN,
+        (_ledger("write-changes-bytes", "unchanged"), _LOGPROBS),
     ),
     "wrong-table-entry": Fault(
         "single slot",
@@ -211,6 +235,65 @@ FAULTS = {
         "with an fp8 query, Triton's attention ignores the cache's scales (vllm#42580)",
         _case(backend="TRITON_ATTN", kv_cache_dtype="fp8"),
         (_LOGPROBS,),
+    ),
+    "hash-ignores-salt": Fault(
+        "block hash",
+        "a block's hash leaves out the cache salt",
+        _DEPENDENT,
+        (Catch("workload", "no-hit-across-salts"),),
+    ),
+    "hash-ignores-adapter": Fault(
+        "block hash",
+        "a block's hash leaves out the adapter",
+        _DEPENDENT,
+        (
+            _ledger("cache-hit-holds-chain", "other-adapter"),
+            Catch("workload", "no-hit-across-weights"),
+            _LOGPROBS,
+        ),
+    ),
+    "hash-ignores-embeddings": Fault(
+        "block hash",
+        "a block's hash leaves out the prompt's embeddings",
+        _DEPENDENT,
+        (_ledger("cache-hit-holds-chain", "overwritten"), _LOGPROBS),
+    ),
+    "stream-keeps-hash": Fault(
+        "block hash",
+        "a stream's next input replaces a token, and its block keeps its hash (vllm#49449)",
+        _DEPENDENT,
+        (_ledger("cache-hit-holds-chain", "overwritten"), _LOGPROBS),
+    ),
+    "sleep-keeps-cache": Fault(
+        "sleep",
+        "the prefix cache is kept, though its memory is discarded",
+        _SLEEPING,
+        (_ledger("read-holds-bytes"), Catch("workload", "no-hit-after-reset"), _LOGPROBS),
+    ),
+    "tables-lost-in-sleep": Fault(
+        "sleep",
+        "the block tables lie in memory that sleep discards (vllm#53508)",
+        _SLEEPING,
+        (Catch("engine", "kernel-in-bounds"),),
+        is_virtual_only=True,
+    ),
+    "no-blocks-for-drafts": Fault(
+        "drafter",
+        "no blocks are set aside for the positions that the drafter runs ahead to",
+        _EAGLE,
+        (Catch("ledger", "block-is-owned", ("drafter",)),),
+    ),
+    "drafter-ignores-rejections": Fault(
+        "drafter",
+        "the drafter goes on as if every draft had been accepted",
+        _EAGLE,
+        (_ledger("drafter-follows-target", "first-draft"),),
+    ),
+    "load-misplaced": Fault(
+        "connector",
+        "two blocks are loaded into each other's places",
+        _OFFLOADING,
+        (_ledger("load-holds-chain", "other-chain"),),
     ),
     "swapped-hand-over": Fault(
         "connector",

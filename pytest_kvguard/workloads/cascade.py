@@ -18,9 +18,7 @@ def cascade(builder: WorkloadBuilder) -> None:
     tail = min(sizes.step_tokens // _SHARERS, 3)
     for index in range(_SHARERS):
         builder.add(f"sharer-{index}", prefix + builder.tokens(tail), 3, wave=1, min_hit=len(prefix))
-    builder.needs_blocks(
-        2 * sizes.blocks_for(len(prefix)) + (_SHARERS + 4) * builder.blocks_to_finish(24)
-    )
+    builder.needs_blocks(2 * sizes.blocks_for(len(prefix)) + (_SHARERS + 4) * builder.blocks_to_finish(24))
     builder.events += ["cascade"]
     if sizes.max_num_seqs >= _SHARERS + 4 and sizes.step_tokens >= 2 * sizes.max_num_seqs:
         _leave_beside_an_outsider(builder, prefix)

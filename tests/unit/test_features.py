@@ -60,7 +60,7 @@ def test_geometry_alone_owes_nothing_that_takes_requests():
     ("speculation", "drafts", "gaps"),
     [("ngram", 0, ["feature:speculation"]), ("ngram", 3, []), ("mtp", 2, ["feature:drafter-steps"])],
 )
-def test_a_drafter_must_draft_and_its_own_steps_are_a_gap(speculation, drafts, gaps):
+def test_a_drafter_must_draft_and_steps_of_its_own_must_be_seen(speculation, drafts, gaps):
     class Drafting(FakeEngine):
         def start(self):
             count = self.spec.speculative_config["num_speculative_tokens"]

@@ -4,7 +4,18 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from pytest_kvguard.inside.faults import graphs, hand_overs, layers, scheduling, serving, startup, states
+from pytest_kvguard.inside.faults import (
+    dependence,
+    drafting,
+    graphs,
+    hand_overs,
+    layers,
+    offloading,
+    scheduling,
+    serving,
+    startup,
+    states,
+)
 from pytest_kvguard.inside.faults.startup import Fired
 from pytest_kvguard.inside.probe.watcher import StepWatcher
 from pytest_kvguard.support import journal
@@ -48,6 +59,8 @@ IN_WORKER: dict[str, Callable[[StepWatcher, Fired], None]] = {
     "stale-state-reused": states.stale_state_reused,
     "wrong-accepted-count": states.wrong_accepted_count,
     "boundary-copy-skipped": states.boundary_copy_skipped,
+    "tables-lost-in-sleep": dependence.tables_lost_in_sleep,
+    "drafter-ignores-rejections": drafting.rejections_ignored,
 }
 IN_SCHEDULER: dict[str, Callable[[Any, Fired], None]] = {
     "null-block-counted": scheduling.null_block_counted,
@@ -59,6 +72,14 @@ IN_SCHEDULER: dict[str, Callable[[Any, Fired], None]] = {
     "window-freed-early": scheduling.window_freed_early,
     "state-cached-off-boundary": scheduling.state_cached_off_boundary,
     "swapped-hand-over": hand_overs.swapped_blocks,
+    "window-freed-a-token-early": scheduling.window_freed_a_token_early,
+    "hash-ignores-salt": dependence.hash_ignores_salt,
+    "hash-ignores-adapter": dependence.hash_ignores_adapter,
+    "hash-ignores-embeddings": dependence.hash_ignores_embeddings,
+    "stream-keeps-hash": dependence.stream_keeps_hash,
+    "sleep-keeps-cache": dependence.sleep_keeps_cache,
+    "load-misplaced": offloading.load_misplaced,
+    "no-blocks-for-drafts": drafting.no_blocks_for_drafts,
 }
 
 

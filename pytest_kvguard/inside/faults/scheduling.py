@@ -58,10 +58,18 @@ def block_handed_out_twice(scheduler: Any, fired: Fired) -> None:
 
 
 def window_freed_early(scheduler: Any, fired: Fired) -> None:
+    _free_window_early(scheduler, fired, scheduler.cache_config.block_size)
+
+
+def window_freed_a_token_early(scheduler: Any, fired: Fired) -> None:
+    _free_window_early(scheduler, fired, 1)
+
+
+def _free_window_early(scheduler: Any, fired: Fired, tokens: int) -> None:
     def skip_more(original: Callable[[int], int], computed: int) -> int:
         if skipped := original(computed):
             fired()
-            return min(skipped + scheduler.cache_config.block_size, computed)
+            return min(skipped + tokens, computed)
         return skipped
 
     for manager in need(scheduler, "kv_cache_manager.coordinator.single_type_managers"):

@@ -1,0 +1,162 @@
+"""The workloads that features call for: green on a healthy engine, and red on one that forgets something."""
+
+import dataclasses
+from types import SimpleNamespace
+
+import pytest
+from fakes import examined, rules
+
+from pytest_kvguard import Adapter, Request, Workload
+from pytest_kvguard.checks import events
+from pytest_kvguard.domain import verdict
+from pytest_kvguard.domain.errors import SetupError
+from pytest_kvguard.domain.schedule import Sizes
+from pytest_kvguard.engine.fake import FakeEngine
+from pytest_kvguard.engine.fake.scheduler import Scheduler
+from pytest_kvguard.inside import request_ids
+from pytest_kvguard.inside.probe import block_accounts
+from pytest_kvguard.matrix import standing_bugs
+from pytest_kvguard.workloads import demands
+
+LORA, OFFLOADING = {"enable_lora": True}, {"kv_offloading_size": 1}
+
+
+def with_scheduler(**methods):
+    return type("Broken", (FakeEngine,), {"scheduler_class": type("Broken", (Scheduler,), methods)})
+
+
+@pytest.mark.parametrize(
+    ("engine", "feature", "workload"),
+    [
+        (LORA, "lora", "adapter-reload"),
+        (OFFLOADING, "offloading", "failed-load"),
+        ({"enable_sleep_mode": True}, "sleep", "sleep"),
+        ({"enable_prompt_embeds": True}, "embeddings", "embeddings"),
+        ({"weight_transfer_config": {}}, "weight-reload", "weight-reload"),
+    ],
+)
+def test_a_feature_brings_its_workloads_and_is_then_examined(engine, feature, workload):
+    record = examined(engine=engine)
+    assert (rules(record), record.coverage.gaps) == ([], [])
+    assert {f"feature:{feature}", f"workload:{workload}"} <= set(record.coverage.examined)
+
+
+def test_default_stands_for_the_workloads_that_would_run_anyway():
+    default, named = (examined(**asked).coverage for asked in ({}, {"workloads": ("default", "cache-salts")}))
+    assert set(named.examined) - set(default.examined) == {"workload:cache-salts"}
+    assert (named.gaps, named.inapplicable) == ([], default.inapplicable)
+
+
+def test_a_named_workload_whose_feature_is_off_is_a_gap():
+    coverage = examined(workloads=("default", "adapters")).coverage
+    assert coverage.gaps == ["workload:adapters"]
+    assert "enable_lora" in coverage.reasons["workload:adapters"]
+
+
+@pytest.mark.parametrize(
+    ("engine", "workload", "methods", "expected"),
+    [
+        ({}, "cache-salts", {"extra_keys": lambda _, request: ()}, "no-hit-across-salts"),
+        ({}, "cache-salts", {"extra_keys": lambda _, request: (request.name,)}, "cached-prefix-hits"),
+        (LORA, "adapters", {"extra_keys": lambda _, request: ()}, "no-hit-across-weights"),
+        ({"enable_sleep_mode": True}, "sleep", {"reset_prefix_cache": lambda _: None}, "no-hit-after-reset"),
+        ({}, "weight-reload", {"reset_prefix_cache": lambda _: None}, "no-hit-across-weights"),
+        (OFFLOADING, "store-and-load", {"extra_keys": lambda _, request: ()}, "no-hit-across-salts"),
+        (OFFLOADING, "store-and-load", {"find_stored": lambda _, hashes: 0}, "stored-prefix-loads"),
+        (
+            OFFLOADING,
+            "store-and-load",
+            {"reset_prefix_cache": lambda self: self._cached.clear()},
+            "no-hit-after-reset",
+        ),
+    ],
+)
+def test_each_rule_of_hits_fires(engine, workload, methods, expected):
+    asked = {"engine": engine, "workloads": (workload,)}
+    assert expected in rules(examined(with_scheduler(**methods), **asked))
+    assert rules(examined(**asked)) == []
+
+
+def test_only_a_hit_on_a_reloaded_adapter_is_the_known_failure():
+    by_name = with_scheduler(extra_keys=lambda _, request: (request.adapter and request.adapter.name,))
+    for engine, outcome in ((by_name, "known-failure"), (with_scheduler(extra_keys=lambda *_: ()), "failed")):
+        findings = examined(engine, engine=LORA).findings
+        assert findings
+        assert verdict.of_findings(findings, standing_bugs.in_this_release()).outcome == outcome
+
+
+@pytest.mark.parametrize(
+    ("asked", "expected"), [("fail", "failed-load-follows-policy"), ("recompute", "request-finishes")]
+)
+def test_a_failed_load_must_follow_the_policy(asked, expected):
+    def contrary(self, sizes):
+        Scheduler.__init__(self, dataclasses.replace(sizes, recomputes_failed_loads=asked == "fail"))
+
+    connector = {"kv_connector": "OffloadingConnector", "kv_load_failure_policy": asked}
+    case = {"engine": {"kv_transfer_config": connector}, "workloads": ("failed-load",)}
+    assert rules(examined(with_scheduler(__init__=contrary), **case)) == [expected]
+    assert rules(examined(**case)) == []
+
+
+def test_blocks_must_come_back():
+    class Leaking(FakeEngine):
+        def run(self, workload, mode):
+            trace = super().run(workload, mode)
+            trace.ending.pool_fault = "2 blocks are still held"
+            return trace
+
+    assert set(rules(examined(Leaking))) == {"blocks-return-to-pool"}
+
+
+@pytest.mark.parametrize(
+    ("counts", "free", "words"),
+    [
+        ([0, 0], 2, None),
+        ([0, 1], 1, "still held, such as 1"),
+        ([-1, 0], 2, "more often"),
+        ([0, 0], 3, "twice"),
+    ],
+)
+def test_a_drained_pool_has_its_accounts_in_order(counts, free, words):
+    blocks = [
+        SimpleNamespace(block_id=index, ref_cnt=count, is_null=False) for index, count in enumerate(counts)
+    ]
+    fault = block_accounts.fault(SimpleNamespace(blocks=blocks, get_num_free_blocks=lambda: free), 2)
+    assert words in fault if words else fault is None
+
+
+@pytest.mark.parametrize(("references", "owned"), [(2, 7), (1, -1)])
+def test_a_block_with_fewer_references_than_holders_is_nobodys(references, owned):
+    held = SimpleNamespace(blocks=[[SimpleNamespace(block_id=7, ref_cnt=references, is_null=False)]])
+    manager = SimpleNamespace(get_blocks=lambda _request_id: held)
+    assert block_accounts.owned(manager, "ab") == {"a": [[owned]], "b": [[owned]]}
+
+
+@pytest.mark.parametrize("name", ["plain", "1_a#b*", "x-y"])
+def test_a_request_is_known_again_by_its_id(name):
+    assert request_ids.request_name(f"{request_ids.make(name, 3)}-8f2c") == name
+    several = request_ids.make(name, 3, samples=2)
+    names = [request_ids.request_name(f"{request_ids.of_sample(several, index)}-8f2c") for index in (0, 1)]
+    assert names == [name, f"{name}[1]"]
+
+
+@pytest.mark.parametrize(
+    ("second", "upkeep", "words"),
+    [
+        ({"adapter": Adapter("a")}, {}, "needs enable_lora"),
+        ({"embedded": True}, {}, "needs enable_prompt_embeds"),
+        ({"min_load": 16}, {}, "needs a connector"),
+        ({"n": 0}, {}, "n of 1 or more"),
+        ({"continues": "nobody"}, {}, "no request of an earlier wave"),
+        ({"continues": "first", "salt": "other"}, {}, "adapter and salt"),
+        ({"continues": "first", "n": 2}, {}, "takes no n"),
+        ({"continues": "first"}, {"reset_before": [1]}, "keeps its blocks"),
+        ({}, {"sleep_before": {1: 1}}, "needs enable_sleep_mode"),
+    ],
+)
+def test_a_mistaken_workload_is_refused(second, upkeep, words):
+    requests = [Request(name="first", prompt=[5]), Request(name="second", prompt=[5], wave=1, **second)]
+    with pytest.raises(SetupError, match=words):
+        demands.require_valid(
+            Workload("mine", requests, **upkeep), Sizes(16, 16, 64, 8, 8, 32, 512), events.EVENTS
+        )

@@ -1,0 +1,92 @@
+"""A drafter's passes, after steps of the target that are right."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from test_ledger import FULL, TOKENS, broken, step
+from test_ledger_bytes import Memory
+
+from pytest_kvguard.inside.ledger.ledger import Ledger
+from pytest_kvguard.inside.ledger.operations import Bytes, DraftPass
+
+DRAFTER = dataclasses.replace(FULL, where="the drafter's")
+BLOCKS = [1, 2, 3, 4]
+
+
+def honest_pass(memory, number, positions):
+    slots = np.array([4 * BLOCKS[position // 4] + position % 4 for position in positions])
+    return DraftPass(
+        DRAFTER,
+        "drafter's pass",
+        number=number,
+        slot_mapping=slots,
+        block_table=np.array([[*BLOCKS, 0]]),
+        query_start_loc=np.array([0, len(positions)]),
+        seq_lens=np.array([positions.stop]),
+        final_lengths=np.array([positions.stop]),
+        max_model_len=64,
+        bytes_left=Bytes(DRAFTER, "drafter's pass", memory, slots, memory.fingerprints(slots)),
+    )
+
+
+def findings(spoil=None, second_start=8, owned=BLOCKS):
+    """A prompt of 6, then a step of three tokens whose last is rejected, and then one more."""
+    ledger, memory, found = Ledger(), Memory(), []
+    ledger.admit("a", TOKENS[:6])
+    steps = [(range(6), 0, 6), (range(6, 9), 2, second_start), (range(8, 9), 0, 9)]
+    for index, (positions, drafts, start) in enumerate(steps):
+        tokens = [TOKENS[position] + index for position in positions]
+        batch, operations = step(("a", tokens, positions.start, BLOCKS), drafts=drafts)
+        found += ledger.step(dataclasses.replace(batch, owned={"a": [owned]}), operations)
+        for number, run in enumerate([positions, range(start, start + 1), range(start + 1, start + 2)]):
+            operation = honest_pass(memory, number, run)
+            for slot in operation.slot_mapping:
+                memory.write(slot, [index, number, slot])
+            if spoil:
+                spoil(index, operation, memory)
+            found += ledger.draft([operation])
+    return [(rule, *facts) for rule, drafter, *facts in broken(found) if drafter == "drafter"]
+
+
+def test_an_honest_drafter_is_silent():
+    assert findings() == []
+
+
+@pytest.mark.parametrize(
+    ("number", "field", "index", "value", "expected"),
+    [
+        (0, "slot_mapping", 0, -1, ("scheduled-token-written", "no-slot")),
+        (0, "slot_mapping", 2, 13, ("drafter-follows-target", "other-slot")),
+        (0, "seq_lens", 0, 8, ("reads-whole-context", "too-short")),
+        (0, "block_table", (0, 0), 9, ("block-is-owned", "read")),
+        (1, "slot_mapping", 0, 2, ("null-block-untouched", "written")),
+        (1, "slot_mapping", 0, 40, ("block-is-owned", "written")),
+        (1, "slot_mapping", 0, 5, ("drafter-follows-target", "earlier-position")),
+        (2, "seq_lens", 0, 11, ("reads-whole-context", "too-long")),
+        (2, "block_table", (0, 1), 9, ("block-is-owned", "read")),
+    ],
+)
+def test_each_rule_fires(number, field, index, value, expected):
+    def spoil(step_index, operation, _memory):
+        if (step_index, operation.number) == (1, number):
+            getattr(operation, field)[index] = value
+
+    assert findings(spoil)[0] == expected
+
+
+@pytest.mark.parametrize("start", [7, 9])
+def test_drafts_must_start_where_the_accepted_tokens_end(start):
+    assert findings(second_start=start)[0] == ("drafter-follows-target", "first-draft")
+
+
+def test_drafts_need_blocks_of_their_own():
+    assert ("block-is-owned", "written") in findings(owned=BLOCKS[:2])
+
+
+def test_a_write_that_no_pass_shows_is_found_by_its_bytes():
+    def spoil(step_index, operation, memory):
+        if (step_index, operation.number) == (1, 2):
+            memory.write(5, [0])
+
+    assert findings(spoil) == [("read-holds-bytes", "changed")]
