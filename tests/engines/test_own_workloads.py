@@ -6,7 +6,8 @@ from pytest_kvguard import Adapter, Request, Workload
 from pytest_kvguard.support.functions import FunctionError
 
 FEATURES = dict(enable_lora=True, max_lora_rank=8, enable_prompt_embeds=True, enable_sleep_mode=True)
-pytestmark = pytest.mark.kvguard(block_size=16, length="reduced:137", core="separate", eager=True, engine=FEATURES)
+case = pytest.mark.kvguard
+pytestmark = case(block_size=16, length="reduced:137", core="separate", eager=True, engine=FEATURES)
 PROMPT = list(range(10, 45))
 
 def pid(_anything):
@@ -31,7 +32,7 @@ def test_cached_tokens(kv_engine):
         (dict(prompt_logprobs=True), 0),
         (dict(), 0),  # after the sleep
     ]
-    requests = [Request(name=str(wave), prompt=PROMPT, wave=wave, **more) for wave, (more, _) in enumerate(asked)]
+    requests = [Request(name=str(n), prompt=PROMPT, wave=n, **more) for n, (more, _) in enumerate(asked)]
     run = kv_engine.run(Workload("mine", requests, sleep_before={8: 1}))
     kv_engine.fail_on(run.findings)
     assert [done.cached_tokens for done in run.completions] == [cached for _, cached in asked]
