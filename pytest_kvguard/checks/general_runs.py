@@ -10,6 +10,7 @@ from pytest_kvguard.domain import subjects
 from pytest_kvguard.domain.ask import Ask
 from pytest_kvguard.domain.result import Result
 from pytest_kvguard.domain.schedule import PREFILLER, Mode, Workload
+from pytest_kvguard.domain.spec import EngineSpec
 from pytest_kvguard.workloads import general
 from pytest_kvguard.workloads.builder import MisfitError
 
@@ -18,12 +19,14 @@ _REAL_BUDGET, _LONGEST_REAL_REQUEST = 50_000, 1 << 18
 _VIRTUAL_BUDGET, _VIRTUAL_LARGE_MODEL_BUDGET = 10_000, 2_500
 
 
-def owed(examination: Examination, ask: Ask) -> list[str]:
-    return [subjects.workload(name) for name in _names(examination, ask)]
+def owed(ask: Ask, spec: EngineSpec | None = None) -> list[str]:
+    """With a `spec`, also those that its features call for."""
+    return [subjects.workload(name) for name in _names(ask, spec)]
 
 
-def _names(examination: Examination, ask: Ask) -> list[str]:
-    defaults = [*general.GENERAL, *features.workloads(examination.spec)] if ask.has_default_workloads else []
+def _names(ask: Ask, spec: EngineSpec | None) -> list[str]:
+    called_for = features.workloads(spec) if spec else []
+    defaults = [*general.GENERAL, *called_for] if ask.has_default_workloads else []
     return list(dict.fromkeys([*defaults, *ask.named_workloads]))
 
 
@@ -89,7 +92,7 @@ def workloads(examination: Examination, ask: Ask, result: Result) -> list[Worklo
     budget = ask.token_budget or _default_budget(examination, ask)
     spec, sizes, seed = examination.spec, examination.sizes, examination.settings.seed
     fitting, over_budget = [], {}
-    for name in _names(examination, ask):
+    for name in _names(ask, spec):
         subject = subjects.workload(name)
         try:
             sizing.require_features(name, spec, sizes)

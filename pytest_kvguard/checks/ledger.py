@@ -9,7 +9,7 @@ from pytest_kvguard.domain.schedule import Activity
 
 
 def owes(examination: Examination, ask: Ask) -> list[str]:
-    return [*general_runs.owed(examination, ask), *owed_groups(examination)]
+    return [*general_runs.owed(ask, examination.spec), *owed_groups(examination)]
 
 
 def owed_groups(examination: Examination) -> list[str]:

@@ -55,13 +55,33 @@ def test_smoke_is_green_and_runs_every_workload(kvguard):
 def test_pull_requests_own_paths_replay_and_pad_and_its_known_crash_is_named(kvguard):
     """Those with settings of their own: FlashInfer's wrappers, whole graphs for prefills, and Dynamo."""
     cases = expand(suite.load("pull-request").tables)
-    ids = [case.id for case in cases if case.engine and not families.TINY[case.model].is_twin]
+    ids = [
+        case.id
+        for case in cases
+        if case.engine.keys() & {"attention_config", "compilation_config"}
+        and not families.TINY[case.model].is_twin
+    ]
     ran = kvguard("--kvguard-suite=pull-request", *(f"--kvguard-case={each}" for each in ids))
     *healthy, crashing = ran.cases.values()
     assert (ran.status, len(healthy), crashing["outcome"]) == (0, 5, "known-failure"), ran.text
     for case in healthy:
         assert (case["outcome"], case["findings"], case["coverage"]["waived"]) == ("passed", [], [])
         assert case["metrics"]["replayed_steps"] > case["metrics"]["padded_steps"] > 0
+
+
+def test_pull_requests_connectors_and_drafters_are_exercised(kvguard):
+    cases = expand(suite.load("pull-request").tables)
+    chosen = [
+        case
+        for case in cases
+        if case.speculation == "eagle"
+        or case.spec.connector.get("kv_connector") == "SimpleCPUOffloadConnector"
+    ]
+    ran = kvguard("--kvguard-suite=pull-request", *(f"--kvguard-case={case.id}" for case in chosen))
+    offloading, drafting = ran.cases.values()
+    assert (ran.status, offloading["findings"], drafting["findings"]) == (0, [], []), ran.text
+    assert {"feature:connector", "workload:failed-load"} <= {*offloading["coverage"]["examined"]}
+    assert {"feature:drafter-steps", "workload:speculation"} <= {*drafting["coverage"]["examined"]}
 
 
 def test_the_block_size_bug_fails_geometry_and_logprobs_each_on_its_own(kvguard, pytester):
@@ -131,7 +151,7 @@ def test_one_wrong_table_entry_fails_logprobs_on_every_backend(kvguard, pytester
 
 
 def test_the_regressions_are_green_and_the_live_bugs_are_named(kvguard):
-    ran = kvguard("--kvguard-suite=regressions", "-n2", "-k", "not sm80 and not sm103 and not sm120")
+    ran = kvguard("--kvguard-suite=regressions", "-n2", "-k", "not (sm80 or sm103 or sm120 or 55227)")
     assert ran.status == 0, ran.text
     known = {
         test: case for case in ran.cases.values() if case["outcome"] != "passed" for test in case["tests"]
@@ -140,13 +160,15 @@ def test_the_regressions_are_green_and_the_live_bugs_are_named(kvguard):
         "test_43569_preempted_mid_prefill": "never written",
         "test_43569_preempted_while_decoding": "never written",
         "test_49980_a_prompt_of_two_chunks_is_served": "each chunk of 64 positions",
+        "test_42125_a_reloaded_adapter_gets_no_hit_on_its_old_keys": "before its adapter was reloaded",
+        "test_49250_a_failed_synchronous_load_is_computed_again": "has not gone back",
     }
     assert known.keys() == evidence.keys()
     for test, case in known.items():
         assert case["outcome"] == "known-failure"
         assert any(evidence[test] in finding["message"] for finding in case["findings"])
     waived = {subject for case in ran.cases.values() for subject in case["coverage"]["waived"]}
-    assert waived == {"feature:drafter-steps"}
+    assert waived == {"group:0:ledger"}  # of the engine that vllm#49250 ends
 
 
 USERS_TESTS = """

@@ -13,6 +13,7 @@ model = "{MODEL}"
 backend = "FLASH_ATTN"
 block_size = 32
 length = "reduced"
+engine = {{ compilation_config = {{ cudagraph_capture_sizes = [8] }} }}
 checks = ["geometry", "logprobs", "gsm8k"]
 workloads = "decode-across-boundary"
 reference = "cold-prefill"

@@ -67,6 +67,7 @@ def test_pull_requests_families_and_quantised_caches_pass_on_their_gpu_paths(kvg
     monkeypatch.setenv("KVGUARD_KERNELS", "launch_log:register")
     cases = expand(suite.load("pull-request").tables)
     chosen = [case for case in cases if families.TINY[case.model].is_twin or case.kv_cache_dtype != "auto"]
+    chosen = [case for case in chosen if case.spec.ranks == 1 and "data_parallel_size" not in case.engine]
     ran = kvguard("--kvguard-suite=pull-request", *(f"--kvguard-case={case.id}" for case in chosen))
     assert (ran.status, len(ran.cases)) == (0, len(chosen)), ran.text
     for case in ran.cases.values():

@@ -13,8 +13,8 @@ from pytest_kvguard.checks.logprobs import comparison
 from pytest_kvguard.checks.logprobs import deviations as logprobs
 from pytest_kvguard.domain.ask import Ask
 from pytest_kvguard.domain.result import Result
-from pytest_kvguard.domain.schedule import Activity, Completion, Request, Trace, Workload
-from pytest_kvguard.inside import driver
+from pytest_kvguard.domain.schedule import Completion, Request, Trace, Workload
+from pytest_kvguard.inside import replies
 from pytest_kvguard.inside.probe import libraries
 from pytest_kvguard.models import store
 from pytest_kvguard.session.examiner import kernel_states
@@ -61,33 +61,24 @@ def test_transformers_noise_is_not_the_engines_and_needs_no_ceiling():
     assert logprobs.tolerance("bfloat16", noise=1) == 4
 
 
-def test_logprobs_are_converted_once_and_outside_the_timed_span(monkeypatch):
-    clock, steps = [0], iter(range(1, 9))
-
-    def step():
-        count = next(steps)
-        entries = [{7: types.SimpleNamespace(logprob=-1.0)}] * count
-        output = types.SimpleNamespace(token_ids=[7] * count, logprobs=entries, text="")
-        return [types.SimpleNamespace(request_id="a#0", outputs=[output], finished=count == 8)]
-
-    def slow_plain(entries, plain=driver._plain):
-        clock[0] += 1
-        return plain(entries)
-
-    monkeypatch.setattr(driver, "_plain", slow_plain)
-    monkeypatch.setattr(driver, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
-    scheduler = types.SimpleNamespace(max_num_batched_tokens=8, long_prefill_token_threshold=0)
-    engine = types.SimpleNamespace(
-        vllm_config=types.SimpleNamespace(scheduler_config=scheduler),
-        engine_core=types.SimpleNamespace(engine_core=None),
-        step=step,
+def test_logprobs_are_converted_once_and_only_when_the_run_is_over(monkeypatch):
+    converted = []
+    monkeypatch.setattr(
+        replies, "plain", lambda steps, plain=replies.plain: converted.append(1) or plain(steps)
     )
-    llm = types.SimpleNamespace(llm_engine=engine, reset_prefix_cache=lambda: True)
-    workers = types.SimpleNamespace(begin=lambda _mode: None, end=lambda: ([], Activity()))
-    stepper = driver.Driver(llm, workers, lambda: None)
-    stepper._submit = lambda *_: "a#0"
-    trace = stepper.run(Workload("mine", [Request(name="a", prompt=[5], max_tokens=8)]), "plain")
-    assert (trace.completions[0].logprobs, trace.seconds, clock) == ([{7: -1.0}] * 8, 0, [1])
+    request = Request(name="a", prompt=[5], max_tokens=8)
+    received = replies.Replies(Workload("mine", [request]), max_model_len=64)
+    received.open(request)
+    for count in range(1, 9):
+        entries = [{7: types.SimpleNamespace(logprob=-1.0)}] * count
+        latest = types.SimpleNamespace(
+            index=0, token_ids=[7] * count, logprobs=entries, text="", finish_reason=None
+        )
+        received.take(
+            request, types.SimpleNamespace(outputs=[latest], num_cached_tokens=0, prompt_logprobs=None)
+        )
+    assert converted == []
+    assert (received.close()[0].logprobs, converted) == ([{7: -1.0}] * 8, [1])
 
 
 @pytest.mark.parametrize(

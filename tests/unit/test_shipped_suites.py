@@ -58,7 +58,8 @@ def test_pull_request_names_every_virtual_backend_and_runs_all_its_workloads_und
     assert {case.backend for case in cases} == backends(virtual)
     for case in cases:
         assert case.required, case.id
-        assert not any([case.eager, case.workloads, case.token_budget, case.waive]), case.id
+        assert case.ask.has_default_workloads, case.id
+        assert not any([case.eager, case.token_budget, case.waive]), case.id
 
 
 @pytest.mark.parametrize("name", ["pull-request", "h100", "b200", "nightly"])
@@ -162,7 +163,7 @@ def test_no_workload_is_a_gap_in_a_shipped_suite(name, monkeypatch, tmp_path):
     assert cases
     seen = set()
     for case in cases:
-        assert not [subject for subject in case.waive if subject != "feature:drafter-steps"]
+        assert not case.waive
         for table in ways_to_size(case):
             key = repr((table, case.needs_real_gpu, case.workloads, case.token_budget))
             if key in seen:

@@ -8,7 +8,7 @@ from pytest_kvguard.domain.result import Result
 
 
 def owes(examination: Examination, ask: Ask) -> list[str]:
-    return general_runs.owed(examination, ask)
+    return general_runs.owed(ask, examination.spec)
 
 
 def run(examination: Examination, ask: Ask, result: Result) -> None:
