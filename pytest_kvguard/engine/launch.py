@@ -1,6 +1,5 @@
 """From a case to the arguments and environment of its engine."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from pytest_kvguard.checks import sizing
 from pytest_kvguard.domain.engine import Launch
 from pytest_kvguard.domain.spec import BREAKABLE_GRAPHS, REDUCED_LENGTH, EngineSpec, merge
 from pytest_kvguard.matrix.axes import gpu
-from pytest_kvguard.models import drafters, families, generated, precision, tiny
+from pytest_kvguard.models import families, precision, tiny
 from pytest_kvguard.models.generated import WEIGHTS
 from pytest_kvguard.models.twins import shrink
 from pytest_kvguard.support import installation
@@ -37,7 +36,11 @@ _CACHES_STATES_UNASKED = "0.29"
 
 
 def launch(
-    spec: EngineSpec, model_folder: Path, virtual: bool, capability: tuple[int, int] | None = None
+    spec: EngineSpec,
+    model_folder: Path,
+    virtual: bool,
+    capability: tuple[int, int] | None = None,
+    drafter: Path | None = None,
 ) -> Launch:
     """`capability` is that of the GPU which the case was placed on, if not the one that it names."""
     model = families.describe(spec.model)
@@ -65,9 +68,7 @@ def launch(
     arguments = merge(defaults, spec.arguments) | {"kv_cache_dtype": precision.cache_dtype(spec)}
     if spec.replicas > 1:
         del arguments["data_parallel_size"]  # each replica is told by its environment
-    if drafters.is_generated(spec, model):
-        target = json.loads((model_folder / "config.json").read_bytes())
-        drafter = generated.tiny_folder(drafters.describe(spec.speculative_config["method"], target))
+    if drafter:
         arguments = merge(arguments, {"speculative_config": {"model": str(drafter)}})
     if "compilation_config" in spec.engine:
         arguments["compilation_config"] = merge(defaults.get("compilation_config", {}), spec.compilation)

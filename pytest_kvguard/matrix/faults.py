@@ -156,7 +156,7 @@ FAULTS = {
         "lifetime",
         "sliding-window blocks are freed one block too soon",
         _SLIDING,
-        (_ledger("block-is-owned", "read"), _LOGPROBS),
+        (_ledger("block-is-owned", "read"), _ledger("read-holds-chain"), _LOGPROBS),
     ),
     "window-freed-a-token-early": Fault(
         "lifetime",
@@ -288,6 +288,18 @@ FAULTS = {
         "the drafter goes on as if every draft had been accepted",
         _EAGLE,
         (_ledger("drafter-follows-target", "first-draft"),),
+    ),
+    "position-on-two-ranks": Fault(
+        "parallelism",
+        "a context-parallel rank counts a decode's token as its own, though the other holds it",
+        _case(
+            model="tiny-mla",
+            backend="FLASH_ATTN_MLA",
+            tensor_parallel=2,
+            engine={"decode_context_parallel_size": 2},
+            workloads=("decode-across-boundary",),
+        ),
+        (_ledger("position-on-one-rank", "read"), _LOGPROBS),
     ),
     "load-misplaced": Fault(
         "connector",

@@ -8,7 +8,7 @@ from typing import Any
 
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.spec import EngineSpec
-from pytest_kvguard.models import families, generated
+from pytest_kvguard.models import drafters, families, generated
 from pytest_kvguard.support import files, hub
 
 _SMALL_FILES = ("*.json", "*.model", "*.txt", "*.py", "*.tiktoken", "*.jinja")
@@ -115,6 +115,14 @@ def served_folder(spec: EngineSpec) -> Path:
     if model.config.get("index_topk") and ranks not in (None, 1):
         return generated.with_config(own, {"index_topk": _LEAST_SPLIT_TOP_K})
     return own
+
+
+def drafter_folder(spec: EngineSpec) -> Path | None:
+    """That of the drafter which kvguard generates for the case, if it does."""
+    if not drafters.is_generated(spec, families.describe(spec.model)):
+        return None
+    target = _json(folder(spec.model) / "config.json")
+    return generated.tiny_folder(drafters.describe(spec.speculative_config["method"], target))
 
 
 def folder(model: str) -> Path:

@@ -35,6 +35,8 @@ class Faulty(FakeEngine):
         trace = super().run(workload, mode)
         if self.fault == "dropped-write" and self.ledger_says:
             self.ledger_findings.append(self.ledger_says)
+        if self.fault == "stray-write" and self.ledger_says:
+            self.ledger_findings.append(Finding(check="ledger", rule="read-holds-bytes", message="changed"))
         if self.fault in ("dropped-write", "stray-write"):
             for done in trace.completions:
                 done.logprobs = [{token: -9.0} for token in done.tokens]

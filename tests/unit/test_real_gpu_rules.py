@@ -75,7 +75,10 @@ def test_logprobs_are_converted_once_and_only_when_the_run_is_over(monkeypatch):
             index=0, token_ids=[7] * count, logprobs=entries, text="", finish_reason=None
         )
         received.take(
-            request, types.SimpleNamespace(outputs=[latest], num_cached_tokens=0, prompt_logprobs=None)
+            request,
+            types.SimpleNamespace(
+                outputs=[latest], num_cached_tokens=0, prompt_logprobs=None, kv_transfer_params=None
+            ),
         )
     assert converted == []
     assert (received.close()[0].logprobs, converted) == ([{7: -1.0}] * 8, [1])

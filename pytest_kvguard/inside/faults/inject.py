@@ -32,6 +32,7 @@ IN_WORKER: dict[str, Callable[[StepWatcher, Fired], None]] = {
     "wrong-table-entry": serving.wrong_table_entry,
     "table-entry-past-pool": serving.table_entry_past_pool,
     "read-past-end": serving.read_past_end,
+    "position-on-two-ranks": serving.position_on_two_ranks,
     "dropped-write": serving.dropped_write,
     "decode-slot-shift": serving.decode_slot_shift,
     "dropped-kernel-write": serving.dropped_kernel_write,

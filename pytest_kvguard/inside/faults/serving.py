@@ -83,6 +83,17 @@ def read_past_end(watcher: StepWatcher, fired: Fired) -> None:
     watcher.on_metadata.append(lengthen)
 
 
+def position_on_two_ranks(watcher: StepWatcher, fired: Fired) -> None:
+    def lengthen(common: Any, group: AttentionGroup) -> None:
+        for row, _, run in list(requests(common)):
+            is_anothers = len(run) == 1 and group.shard.owner(run.start) != group.shard.rank
+            if is_anothers and common.dcp_local_seq_lens[row] % group.kernel_block_size:
+                fired()
+                common.dcp_local_seq_lens[row] += 1
+
+    watcher.on_metadata.append(lengthen)
+
+
 def dropped_write(watcher: StepWatcher, fired: Fired) -> None:
     def drop(common: Any, _group: AttentionGroup) -> None:
         for token in victim_tokens(common):
