@@ -76,7 +76,13 @@ class LiveEngine:
     def start(self) -> Resolved:
         spec, placement = self._spec, self.place()
         self._runtime.prepare_model(spec)
-        plan = launch.launch(spec, store.served_folder(spec), placement.virtual, placement.capability)
+        plan = launch.launch(
+            spec,
+            store.served_folder(spec),
+            placement.virtual,
+            placement.capability,
+            store.drafter_folder(spec),
+        )
         if self._seat and spec.connector:
             arguments = merge(plan.arguments, {"kv_transfer_config": self._seat.connector})
             plan = dataclasses.replace(plan, arguments=arguments)

@@ -41,7 +41,7 @@ class FakeEngine:
         self.device = Device(f"fake {spec.gpu}", virtual=True)
         if (spec.block_size or 16) % 16:
             raise RefusedError("block_size not supported")
-        self.ranks = [geometry.stages(spec, rank) for rank in range(spec.tensor_parallel)]
+        self.ranks = [geometry.stages(spec, rank) for rank in range(spec.ranks)]
         self._core = geometry.core(self.ranks[0][-1])
         return Resolved(
             dtype=geometry.dtype(spec),

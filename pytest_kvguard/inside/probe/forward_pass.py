@@ -90,12 +90,28 @@ class ForwardPass:
 
     def before_build(self, group: AttentionGroup, common: Any, block_table: Any, slot_mapping: Any) -> None:
         if self._batch is None:
+            self._leave_out_trimmed_drafts(need(common, "query_start_loc"))
             self._read_inputs()
         given = {name: need(common, name) for name in ("query_start_loc", "seq_lens")}
         if group.shard.ranks > 1:
             given["dcp_local_seq_lens"] = need(common, "dcp_local_seq_lens")
         self._built[group] = Built({**given, "block_table": block_table, "slot_mapping": slot_mapping})
         self._look_before(group)
+
+    def _leave_out_trimmed_drafts(self, query_start_loc: Any) -> None:
+        """The scheduler may set room aside for drafts that the worker then finds it does not have."""
+        if not any(each.drafts for each in self._scheduled.values()):
+            return
+        trimmed = dict(self._scheduled)
+        for request_id, count in zip(
+            self._inputs()[0], np.diff(host_copy(query_start_loc)).tolist(), strict=False
+        ):
+            asked = trimmed.get(request_id)
+            if asked and asked.tokens - asked.drafts <= count < asked.tokens:
+                trimmed[request_id] = dataclasses.replace(
+                    asked, tokens=count, drafts=asked.drafts - asked.tokens + count
+                )
+        self._scheduled = trimmed
 
     def _look_before(self, group: AttentionGroup) -> None:
         """New blocks have been zeroed and copied by now, and no layer has run."""
