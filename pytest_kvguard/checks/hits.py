@@ -46,7 +46,7 @@ def _first_steps(workload: Workload, trace: Trace) -> Iterator[tuple[Request, Sc
 
 def _too_short(workload: Workload, trace: Trace) -> Iterator[_Broken]:
     for request, share in _first_steps(workload, trace):
-        hit = share.computed - share.loaded if request.handed_over else share.computed
+        hit = share.computed - share.loaded
         if hit < request.min_hit:
             message = (
                 f"Request {request.name!r} got {hit} tokens from the prefix cache. At least "

@@ -34,6 +34,10 @@ class Coverage(BaseModel):
         return {subject: state for state in _STATES for subject in getattr(self, state)}
 
     @property
+    def unexplained_gaps(self) -> list[str]:
+        return [gap for gap in self.gaps if self.reasons.get(gap, _UNEXPLAINED) == _UNEXPLAINED]
+
+    @property
     def summary(self) -> str:
         """Such as "11 of 12 workloads, 2 of 2 groups". A group counts if each check of it does."""
         missed = {subjects.whole(subject) for subject in self.waived + self.gaps}

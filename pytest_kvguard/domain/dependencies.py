@@ -41,8 +41,11 @@ class Dependencies:
         return RELOADED_ADAPTER if ours.name == theirs.name else "other-adapter"
 
 
+def causes(findings: Sequence[Finding]) -> list[str]:
+    facts = {fact for finding in findings for fact in finding.facts}
+    return [cause for cause in (RELOADED_ADAPTER, AFTER_FAILED_LOAD) if cause in facts]
+
+
 def with_causes(effect: Finding, others: Sequence[Finding]) -> Finding:
     """A crash or a wrong logprob names no cause. It takes that of the findings of its own workload."""
-    facts = {fact for finding in others for fact in finding.facts}
-    causes = [cause for cause in (RELOADED_ADAPTER, AFTER_FAILED_LOAD) if cause in facts]
-    return effect.model_copy(update={"facts": (*effect.facts, *causes)})
+    return effect.model_copy(update={"facts": (*effect.facts, *causes(others))})

@@ -60,7 +60,8 @@ class Tally:
         self.add([], result)
 
     def waive_unfinished(self, reason: str) -> None:
-        unfinished = [gap for gap in self._covered.gaps if gap not in self._of_the_engine]
+        """A gap that has a reason of its own stays one."""
+        unfinished = [gap for gap in self._covered.unexplained_gaps if gap not in self._of_the_engine]
         self._covered = self._covered.waiving(unfinished, reason)
 
     def _shared_waivers(self) -> set[str]:

@@ -1,5 +1,6 @@
 """Sends requests to vLLM as its clients do: with adapters, salts or embeddings, or as streams."""
 
+import copy
 import itertools
 from pathlib import Path
 from typing import Any
@@ -62,7 +63,8 @@ class Client:
         )
         piece.external_req_id = request_id
         need(self._engine, "output_processor.add_request")(piece, None, None, 0)
-        self._engine.engine_core.add_request(piece)
+        # Both sides extend the prompt in place, and a core in this process would share the list.
+        self._engine.engine_core.add_request(copy.deepcopy(piece))
         return request_id
 
     def close_streams(self) -> None:

@@ -42,8 +42,8 @@ class Core:
     def is_any_running(self) -> bool:
         return bool(self._call("is_any_running"))
 
-    def has_emptied_store(self) -> bool:
-        return bool(self._call("has_emptied_store"))
+    def can_empty_store(self) -> bool:
+        return bool(self._call("can_empty_store"))
 
     def run_function(self, packed: str) -> str:
         return str(self._call("run_function", packed))

@@ -41,8 +41,8 @@ class Upkeep:
 
     @property
     def is_store_kept(self) -> bool:
-        """Whether the last reset left a connector's store as it was."""
-        return self._has_store and not self._store and not self._core.has_emptied_store()
+        """Whether a reset leaves a connector's store as it is."""
+        return self._has_store and not self._store and not self._core.can_empty_store()
 
     def limit_pool(self, blocks: int | None) -> None:
         if blocks != self._pool_blocks:

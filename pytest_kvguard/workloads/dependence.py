@@ -33,10 +33,10 @@ def adapters(builder: WorkloadBuilder) -> None:
 def adapter_reload(builder: WorkloadBuilder) -> None:
     builder.needs_feature("lora", "enable_lora")
     prompt = cacheable_prompt(builder)
-    for wave, name in enumerate(("before", "after")):
-        builder.add(
-            name, prompt, adapter=Adapter("reloaded", 2 + wave, builder.sizes.adapter_rank), wave=wave
-        )
+    old, new = (Adapter("reloaded", seed, builder.sizes.adapter_rank) for seed in (2, 3))
+    builder.add("before", prompt, adapter=old)
+    builder.add("after", prompt, adapter=new, wave=1)
+    builder.add("fresh", builder.tokens(5), adapter=new, wave=2)  # with no hit, it shows whose weights are in
     builder.events += ["adapter"]
 
 

@@ -5,7 +5,7 @@ import dataclasses
 from pytest_kvguard.domain.schedule import Sizes
 from pytest_kvguard.workloads.builder import Lack, WorkloadBuilder
 from pytest_kvguard.workloads.lifetimes import rival_outputs
-from pytest_kvguard.workloads.reuse import spare_blocks
+from pytest_kvguard.workloads.reuse import due_hit, spare_blocks
 
 
 def load_reserve(sizes: Sizes) -> int:
@@ -47,8 +47,11 @@ def store_and_load(builder: WorkloadBuilder) -> None:
     if due > sizes.block_size and sizes.prefix_caching:
         # The pool has the first block again, and the store has the rest.
         _overwrite_pool(builder, len(prompt), wave=5)
-        builder.add("first-block", prompt[: sizes.block_size] + builder.tokens(2), 1, wave=7)
-        builder.add("rest-loaded", prompt, wave=8)
+        start = prompt[: (1 + spare_blocks(sizes)) * sizes.block_size] + builder.tokens(2)
+        builder.add("first-block", start, 1, wave=7)
+        builder.add(
+            "rest-loaded", prompt, wave=8, min_hit=due_hit(sizes, prompt, start), min_load=sizes.block_size
+        )
     _overwrite_pool(builder, len(prompt), wave=9)
     builder.add("salted", prompt, 1, salt="other", wave=11)
     builder.reset_before.append(12)

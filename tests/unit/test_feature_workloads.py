@@ -14,7 +14,7 @@ from pytest_kvguard.domain.schedule import Sizes
 from pytest_kvguard.engine.fake import FakeEngine
 from pytest_kvguard.engine.fake.scheduler import Scheduler
 from pytest_kvguard.inside import request_ids
-from pytest_kvguard.inside.probe import block_accounts
+from pytest_kvguard.inside.probe import block_accounts, scheduler_probe
 from pytest_kvguard.matrix import standing_bugs
 from pytest_kvguard.workloads import demands
 
@@ -160,3 +160,28 @@ def test_a_mistaken_workload_is_refused(second, upkeep, words):
         demands.require_valid(
             Workload("mine", requests, **upkeep), Sizes(16, 16, 64, 8, 8, 32, 512), events.EVENTS
         )
+
+
+@pytest.mark.parametrize(("wrong", "outcome"), [("after", "known-failure"), ("fresh", "failed")])
+def test_a_stale_hit_excuses_only_the_logprobs_of_the_request_that_had_it(wrong, outcome):
+    class Stale(with_scheduler(extra_keys=lambda _, request: (request.adapter.name,))):
+        def run(self, workload, mode):
+            trace = super().run(workload, mode)
+            for done in trace.completions:
+                done.cached_tokens = 16 * (done.name == "after")
+                if done.name == wrong:
+                    done.logprobs = [{token: -9.0} for token in done.tokens]
+            return trace
+
+    findings = examined(Stale, engine=LORA, workloads=("adapter-reload",)).findings
+    assert "matches-reference" in {finding.rule for finding in findings}
+    assert verdict.of_findings(findings, standing_bugs.in_this_release()).outcome == outcome
+
+
+def test_whether_a_reset_must_empty_a_store_follows_from_the_connectors_class():
+    base = type("Base", (), {"reset_cache": None})
+    plain, offloader = type("Plain", (base,), {})(), type("OffloadingConnector", (base,), {})()
+    own = type("Own", (base,), {"reset_cache": None})()
+    several = [SimpleNamespace(_connectors=parts) for parts in ([own, offloader], [own, plain])]
+    can_reset = [scheduler_probe._can_reset(each) for each in (plain, offloader, own, *several)]
+    assert can_reset == [False, True, True, True, False]

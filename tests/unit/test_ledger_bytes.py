@@ -145,9 +145,14 @@ def test_a_load_is_judged_by_its_bytes(sources, fact):
     assert broken(loading(sources).ledger.conclude_loads()) == ([("load-holds-chain", fact)] if fact else [])
 
 
-@pytest.mark.parametrize(("failed", "is_excused"), [([6], True), ([40], False)])
-def test_a_load_that_is_reported_as_failed_is_no_finding(failed, is_excused):
-    rank = loading((1, 30))
+@pytest.mark.parametrize(
+    ("failed", "steps_later", "is_excused"),
+    [([5, 6], 1, True), ([5], 1, False), ([40], 1, False), ([5, 6], 20, False)],
+)
+def test_a_load_that_is_reported_as_failed_is_no_finding(failed, steps_later, is_excused):
+    rank = loading((29, 30))
+    for _ in range(steps_later):
+        rank.ledger.step(None, [])
     rank.ledger.fail_loads(np.array(failed))
     assert bool(rank.ledger.conclude_loads()) != is_excused
 

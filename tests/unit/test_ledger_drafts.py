@@ -34,7 +34,7 @@ def findings(spoil=None, second_start=8, owned=BLOCKS):
     """A prompt of 6, then a step of three tokens whose last is rejected, and then one more."""
     ledger, memory, found = Ledger(), Memory(), []
     ledger.admit("a", TOKENS[:6])
-    steps = [(range(6), 0, 6), (range(6, 9), 2, second_start), (range(8, 9), 0, 9)]
+    steps = [(range(6), 0, 6), (range(6, 9), 2, second_start), (range(8, 12), 3, 12)]
     for index, (positions, drafts, start) in enumerate(steps):
         tokens = [TOKENS[position] + index for position in positions]
         batch, operations = step(("a", tokens, positions.start, BLOCKS), drafts=drafts)
@@ -90,3 +90,26 @@ def test_a_write_that_no_pass_shows_is_found_by_its_bytes():
             memory.write(5, [0])
 
     assert findings(spoil) == [("read-holds-bytes", "changed")]
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"slot_mapping": -1}, ("scheduled-token-written", "no-slot")),
+        ({"slot_mapping": 12, "seq_lens": 9, "final_lengths": 9}, ("drafter-follows-target", "later-draft")),
+    ],
+)
+def test_a_later_pass_must_write_and_move_on(changes, expected):
+    def spoil(step_index, operation, _memory):
+        for field, value in changes.items():
+            if (step_index, operation.number) == (1, 2):
+                getattr(operation, field)[0] = value
+
+    assert findings(spoil) == [expected]
+
+
+def test_a_decodes_write_that_is_lost_in_every_pass_is_found():
+    def spoil(_step_index, _operation, memory):
+        memory.slots[10] = Memory().slots[10]
+
+    assert findings(spoil) == [("write-changes-bytes", "unchanged")]

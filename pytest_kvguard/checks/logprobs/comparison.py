@@ -7,8 +7,9 @@ from pytest_kvguard.checks.examination import Examination, Run, timed
 from pytest_kvguard.checks.logprobs import calibration, deviations, references
 from pytest_kvguard.domain import subjects
 from pytest_kvguard.domain.ask import Ask
-from pytest_kvguard.domain.dependencies import with_causes
+from pytest_kvguard.domain.dependencies import causes, with_causes
 from pytest_kvguard.domain.errors import SetupError
+from pytest_kvguard.domain.findings import Finding
 from pytest_kvguard.domain.result import LogprobErrors, Result
 from pytest_kvguard.domain.schedule import Completion
 from pytest_kvguard.domain.spec import EngineSpec
@@ -45,13 +46,31 @@ def compare(examination: Examination, ask: Ask, run: Run, result: Result) -> Non
     if is_cold and examination.model.is_twin and ask.reference == "auto":
         result.notes.append(_NO_REFERENCE)
     found = deviations.deviations([*run.completions, *prompts], [*run.references, *prompt_references])
-    findings = deviations.check(run.workload.name, found, limit, examination.sizes.block_size, name)
+    findings = _findings(run, found, limit, examination.sizes.block_size, name)
     if findings and (cause := _why_incomparable(examination.spec, is_cold)):
         raise SetupError(f"The logprobs differ, but that is no evidence against vLLM: {cause}\n{findings[0]}")
     result.saw(subjects.workload(run.workload.name), len(found))
     result.logprobs = result.logprobs or LogprobErrors(reference=name, tolerance=limit)
     result.logprobs.add(limit, [(deviation.position, deviation.error) for deviation in found])
-    result.findings += [with_causes(finding, run.findings) for finding in findings]
+    result.findings += findings
+
+
+def _findings(
+    run: Run, found: list[deviations.Deviation], limit: float, block_size: int, reference: str
+) -> list[Finding]:
+    """A stale hit or a failed load explains only the logprobs of requests that were given cached tokens."""
+    given = {done.name for done in run.completions if done.cached_tokens} if causes(run.findings) else set()
+    explained, others = (
+        deviations.check(
+            run.workload.name,
+            [each for each in found if (each.request in given) == is_given],
+            limit,
+            block_size,
+            reference,
+        )
+        for is_given in (True, False)
+    )
+    return [*(with_causes(finding, run.findings) for finding in explained), *others]
 
 
 def _scored_prompts(run: Run) -> list[Completion]:

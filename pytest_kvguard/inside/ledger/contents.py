@@ -15,11 +15,12 @@ from pytest_kvguard.inside.ledger.operations import AttentionGroup, Bytes, Copy,
 from pytest_kvguard.inside.ledger.reads import Context
 from pytest_kvguard.inside.ledger.requests import Row
 from pytest_kvguard.inside.ledger.rules import Rule
-from pytest_kvguard.inside.ledger.shadow import DRAFT, Shadow
+from pytest_kvguard.inside.ledger.shadow import DRAFT, NEVER_WRITTEN, Shadow
 
 SIDES = ("keys", "values")
 _RECORD = np.dtype([("chain", np.uint64), ("sides", np.uint64, 2), ("token", np.int64)])
 _SLOTS_AT_ONCE = 2048
+_EXPECTED = DRAFT + 1  # in place of a chain: the record is of what the slot held before any write
 
 
 class Contents:
@@ -59,10 +60,17 @@ class Contents:
         records["sides"][:, : heads.shape[2]] = heads.sum(1)
         self._records_of(group).store(slots, records)
 
-    def note_unseen_writes(self, group: AttentionGroup, slots: Ints, token: int) -> None:
-        records = np.zeros(len(slots), dtype=_RECORD)
-        records["chain"], records["token"] = DRAFT, token
-        self._records_of(group).store(slots, records)
+    def expect_unseen_writes(self, look: Bytes, slots: Ints, token: int) -> None:
+        """If one of these has changed by its next write, that write may leave it as it is."""
+        fresh = slots[self._records_of(look.group).chains(slots) == NEVER_WRITTEN]
+        if len(fresh):
+            self.record(
+                look.group,
+                fresh,
+                np.full(len(fresh), _EXPECTED),
+                fingerprint_heads(look.memory, fresh),
+                token,
+            )
 
     def differing(self, group: AttentionGroup, slots: Ints, heads: Ints) -> Ints:
         """For each slot and side, whether it is other than was recorded."""
@@ -106,7 +114,9 @@ class Contents:
             return
         # The first layer's values depend on the token alone, and a recomputed token leaves the same bytes.
         earlier = self._records_of(look.group).entries(slots)
-        is_repeat = (earlier["chain"] != 0) & (earlier["token"] == tokens)
+        has_changed = self.differing(look.group, slots, _by_head(look.memory, look.before[at])).any(1)
+        was_written = np.where(earlier["chain"] == _EXPECTED, has_changed, earlier["chain"] != NEVER_WRITTEN)
+        is_repeat = was_written & (earlier["token"] == tokens)
         for index in np.flatnonzero(is_same.any((1, 2, 3)) & (look.slots_before[at] == slots) & ~is_repeat):
             if self._book:
                 origin = self._book.origin(_by_head(look.memory, look.before[at[index]][None])[0])

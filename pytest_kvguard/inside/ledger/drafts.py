@@ -4,12 +4,13 @@ Its first pass follows the target over the step's tokens, and each later one run
 costs only accepted drafts, so no logprob would show it.
 """
 
-from dataclasses import dataclass
+import dataclasses
 
 import numpy as np
 
 from pytest_kvguard.inside.ledger.cache import Cache
 from pytest_kvguard.inside.ledger.contents import Contents
+from pytest_kvguard.inside.ledger.draft_runs import DraftRuns
 from pytest_kvguard.inside.ledger.operations import AttentionGroup, DraftPass, Ints, Read
 from pytest_kvguard.inside.ledger.reads import Context, Reads
 from pytest_kvguard.inside.ledger.requests import Row
@@ -21,34 +22,11 @@ _FURTHEST_DRAFT = 64
 _ANY_TOKEN = -1
 
 
-@dataclass
-class _Start:
-    """Where a request's drafts began, which the next step shows to be right or wrong."""
-
-    operation: DraftPass
-    position: int
-    lead: int  # a draft model runs the token that was just sampled, and so is one position further on
-
-
 class Drafts:
     def __init__(self, cache: Cache, writes: Writes, reads: Reads, contents: Contents) -> None:
         self._cache, self._writes, self._reads, self._contents = cache, writes, reads, contents
         self._breach = cache.breach
-        self._leads: dict[int, int] = {}  # by request number, as is the next
-        self._starts: dict[int, _Start] = {}
-
-    def follow_target(self, rows: list[Row]) -> None:
-        """A step starts at the first position whose draft was not accepted."""
-        for request, _, positions, _ in rows:
-            start = self._starts.pop(request.number, None)
-            if start and request.has_run_before:
-                due = min(positions.start + start.lead, start.operation.max_model_len - 1)
-                if start.position != due:
-                    what = (
-                        f"{request.label} goes on from position {positions.start}, so its first draft should "
-                        f"have been run at {due}. In the step before, it was run at {start.position}."
-                    )
-                    self._breach("drafter-follows-target", "first-draft", what, start.operation)
+        self.runs = DraftRuns(cache)
 
     def judge(self, operation: DraftPass, rows: list[Row]) -> list[Context]:
         """Gives the parts of the requests' contexts that are settled, and that the pass has read."""
@@ -68,7 +46,7 @@ class Drafts:
             if operation.number == 0:
                 reach = self._check_first_pass(operation, index, row, positions)
             else:
-                reach = self._check_later_pass(operation, index, row, positions)
+                reach = self.runs.advance(operation, index, row, positions[positions >= 0])
             slots.append(own[positions >= 0])
             entries.append(self._entries(operation, row, positions[positions >= 0]))
             reaches.append(reach)
@@ -103,7 +81,7 @@ class Drafts:
     def _check_first_pass(self, operation: DraftPass, index: int, row: Row, positions: Ints) -> range:
         """It must write each token that is no draft. Those of rejected drafts it may leave out."""
         request, first = row.request, row.positions.start
-        self._leads[request.number] = max(len(positions) - len(row.positions), 0)
+        self.runs.begin(operation, row, len(positions))
         due = operation.group.shard.own(range(first, request.settled))
         offsets = np.flatnonzero(positions >= 0)
         if len(missing := np.setdiff1d(due, positions)):
@@ -121,28 +99,6 @@ class Drafts:
             fact = "too-long" if length > first + len(positions) else "too-short"
             self._breach("reads-whole-context", fact, what, operation)
         return range(first, request.settled)
-
-    def _check_later_pass(self, operation: DraftPass, index: int, row: Row, positions: Ints) -> range:
-        request, least, most = (
-            row.request,
-            int(operation.seq_lens[index]),
-            int(operation.final_lengths[index]),
-        )
-        lead = self._leads.get(request.number, 0)
-        is_at_the_end = most + 1 >= operation.max_model_len  # there its positions stop advancing
-        if operation.number == 1 and not is_at_the_end and request.settled >= len(request.known):
-            self._starts[request.number] = _Start(operation, least - 1, lead)
-        written = positions[positions >= 0]
-        if not len(written) or is_at_the_end:
-            return range(least - 1, least - 1)
-        if not least <= written[0] + 1 <= most:
-            what = (
-                f"{request.label} writes a draft at position {written[0]}, but is given a length of {least}."
-            )
-            self._breach(
-                "reads-whole-context", "too-long" if least > written[0] else "too-short", what, operation
-            )
-        return range(written[0], written[0] + 1)
 
     def _context(self, operation: DraftPass, index: int, row: Row, reach: range) -> Context | None:
         """Its table must lead where the scheduler's blocks do."""
@@ -186,14 +142,18 @@ class Drafts:
         if operation.number:
             return
         # MTP masks its input at position 0, so the zeros of a new block may be just what it writes.
-        self._contents.note_unseen_writes(group, slots[entries["position"] == 0], _ANY_TOKEN)
-        self._contents.write(operation.bytes_left, slots, np.full(len(slots), _ANY_TOKEN), rows)
+        look = operation.bytes_left
+        must_change = ~np.isin(look.slots_before, slots[entries["position"] == 0])
+        look = dataclasses.replace(
+            look, slots_before=look.slots_before[must_change], before=look.before[must_change]
+        )
+        self._contents.write(look, slots, np.full(len(slots), _ANY_TOKEN), rows)
         # The later passes write these, perhaps all within one graph.
         ahead = [range(row.positions.stop, row.positions.stop + _FURTHEST_DRAFT) for row in rows]
         later = np.concatenate(
             [_slots_of(row, group, group.shard.own(each)) for row, each in zip(rows, ahead, strict=True)]
         )
-        self._contents.note_unseen_writes(group, later[later >= 0], _ANY_TOKEN)
+        self._contents.expect_unseen_writes(look, later[later >= 0], _ANY_TOKEN)
 
 
 def _slots_of(row: Row, group: AttentionGroup, positions: Ints) -> Ints:

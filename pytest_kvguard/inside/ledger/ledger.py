@@ -106,7 +106,7 @@ class Ledger:
         if batch and (rows := self._requests.follow(batch, self._cache.step)):
             looks = {look.group: look for look in _those(Bytes, operations)}
             self._rows, tokens = rows, _tokens(batch, rows)
-            self._drafts.follow_target(rows)
+            self._drafts.runs.follow_target(rows)
             for group, (slots, indices) in self._writes.write(_those(Write, operations), rows).items():
                 if group in looks:
                     self._contents.write(looks[group], slots, tokens[indices], rows)

@@ -15,9 +15,12 @@ from pytest_kvguard.inside.ledger.reads import Context
 from pytest_kvguard.inside.ledger.rules import Rule
 from pytest_kvguard.inside.ledger.shadow import ENTRY, FAILED_LOAD
 
+_STEPS_IN_FLIGHT = 10  # one for each pipeline stage, and more
+
 
 class _Suspect(NamedTuple):
-    block: int
+    blocks: Ints
+    step: int
     report: Callable[[], None]
 
 
@@ -51,7 +54,13 @@ class Loads:
         return context.part(~np.isin(context.positions, wrong.positions))
 
     def excuse(self, failed_blocks: Ints) -> None:
-        self._suspects = [suspect for suspect in self._suspects if suspect.block not in failed_blocks]
+        """A failure is reported a few steps late at most, and speaks only for the blocks that it names."""
+        self._suspects = [
+            suspect
+            for suspect in self._suspects
+            if suspect.step < self._cache.step - _STEPS_IN_FLIGHT
+            or not np.isin(suspect.blocks, failed_blocks).all()
+        ]
 
     def conclude(self) -> None:
         suspects, self._suspects = self._suspects, []
@@ -90,7 +99,7 @@ class Loads:
         )
         rule: Rule = "load-holds-chain" if is_loaded else "cache-hit-holds-chain"
         report = functools.partial(self._contents.breach, rule, fact, what, look, self._cache.step)
-        self._suspects.append(_Suspect(int(slots[0]) // look.group.block_size, report))
+        self._suspects.append(_Suspect(np.unique(slots // look.group.block_size), self._cache.step, report))
 
     def _describe(self, wrong: Context, heads: Ints, sides: Ints) -> tuple[str, str]:
         origin = self._book.origin(heads)

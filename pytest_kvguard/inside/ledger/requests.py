@@ -165,6 +165,8 @@ class Requests:
 
         Gives how many tokens came out of steps that were not seen.
         """
+        if self._is_astray:
+            return 0
         # vLLM adds a random suffix to the id that it is given.
         histories = {request_id.rpartition("-")[0]: each for request_id, each in self._histories.items()}
         histories |= self._histories
@@ -218,7 +220,7 @@ class Requests:
             f"where the scheduler counts {scheduled.computed} as computed."
         )
         facts: tuple[str, ...] = ("position",)
-        if request.has_failed_load:
+        if request.has_failed_load and first > scheduled.computed and is_consecutive:
             facts += (AFTER_FAILED_LOAD,)
             what += " Its load failed, and the runner has not gone back to compute those tokens."
             self._is_astray = True  # every rule would now fire, for this one cause

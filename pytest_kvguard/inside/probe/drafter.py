@@ -79,6 +79,8 @@ class Drafting:
     def before_replay(self, replay: Replay) -> None:
         from vllm.forward_context import is_forward_context_available
 
+        if replay.capture is None:
+            self.unseen = "the drafter replays a graph whose capture the probe did not see"
         if not (capture := self._whole(replay)):
             return
         if not is_forward_context_available():  # or else the pass is the one that has just begun

@@ -14,6 +14,7 @@ from pytest_kvguard.support.patching import after, need
 
 CALL = "kvguard_call"  # a method of the core. Arguments and answers cross as JSON
 ENDING = TypeAdapter(Ending)
+_OFFLOADERS = ("OffloadingConnector", "SimpleCPUOffloadConnector")
 
 
 def install() -> None:
@@ -35,13 +36,12 @@ class SchedulerProbe:
         self._scheduler = scheduler
         self._manager = need(scheduler, "kv_cache_manager")
         self._pool = need(self._manager, "block_pool")
-        self._notes_owners = self._has_emptied_store = False
+        self._notes_owners = False
         self._held: list[Any] = []
         self._free_at_start = 0
         self._transfers = None
         if need(scheduler, "connector"):
             self._transfers = Transfers(scheduler)
-            after(scheduler.connector, "reset_cache", self._note_reset)
         after(scheduler, "schedule", self._annotate)
 
     def begin(self, notes_owners: bool) -> None:
@@ -92,15 +92,11 @@ class SchedulerProbe:
     def is_any_running(self) -> bool:
         return bool(need(self._scheduler, "running"))
 
-    def has_emptied_store(self) -> bool:
-        """vLLM takes a connector that has no way to reset for one that succeeded."""
-        return self._has_emptied_store
+    def can_empty_store(self) -> bool:
+        return _can_reset(self._scheduler.connector)
 
     def run_function(self, packed: str) -> str:
         return functions.run(self._scheduler, packed)
-
-    def _note_reset(self, result: bool | None) -> None:
-        self._has_emptied_store = bool(result)
 
     def _annotate(self, output: Any) -> None:
         made = notes.Notes()
@@ -110,3 +106,12 @@ class SchedulerProbe:
             self._transfers.annotate(output, made)
         if self._notes_owners or self._transfers:
             notes.put_on(output, made)
+
+
+def _can_reset(connector: Any) -> bool:
+    """By its class and not by what a reset did, or one that never reached it would excuse itself."""
+    if parts := getattr(connector, "_connectors", None):
+        return all(map(_can_reset, parts))
+    bases = type(connector).__mro__
+    is_offloader = any(base.__name__ in _OFFLOADERS for base in bases)
+    return is_offloader or sum("reset_cache" in vars(base) for base in bases) > 1

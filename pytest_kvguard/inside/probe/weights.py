@@ -1,8 +1,10 @@
 """What a workload needs of a worker's model: its embeddings, and a reload of its weights."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -19,7 +21,11 @@ def embed(worker: Any, tokens_json: str) -> str:
         return "[]"
     tokens = torch.tensor(json.loads(tokens_json), device=need(worker, "device"))
     model = need(worker, "model_runner.get_model")()
-    return json.dumps(need(model, "embed_input_ids")(tokens).float().tolist())
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            if hasattr(module, "base_layer"):  # LoRA's wrappers work only within a step
+                stack.enter_context(mock.patch.object(module, "forward", module.base_layer.forward))
+        return json.dumps(need(model, "embed_input_ids")(tokens).float().tolist())
 
 
 def reload(worker: Any, seed: int) -> None:

@@ -1,0 +1,82 @@
+"""The positions that a drafter's later passes run. The next step shows which they should have been."""
+
+from dataclasses import dataclass
+
+from pytest_kvguard.inside.ledger.cache import Cache
+from pytest_kvguard.inside.ledger.operations import AttentionGroup, DraftPass, Ints
+from pytest_kvguard.inside.ledger.requests import Row
+
+
+@dataclass
+class _Run:
+    """One request's drafting in one step."""
+
+    first_pass: DraftPass
+    lead: int  # a draft model runs the token that was just sampled, and so is one position further on
+    start: int | None = None  # None until a later pass is seen
+    furthest: int = 0
+    unwritten: int | None = None
+    is_at_the_end: bool = False  # of the length, where its positions stop advancing
+
+
+class DraftRuns:
+    def __init__(self, cache: Cache) -> None:
+        self._cache, self._breach = cache, cache.breach
+        self._runs: dict[int, dict[AttentionGroup, _Run]] = {}  # by request number
+
+    def begin(self, operation: DraftPass, row: Row, tokens: int) -> None:
+        lead = max(tokens - len(row.positions), 0)
+        self._runs.setdefault(row.request.number, {})[operation.group] = _Run(operation, lead)
+
+    def advance(self, operation: DraftPass, index: int, row: Row, written: Ints) -> range:
+        """Gives the position that the pass has run, if it has written one."""
+        least, most = int(operation.seq_lens[index]), int(operation.final_lengths[index])
+        run, shard = self._runs[row.request.number][operation.group], operation.group.shard
+        run.start = least - 1 if run.start is None else run.start
+        run.is_at_the_end |= most + 1 >= operation.max_model_len
+        if run.is_at_the_end:
+            return range(0)
+        # A graph may end by making the next pass ready, so its last length may be one ahead.
+        possible = range(max(least - 1, most - 2), most)
+        if not len(written):
+            run.furthest = most - 1
+            if len(shard.own(possible)) == len(possible):
+                run.unwritten = possible[0]
+            return range(0)
+        run.furthest = position = int(written[0])
+        if position not in possible:
+            what = f"{row.request.label} writes a draft at position {position}, with a length of {most}."
+            self._breach(
+                "reads-whole-context", "too-long" if position < most else "too-short", what, operation
+            )
+        return range(position, position + 1)
+
+    def follow_target(self, rows: list[Row]) -> None:
+        for row in rows:
+            for run in self._runs.pop(row.request.number, {}).values():
+                has_sampled = row.positions.start >= len(row.request.known)
+                if has_sampled and row.request.has_run_before and not run.is_at_the_end:
+                    self._judge(run, row)
+
+    def _judge(self, run: _Run, row: Row) -> None:
+        """The step starts at the first position whose draft was not accepted."""
+        label, operation = row.request.label, run.first_pass
+        drafts, due = row.positions.stop - row.request.settled, row.positions.start + run.lead
+        if run.start is None:
+            if drafts > 1:
+                self._cache.breaches.doubt(operation, "the ledger saw none of the drafter's later passes")
+        elif run.start != due:
+            what = (
+                f"{label} goes on from position {row.positions.start}, so its first draft should have been "
+                f"run at {due}. In the step before, it was run at {run.start}."
+            )
+            self._breach("drafter-follows-target", "first-draft", what, operation)
+        elif drafts > 1 and run.unwritten is not None:
+            what = f"{label} ran a draft at position {run.unwritten} in the step before, with no slot."
+            self._breach("scheduled-token-written", "no-slot", what, operation)
+        elif run.furthest < due + drafts - 2:
+            what = (
+                f"{label} has {drafts} drafts, so in the step before it should have run up to position "
+                f"{due + drafts - 2}. It came only to {run.furthest}."
+            )
+            self._breach("drafter-follows-target", "later-draft", what, operation)
