@@ -15,7 +15,7 @@ from pytest_kvguard.engine.fake import FakeEngine
 BLOCK_SIZES = (16, 32)
 ERRORS = ("geometry", "ledger", "logprobs", "crash")
 # Each way to leave something unexamined, with the waiver that accepts it.
-GAPS = {"blind": "group:0:ledger", "lora": "feature:lora"}
+GAPS = {"blind": "group:0:ledger", "feature": "feature:fast-prefill"}
 TESTS = {
     "plain": "def test_plain(kv_snapshot): pass",
     "generates": "def test_generates(kv_engine): kv_engine.generate([[5, 6]])",
@@ -84,7 +84,7 @@ def troubled(run, happened):
 
         def start(self):
             resolved = super().start()
-            self.has("lora")
+            self.has("feature")
             if self.has("geometry"):
                 self.ranks[0][-1].lengths[0].value += 512
             return resolved
@@ -114,8 +114,8 @@ def write_suite(pytester, run):
     for size, trouble in zip(BLOCK_SIZES, run.troubles, strict=True):
         lines += ["[[matrix]]", f"block_size = {size}", f"checks = {run.checks}", f"waive = {run.waived}"]
         lines += ['length = "reduced:137"', 'workloads = ["one-token-prompts", "aborts"]']
-        if trouble == "lora":
-            lines.append("engine = { enable_lora = true }")
+        if trouble == "feature":
+            lines.append("engine = { kv_sharing_fast_prefill = true }")
     return pytester.makefile(".toml", "\n".join(lines))
 
 
@@ -133,7 +133,7 @@ def write_suite(pytester, run):
 @example(Run(["ledger", None], ["logprobs"], ["narrow"], [], []))
 @example(Run(["ledger", None], ["geometry"], ["narrow"], [], [("-k", "narrow")]))
 @example(Run(["blind", None], ["logprobs"], ["swallows"], [], []))
-@example(Run(["blind", "lora"], ["ledger"], [], list(GAPS.values()), []))
+@example(Run(["blind", "feature"], ["ledger"], [], list(GAPS.values()), []))
 @example(Run(["crash", None], ["geometry"], ["swallows"], [], []))
 def test_exit_0_leaves_no_error_or_gap_that_was_not_accepted(faked, pytester, run):
     happened = set()
@@ -166,7 +166,7 @@ def test_exit_0_leaves_no_error_or_gap_that_was_not_accepted(faked, pytester, ru
 def was_owed(case, trouble, is_narrowed):
     """logprobs alone runs the workloads, but does not vouch for the ledger."""
     owing = {"test_ledger", "test_generates", "test_skips", "test_narrow"}
-    return not is_narrowed if trouble == "lora" else bool(owing & set(case["tests"]))
+    return not is_narrowed if trouble == "feature" else bool(owing & set(case["tests"]))
 
 
 def test_the_same_runs_are_green_when_nothing_is_wrong(faked, pytester):

@@ -114,7 +114,7 @@ def test_a_narrow_test_answers_for_the_gaps_of_its_own_runs(faked, pytester):
 
     pytester.makepyfile("""
         import pytest
-        @pytest.mark.kvguard(block_size=16, narrow=True, engine={"enable_lora": True})
+        @pytest.mark.kvguard(block_size=16, narrow=True, engine={"kv_sharing_fast_prefill": True})
         def test_it(kv_engine):
             assert not [each for each in kv_engine.run("aborts").findings if each.check == "ledger"]
     """)
@@ -137,7 +137,7 @@ def test_a_waiver_is_its_own_tests_and_never_reads_as_examined(faked, suite, pyt
 
 
 @pytest.mark.parametrize(
-    ("engine", "outcome"), [("{}", "known-failure"), ("{ enable_lora = true }", "error")]
+    ("engine", "outcome"), [("{}", "known-failure"), ("{ kv_sharing_fast_prefill = true }", "error")]
 )
 def test_a_known_crash_excuses_only_what_it_left_unfinished(faked, suite, engine, outcome):
     class Crashes(FakeEngine):
@@ -214,14 +214,14 @@ def test_a_workload_that_a_test_names_must_run(faked, pytester, waive, outcome):
 
 
 def test_a_gap_is_an_error_that_names_its_waiver(faked, suite):
-    lines = ["engine = { enable_lora = true }"]
+    lines = ["engine = { kv_sharing_fast_prefill = true }"]
     ran = faked(suite(*lines))
     assert (ran.status, only(ran)["outcome"]) == (1, "error")
-    assert "--kvguard-waive feature:lora" in ran.text
-    ran = faked(suite(*lines), "--kvguard-waive", "Feature:LoRA")
+    assert "--kvguard-waive feature:fast-prefill" in ran.text
+    ran = faked(suite(*lines), "--kvguard-waive", "Feature:fast-prefill")
     assert (ran.status, only(ran)["coverage"]["gaps"]) == (0, [])
-    ran = faked(suite(*lines, 'waive = ["feature:lora"]'))
-    assert (ran.status, "feature:lora" in only(ran)["coverage"]["waived"]) == (0, True)
+    ran = faked(suite(*lines, 'waive = ["feature:fast-prefill"]'))
+    assert (ran.status, "feature:fast-prefill" in only(ran)["coverage"]["waived"]) == (0, True)
 
 
 def test_a_waiver_excuses_no_finding(faked, suite):
