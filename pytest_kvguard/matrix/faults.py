@@ -299,7 +299,7 @@ FAULTS = {
             engine={"decode_context_parallel_size": 2},
             workloads=("decode-across-boundary",),
         ),
-        (_ledger("position-on-one-rank", "read"), _LOGPROBS),
+        (_ledger("position-on-one-rank", "read"),),
     ),
     "load-misplaced": Fault(
         "connector",

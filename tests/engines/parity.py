@@ -190,6 +190,8 @@ def argument_differences(parser, command_line):
     defaults, theirs = (vars(parser.parse_args(words)) for words in ([], shlex.split(command_line)))
     case = case_of({"accuracy_threshold": 1, "server_args": command_line})
     ours = launch.launch(case.spec, Path(MODEL), virtual=False).arguments
+    if case.spec.replicas > 1:  # each replica is told this by a variable
+        ours["data_parallel_size"] = case.spec.replicas
     if "backend" in (table := server_arguments.parse(command_line).get("attention_config", {})):
         assert ours.pop("attention_backend") == table["backend"]
         ours["attention_config"] = {**ours["attention_config"], "backend": table["backend"]}

@@ -97,7 +97,7 @@ def test_a_replay_is_seen_through_a_method_bound_at_capture(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     seen, graph = [], Graph()
-    followed = graphs.Graphs(seen.append)
+    followed = graphs.Graphs(seen.append, lambda _replay: None)
     segment = graph.replay
     assert (segment(), segment(), followed.replays) == ("replayed", "replayed", 2)
     assert seen == [graphs.Replay(graph, None)] * 2

@@ -262,7 +262,7 @@ def test_every_config_of_the_other_harness_loads():
             case for case in cases if "prefill_context_parallel_size" in case.engine
         ],
         "A threshold earned another way": [case for case in cases if case.gsm8k.min_accuracy is None],
-        "KV that the ledger cannot follow": [case for case in cases if not case.gsm8k.ledger],
+        "KV that is moved or split": [case for case in cases if not case.gsm8k.ledger],
         "Gates besides accuracy": [case for case in cases if "not checked" in str(case.gsm8k.unlike_source)],
     }
     for row, matching in counts.items():
