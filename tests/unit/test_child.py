@@ -54,13 +54,17 @@ class Service:
 
     def stop_beside_a_timer(self):
         """The timer falls due while the process is stopped."""
+        # A threading.Timer counts from when its thread runs, which may be only after the stop.
+        due = time.monotonic() + 0.5
 
         def catch_up():
+            while time.monotonic() < due:
+                time.sleep(0.01)
             until = time.monotonic() + 0.1
             while time.monotonic() < until:
                 pass
 
-        threading.Timer(0.5, catch_up).start()
+        threading.Thread(target=catch_up).start()
         os.kill(os.getpid(), signal.SIGSTOP)
         time.sleep(600)
 
