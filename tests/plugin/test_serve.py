@@ -5,6 +5,7 @@ import shlex
 from xml.etree import ElementTree
 
 import pytest
+from configs import LLAMA
 from fakes import WrongSlot
 
 from pytest_kvguard.domain.ask import RunSettings
@@ -12,15 +13,6 @@ from pytest_kvguard.engine.runtime import Runtime
 from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.session import serve
 
-CONFIG = {
-    "model_type": "llama",
-    "architectures": ["LlamaForCausalLM"],
-    "num_hidden_layers": 32,
-    "hidden_size": 4096,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-}
 LINE = "tiny-gqa --block-size 32 --max-num-seqs 256 --port 8001 --api-key s3cret"
 WITH_A_PEER = (
     """tiny-gqa --kv-transfer-config '{"kv_connector": "MooncakeConnector", "kv_role": "kv_both"}'"""
@@ -54,7 +46,7 @@ def served(faked, parser, pytester):
         def pytest_cmdline_main(self, config):
             config.stash[serve.PARSER] = parser
 
-    (pytester.mkdir("llama") / "config.json").write_text(json.dumps(CONFIG))
+    (pytester.mkdir("llama") / "config.json").write_text(json.dumps(LLAMA))
 
     def run(line, *arguments, **settings):
         arguments = [f"--kvguard-serve={line}", "--kvguard-device=virtual", *arguments]
@@ -132,7 +124,7 @@ def test_a_yaml_file_takes_its_config_from_the_model_option(served, pytester, te
 
 
 def test_a_config_that_vllm_cannot_read_is_not_blamed_on_the_line(served, pytester):
-    unknown = CONFIG | {"model_type": "only_mine", "architectures": ["OnlyMineForCausalLM"]}
+    unknown = LLAMA | {"model_type": "only_mine", "architectures": ["OnlyMineForCausalLM"]}
     (pytester.mkdir("unknown") / "config.json").write_text(json.dumps(unknown))
     ran = served("unknown -tp 3 --trust-remote-code", "--collect-only")
     assert ran.status == 0

@@ -4,6 +4,7 @@ import json
 import shlex
 
 import pytest
+from configs import LLAMA
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -17,15 +18,6 @@ from pytest_kvguard.models import families
 
 TP, PP = "tensor_parallel_size", "pipeline_parallel_size"
 DCP, PCP = "decode_context_parallel_size", "prefill_context_parallel_size"
-LLAMA = {
-    "model_type": "llama",
-    "architectures": ["LlamaForCausalLM"],
-    "num_hidden_layers": 32,
-    "hidden_size": 4096,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-}
 
 
 @pytest.fixture(scope="module")
