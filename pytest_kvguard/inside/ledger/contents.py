@@ -114,12 +114,13 @@ class Contents:
             return
         # The first layer's values depend on the token alone, and a recomputed token leaves the same bytes.
         earlier = self._records_of(look.group).entries(slots)
-        has_changed = self.differing(look.group, slots, _by_head(look.memory, look.before[at])).any(1)
+        heads_before = _by_head(look.memory, look.before[at])
+        has_changed = self.differing(look.group, slots, heads_before).any(1)
         was_written = np.where(earlier["chain"] == _EXPECTED, has_changed, earlier["chain"] != NEVER_WRITTEN)
         is_repeat = was_written & (earlier["token"] == tokens)
         for index in np.flatnonzero(is_same.any((1, 2, 3)) & (look.slots_before[at] == slots) & ~is_repeat):
             if self._book:
-                origin = self._book.origin(_by_head(look.memory, look.before[at[index]][None])[0])
+                origin = self._book.origin(heads_before[index])
                 if origin and origin.token == tokens[index]:  # a connector put them there
                     continue
             layer, head, _ = np.argwhere(is_same[index])[0]

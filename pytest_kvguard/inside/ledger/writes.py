@@ -103,7 +103,7 @@ class Writes:
     def _usable(self, write: Write, slots: Ints, tokens: Ints) -> Ints:
         """The indices of the tokens that go to a slot of the pool."""
         group = write.group
-        is_usable = (slots >= group.block_size) & (slots < group.num_blocks * group.block_size)
+        is_usable = _is_usable(group, slots)
         is_own = group.shard.owner(tokens["position"]) == group.shard.rank
         for at in np.flatnonzero(is_own & ~is_usable):
             self._report_unusable(write, slots[at], tokens[at])
@@ -161,7 +161,7 @@ class Writes:
         for row in rows:
             own = slots[row.start : row.start + len(row.positions)]
             for at in row.unowned(group, own // group.block_size):
-                if group.block_size <= own[at] < group.num_blocks * group.block_size:  # else it is reported
+                if _is_usable(group, own[at]):  # else it is reported
                     what = (
                         f"{row.request.label} writes position {row.positions[at]} to "
                         f"{group.describe(own[at])}, which the scheduler does not hold for it."
@@ -171,6 +171,11 @@ class Writes:
 
     def _in_use(self, group: AttentionGroup, slot: Any, holder: Request, entry: Any) -> str:
         return f"{group.describe(slot)}, which {holder.label} is using. It {self._cache.contents(entry)}."
+
+
+def _is_usable(group: AttentionGroup, slots: Ints) -> Ints:
+    """In the pool, and past its null block."""
+    return (slots >= group.block_size) & (slots < group.num_blocks * group.block_size)
 
 
 def _is_held(holder: Request, group: AttentionGroup, slots: Ints) -> Ints:
