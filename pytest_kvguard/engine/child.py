@@ -23,7 +23,7 @@ from pytest_kvguard.support.services import Calls, Service
 _IMPORT_SECONDS = 600
 _EXIT_SECONDS = 30
 _LOOK_SECONDS = 1.0
-_SETTLE_SECONDS = 0.5
+_DUMP_SECONDS = 1.0
 _BUSY_TIMEOUTS = 12  # an endless loop is busy too
 
 
@@ -154,10 +154,9 @@ class Child(Generic[Calls]):
     def _dump_stacks(self) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGCONT)  # a stopped process cannot answer
-            # Its overdue timers now wake their threads, and a dump breaks off at a frame that is being built.
-            time.sleep(_SETTLE_SECONDS)
-            os.killpg(self.pid, signal.SIGUSR1)
-            time.sleep(1)
+            for number in logs.STACK_SIGNALS:
+                os.killpg(self.pid, number)
+                time.sleep(_DUMP_SECONDS)
 
     def kill(self) -> None:
         if not self._closed:

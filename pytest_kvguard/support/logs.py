@@ -5,9 +5,11 @@ import faulthandler
 import os
 import re
 import signal
+import threading
 from pathlib import Path
 
 STACKS_VARIABLE = "KVGUARD_STACKS"
+STACK_SIGNALS = (signal.SIGURG, signal.SIGUSR1)  # the first ends no process that lacks its handler
 HEAD_BYTES = END_BYTES = 1 << 20
 LIMIT_BYTES = 4 << 20
 _CUT = b"\n[kvguard cut the middle out of this log]\n"
@@ -45,9 +47,25 @@ def stacks_file(log: Path) -> Path:
 
 
 def dump_stacks_on_signal() -> None:
-    """SIGUSR1 then makes this process, and its forks, write to the child's file of stacks."""
-    if path := os.environ.get(STACKS_VARIABLE):
-        faulthandler.register(signal.SIGUSR1, os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600))
+    """The first of `STACK_SIGNALS` that this process, or a fork of it, can answer makes it write its stacks.
+
+    Python's handler holds the GIL, so no other thread moves meanwhile. faulthandler's also runs in a process
+    that is stuck in native code, but crashes on a frame that another thread is just building.
+    """
+    path = os.environ.get(STACKS_VARIABLE)
+    if not path:
+        return
+    file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    in_python, in_native_code = STACK_SIGNALS
+
+    def dump(*_: object) -> None:
+        faulthandler.unregister(in_native_code)
+        signal.signal(in_native_code, signal.SIG_IGN)
+        faulthandler.dump_traceback(file)
+
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(in_python, dump)
+    faulthandler.register(in_native_code, file)
 
 
 def read_stacks(log: Path) -> str:

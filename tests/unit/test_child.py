@@ -1,5 +1,6 @@
 """A child's deadline, log and files, with a real fork server and no engine."""
 
+import ctypes
 import os
 import shutil
 import signal
@@ -8,6 +9,7 @@ import sys
 import tempfile
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import pytest
@@ -52,21 +54,20 @@ class Service:
         threading.Thread(target=print_for_ever).start()
         time.sleep(600)
 
-    def stop_beside_a_timer(self):
-        """The timer falls due while the process is stopped."""
-        # A threading.Timer counts from when its thread runs, which may be only after the stop.
-        due = time.monotonic() + 0.5
+    def stop_beside_a_busy_thread(self):
+        def build_frames_for_ever():
+            members = weakref.WeakSet([Service])
+            while True:
+                members.copy()
 
-        def catch_up():
-            while time.monotonic() < due:
-                time.sleep(0.01)
-            until = time.monotonic() + 0.1
-            while time.monotonic() < until:
-                pass
-
-        threading.Thread(target=catch_up).start()
+        threading.Thread(target=build_frames_for_ever).start()
         os.kill(os.getpid(), signal.SIGSTOP)
         time.sleep(600)
+
+    def wait_in_native_code(self):
+        libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+        libc.pthread_mutex_lock(mutex)
+        libc.pthread_mutex_lock(mutex)
 
     def say(self, text):
         sys.stdout.write(text)
@@ -117,11 +118,18 @@ def test_after_the_start_a_loop_is_no_progress(child):
         child.service(Deadline(1)).spin()
 
 
-def test_a_stopped_childs_stacks_are_taken_once_its_threads_have_caught_up(child):
+def test_a_stopped_childs_stacks_are_taken_whole_and_once_though_a_thread_runs_on(child):
     with pytest.raises(ChildLostError) as lost:
-        child.service(Deadline(1)).stop_beside_a_timer()
-    assert "in stop_beside_a_timer" in lost.value.stacks
-    assert "threading.py" not in lost.value.stacks
+        child.service(Deadline(1)).stop_beside_a_busy_thread()
+    assert lost.value.stacks.count("in stop_beside_a_busy_thread") == 1
+    assert "in build_frames_for_ever" in lost.value.stacks
+    assert "in dump" in lost.value.stacks  # Python's handler took them, under the GIL
+
+
+def test_a_child_that_is_stuck_in_native_code_gives_its_stacks_too(child):
+    with pytest.raises(ChildLostError) as lost:
+        child.service(Deadline(1)).wait_in_native_code()
+    assert lost.value.stacks.count("in wait_in_native_code") == 1
 
 
 def test_waiting_for_another_engines_build_is_progress_while_it_lasts(child, tmp_path):
