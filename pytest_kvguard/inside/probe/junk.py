@@ -53,7 +53,9 @@ class Junk:
                     continue
                 for name in (name for builder in group.builders for name in builder.layers):
                     self._states += [part[:count] for part in cache_views.states_of(layers[name])]
-        if self._states and hasattr(utils, "KVBlockZeroer"):
+        # Attention groups share their blocks, and one's junk may be NaN in another's dtype.
+        is_junk_finite = self._states or len(state.groups) == 1
+        if is_junk_finite and hasattr(utils, "KVBlockZeroer"):
             around(utils.KVBlockZeroer, "zero_block_ids", self._after_zeroing)
 
     @torch.inference_mode()
@@ -88,7 +90,7 @@ class Junk:
 
     @torch.inference_mode()
     def _after_zeroing(self, original: Callable[..., Any], zeroer: Any, blocks: list[int]) -> None:
-        """A hybrid zeroes new blocks, and a lost write that leaves zeros is quiet. What it missed stays."""
+        """vLLM zeroes the new blocks of some models, and a lost write that leaves zeros is quiet."""
         original(zeroer, blocks)
         with unseen():
             for pool, block in itertools.product(self._pools, blocks):
