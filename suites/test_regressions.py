@@ -236,6 +236,25 @@ def test_26296_a_hash_covers_a_block_on_every_context_parallel_rank(kv_engine):
     kv_engine.fail_on(kv_engine.run("prefix-hits").findings)
 
 
+# It holds 43 blocks, and each step fills 32. So it falls behind, while the window uses its blocks again.
+SMALL_STORE = {
+    "kv_connector": "SimpleCPUOffloadConnector",
+    "kv_role": "kv_both",
+    "kv_connector_extra_config": {"cpu_bytes_to_use": 360_000},
+}
+
+
+@case(
+    model="tiny-sliding",
+    block_size=16,
+    length="autofit:1664",
+    engine={"max_num_batched_tokens": 256, "kv_transfer_config": SMALL_STORE},
+)
+def test_42571_a_window_block_that_is_stored_twice_is_freed_once(kv_engine):
+    """https://github.com/vllm-project/vllm/issues/42571"""
+    kv_engine.fail_on(kv_engine.run("full-length").findings)
+
+
 @case(length="reduced:137", runner="v2", engine={"enable_sleep_mode": True})
 def test_53508_block_tables_outlast_a_sleep(kv_engine):
     """https://github.com/vllm-project/vllm/pull/53508"""

@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
+from pytest_kvguard.domain import images
 from pytest_kvguard.domain.findings import Finding
 from pytest_kvguard.domain.schedule import PREFILLER, Completion, Scheduled, Sizes, Trace, Workload
 
@@ -11,8 +12,8 @@ EVENTS = (
     "abort", "all-decoding", "chunk-beside-decode", "decode-across-boundary", "draft-accepted",
     "draft-rejected", "eviction", "last-position", "partial-hit", "preemption", "several-chunks",
     "unequal-decodes", "whole-hit",
-    "abort-while-loading", "adapter", "cascade", "embeddings", "failed-load", "hand-over", "load", "reload",
-    "sleep",
+    "abort-while-loading", "adapter", "cascade", "embeddings", "failed-load", "hand-over", "image", "load",
+    "reload", "sleep",
 )  # fmt: skip
 
 
@@ -131,6 +132,8 @@ def _feature_events(workload: Workload, completions: dict[str, Completion]) -> I
         yield "adapter"
     if any(request.embedded for request in served):
         yield "embeddings"
+    if any(images.are_in(request.prompt) for request in served):
+        yield "image"
     if any(request.wave in workload.sleep_before for request in served):
         yield "sleep"
     if any(request.wave in workload.reload_before for request in served):

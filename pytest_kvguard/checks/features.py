@@ -9,6 +9,7 @@ from pytest_kvguard.domain import subjects
 from pytest_kvguard.domain.result import Result
 from pytest_kvguard.domain.spec import EngineSpec
 from pytest_kvguard.domain.steps import Activity
+from pytest_kvguard.models import families
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ def _event(name: str) -> Callable[[Activity], int]:
 
 
 GRAPHS, GRAPH_PADDING = "graphs", "graph-padding"
-DRAFTER_STEPS, CASCADE, HAND_OVER = "drafter-steps", "cascade-attention", "hand-over"
+DRAFTER_STEPS, CASCADE, HAND_OVER, IMAGES = "drafter-steps", "cascade-attention", "hand-over", "images"
 _NO_LOAD = "no request was given blocks by the connector; run the workload store-and-load"
 _OF_TRANSFERS = ("store-and-load", "failed-load", "abort-while-loading", "preempt-while-storing")
 
@@ -104,6 +105,13 @@ FEATURES = (
         "no request held embeddings; run the workload embeddings",
         _event("embeddings"),
         workloads=("embeddings",),
+    ),
+    Feature(
+        IMAGES,
+        ("language_model_only",),
+        "no request held an image; run the workload images",
+        _event("image"),
+        workloads=("images",),
     ),
     Feature(
         "sleep",
@@ -197,6 +205,8 @@ def _is_asked(feature: Feature, spec: EngineSpec) -> bool:
         return spec.hands_over
     if feature.name == "connector" and spec.hands_over:
         return False
+    if feature.name == IMAGES:
+        return families.describe(spec.model).is_sent_images(spec.engine)
     if feature.name == CASCADE:
         return spec.arguments.get("disable_cascade_attn") is False
     values = [_argument(spec, switch) for switch in feature.switches]

@@ -12,6 +12,7 @@ from pytest_kvguard.domain.snapshot import Group
 from pytest_kvguard.domain.spec import FITTED_LENGTH, NIXL_CONNECTORS, REDUCED_LENGTH, EngineSpec
 from pytest_kvguard.models import drafters, tiny
 from pytest_kvguard.models.spec import ModelSpec
+from pytest_kvguard.models.twins import vision
 from pytest_kvguard.workloads import general
 from pytest_kvguard.workloads.builder import Lack, MisfitError
 
@@ -56,7 +57,7 @@ def sizes(spec: EngineSpec, model: ModelSpec, built: Built) -> Sizes:
             state.max_num_batched_tokens,
             asked.get("max_num_scheduled_tokens") or state.max_num_batched_tokens,
         ),
-        vocabulary=resolved.vocabulary,
+        vocabulary=vision.FIRST_SPECIAL_TOKEN if resolved.image else resolved.vocabulary,
         prefix_caching=prefix_caching,
         chunked_prefill=chunked_prefill,
         drafts=max(drafts, resolved.drafts),  # a draft model's config may give the number
@@ -73,6 +74,7 @@ def sizes(spec: EngineSpec, model: ModelSpec, built: Built) -> Sizes:
         features=frozenset(feature.name for feature in features.asked(spec)),
         adapter_rank=min(int(asked.get("max_lora_rank") or _ADAPTER_RANK), _ADAPTER_RANK),
         recomputes_failed_loads=spec.connector.get("kv_load_failure_policy", default_policy) == "recompute",
+        image=resolved.image if model.is_sent_images(spec.engine) else None,
     )
 
 

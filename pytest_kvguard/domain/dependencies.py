@@ -26,7 +26,7 @@ class Adapter:
 class Dependencies:
     adapter: Adapter | None = None
     weights: int = 0  # the seed that the model's were changed by. With 0 they are its own
-    embedded: tuple[int, ...] = ()  # the tokens whose embeddings are its prompt
+    embedded: tuple[int, ...] = ()  # its prompt, where that reaches the model as embeddings or with images
     streams: bool = False  # more of its prompt arrives after it has begun
 
     def difference(self, other: "Dependencies") -> str | None:

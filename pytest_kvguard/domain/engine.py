@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol
 
 from pytest_kvguard.domain.answers import Evaluation, Rows
 from pytest_kvguard.domain.findings import Finding
+from pytest_kvguard.domain.images import ImageLayout
 from pytest_kvguard.domain.schedule import Completion, Logprobs, Mode, Trace, Workload
 from pytest_kvguard.domain.settings import Gsm8k
 from pytest_kvguard.domain.snapshot import CoreState, Snapshot, State
@@ -50,6 +51,7 @@ class Resolved:
     config: dict[str, Any]  # vLLM's config: each plain value, by its dotted name
     kernels: dict[str, bool] = field(default_factory=dict)  # whether vLLM found each optional library
     peers: tuple["Peer", ...] = ()
+    image: ImageLayout | None = None  # of a twin that has a processor
 
 
 @dataclass(frozen=True)

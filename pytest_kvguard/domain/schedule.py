@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pytest_kvguard.domain.dependencies import Adapter as Adapter
+from pytest_kvguard.domain.images import ImageLayout
 from pytest_kvguard.domain.steps import Activity as Activity
 from pytest_kvguard.domain.steps import Ending as Ending
 from pytest_kvguard.domain.steps import Scheduled as Scheduled
@@ -180,6 +181,7 @@ class Sizes:
     features: frozenset[str] = frozenset()  # by their names in the table of features
     adapter_rank: int = 8
     recomputes_failed_loads: bool = False
+    image: ImageLayout | None = None  # if the case is sent images
 
     @property
     def chunk_alignment(self) -> int:

@@ -12,7 +12,7 @@ from pytest_kvguard.domain.spec import BREAKABLE_GRAPHS, REDUCED_LENGTH, EngineS
 from pytest_kvguard.matrix.axes import gpu
 from pytest_kvguard.models import families, precision, tiny
 from pytest_kvguard.models.generated import WEIGHTS
-from pytest_kvguard.models.twins import shrink
+from pytest_kvguard.models.twins import vision
 from pytest_kvguard.support import installation
 from pytest_kvguard.support.journal import PROBE_VARIABLE, ProbeConfig
 
@@ -61,7 +61,9 @@ def launch(
     must_ask_to_cache = model.has_state and installation.is_before(_CACHES_STATES_UNASKED)
     if must_ask_to_cache and "enable_prefix_caching" not in spec.engine:
         defaults |= {"enable_prefix_caching": True, "mamba_cache_mode": "align"}
-    if model.is_twin and shrink.is_wrapper(model.twin_of):
+    if model.is_sent_images(spec.engine):
+        defaults |= {"skip_tokenizer_init": False, "limit_mm_per_prompt": vision.LIMITS}
+    elif model.is_multimodal_twin:
         defaults["language_model_only"] = True
     if model.is_twin and not (model_folder / WEIGHTS).exists():
         defaults["load_format"] = "dummy"  # which the probe then seeds
@@ -76,12 +78,15 @@ def launch(
 
 
 def compiles(spec: EngineSpec) -> bool:
-    """Whether Dynamo cuts the virtual GPU's graphs. Our quicker choice must not be what crashes vLLM."""
+    """Whether Dynamo cuts the virtual GPU's graphs. Our quicker choice must not be what breaks vLLM."""
     release = installation.vllm_release()
     is_our_choice = not spec.eager and "mode" not in spec.compilation and BREAKABLE_GRAPHS not in spec.env
     lacks_breakable_graphs = release is not None and release in _BREAKABLE_GRAPHS_CRASH
-    if families.describe(spec.model).has_state:
+    model = families.describe(spec.model)
+    if model.has_state:
         lacks_breakable_graphs = installation.is_before(_BREAKS_GRAPHS_AT_STATES)
+    if model.is_sent_images(spec.engine) and vision.has_deep_features(model.twin_of):
+        lacks_breakable_graphs = True  # Python clears them after each step, and a replay runs none
     return spec.asks_to_compile or (is_our_choice and lacks_breakable_graphs)
 
 

@@ -20,7 +20,7 @@ from pytest_kvguard.engine.servers import SYNC_CHECK, Servers, ServerSpec
 from pytest_kvguard.matrix.axes import gpu
 from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.models import families, generated, twins
-from pytest_kvguard.models.twins import source
+from pytest_kvguard.models.twins import source, vision
 from pytest_kvguard.support import services
 
 Answer = TypeVar("Answer")
@@ -99,6 +99,11 @@ class Runtime:
         model = families.describe(spec.model)
         if not model.is_twin:
             return
+        if model.is_sent_images(spec.engine) and not vision.family_of(model.twin_of):
+            raise SetupError(
+                f"kvguard cannot make images for {spec.model}, only for twins of "
+                f"{', '.join(vision.FAMILIES)}. Leave out language_model_only."
+            )
 
         def build(folder: Path) -> None:
             failure = f"{spec.model} cannot be twinned"

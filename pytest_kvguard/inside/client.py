@@ -1,13 +1,16 @@
-"""Sends requests to vLLM as its clients do: with adapters, salts or embeddings, or as streams."""
+"""Sends requests to vLLM as its clients do: with adapters, salts, embeddings or images, or as streams."""
 
 import copy
 import itertools
 from pathlib import Path
 from typing import Any
 
+from pytest_kvguard.domain import images
 from pytest_kvguard.domain.schedule import Adapter, Request
 from pytest_kvguard.inside import request_ids
 from pytest_kvguard.inside.workers import Workers
+from pytest_kvguard.models import pictures
+from pytest_kvguard.models.twins import manifest
 from pytest_kvguard.support.patching import need
 
 TOP_LOGPROBS = 5
@@ -17,6 +20,7 @@ class Client:
     def __init__(self, llm: Any, workers: Workers, folder: Path) -> None:
         self._engine, self._workers, self._folder = llm.llm_engine, workers, folder
         self._config = self._engine.vllm_config.model_config
+        self._image = manifest.image_layout(Path(self._config.model))
         self._serials = itertools.count()
         self._adapters: dict[str, tuple[Adapter, Any]] = {}  # by name, with vLLM's request for it
         self._adapter_ids = itertools.count(1)
@@ -29,7 +33,7 @@ class Client:
         request_id = request_ids.make(name, next(self._serials))
         parameters = SamplingParams(temperature=0, **sampling)
         self._engine.add_request(
-            request_id, {"prompt_token_ids": prompt}, parameters, lora_request=self.load(adapter)
+            request_id, self._with_images(prompt), parameters, lora_request=self.load(adapter)
         )
         return request_id
 
@@ -95,13 +99,21 @@ class Client:
     def _prompt(self, request: Request, tokens: list[int]) -> dict[str, Any]:
         import torch
 
-        prompt: dict[str, Any] = {"prompt_token_ids": list(tokens)}
+        prompt = self._with_images(tokens)
         if request.embedded:
             embeddings = torch.tensor(self._workers.embed(tokens), dtype=self._config.dtype, device="cpu")
             prompt = {"prompt_embeds": embeddings}
         if request.salt is not None:
             prompt["cache_salt"] = request.salt
         return prompt
+
+    def _with_images(self, tokens: list[int]) -> dict[str, Any]:
+        if not self._image or not images.are_in(tokens):
+            return {"prompt_token_ids": list(tokens)}
+        return {
+            "prompt_token_ids": self._image.as_sent(tokens),
+            "multi_modal_data": {"image": pictures.of_prompt(self._image, tokens)},
+        }
 
     def _parameters(self, request: Request, **more: Any) -> Any:
         from vllm import SamplingParams

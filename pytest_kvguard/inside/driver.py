@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pytest_kvguard.domain import images
 from pytest_kvguard.domain.dependencies import Adapter, Dependencies
 from pytest_kvguard.domain.schedule import (
     Activity,
@@ -190,7 +191,7 @@ class Driver:
             done.name: Dependencies(
                 adapter=request.adapter,
                 weights=done.weights,
-                embedded=tuple(done.prompt) if request.embedded else (),
+                embedded=tuple(done.prompt) if request.embedded or images.are_in(done.prompt) else (),
                 streams=received.is_streamed(request),
             )
             for done, request in opened

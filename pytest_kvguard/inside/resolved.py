@@ -3,9 +3,11 @@
 import dataclasses
 import enum
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from pytest_kvguard.domain.engine import Resolved
+from pytest_kvguard.models.twins import manifest
 from pytest_kvguard.support.patching import need
 
 
@@ -28,6 +30,7 @@ def read(llm: Any, kernels: dict[str, bool]) -> Resolved:
         capability=(capability.major, capability.minor) if capability else None,
         config=dict(_plain_values(config)),
         kernels=kernels,
+        image=manifest.image_layout(Path(need(config, "model_config.model"))),
     )
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from pathlib import Path
 from typing import Any
 
 from pytest_kvguard.domain.answers import Evaluation, Rows
@@ -17,6 +18,7 @@ from pytest_kvguard.inside.driver import Driver
 from pytest_kvguard.inside.gsm8k import vllm_harness
 from pytest_kvguard.inside.probe import pool
 from pytest_kvguard.inside.workers import Workers
+from pytest_kvguard.models.twins import manifest
 from pytest_kvguard.support import functions, journal
 from pytest_kvguard.support.journal import Entry, ProbeConfig
 from pytest_kvguard.support.raised import Raised
@@ -119,7 +121,9 @@ class EngineService:
         return [functions.run(self._llm, packed)]
 
     def encode(self, text: str) -> list[int]:
-        if self._llm.llm_engine.vllm_config.model_config.skip_tokenizer_init:
+        config = self._llm.llm_engine.vllm_config.model_config
+        has_no_words = manifest.image_layout(Path(config.model)) is not None
+        if config.skip_tokenizer_init or has_no_words:
             raise SetupError("This model has no tokenizer. Give prompts as lists of token ids.")
         return list(self._llm.get_tokenizer().encode(text))
 

@@ -87,6 +87,8 @@ class Upkeep:
         self._workers.reload(weights)
         self._weights = weights
         self._beat()
+        if self._engine.vllm_config.model_config.is_multimodal_model:
+            self._engine.reset_encoder_cache()
         self.reset()
 
     def use_weights(self, weights: int) -> None:

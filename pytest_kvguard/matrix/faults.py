@@ -63,6 +63,11 @@ _HAND_OVER = _case(
     workloads=("hand-over",),
 )
 _OFFLOADING = _case(engine={"kv_offloading_size": 0.05}, workloads=("store-and-load",))
+_SMALL_STORE = {
+    "kv_connector": "SimpleCPUOffloadConnector",
+    "kv_role": "kv_both",
+    "kv_connector_extra_config": {"cpu_bytes_to_use": 360_000},
+}
 _EAGLE = _case(speculation="eagle", workloads=("speculation",))
 _DEPENDENT = _case(
     engine={"enable_lora": True, "max_lora_rank": 8, "enable_prompt_embeds": True},
@@ -232,7 +237,7 @@ FAULTS = {
     ),
     "cache-scale-dropped": Fault(
         "quantised cache",
-        "with an fp8 query, Triton's attention ignores the cache's scales (vllm#42580)",
+        "with an fp8 query, attention ignores the cache's scales (in Triton's, vllm#42580)",
         _case(backend="TRITON_ATTN", kv_cache_dtype="fp8"),
         (_LOGPROBS,),
     ),
@@ -257,6 +262,16 @@ FAULTS = {
         "a block's hash leaves out the prompt's embeddings",
         _DEPENDENT,
         (_ledger("cache-hit-holds-chain", "overwritten"), _LOGPROBS),
+    ),
+    "hash-ignores-images": Fault(
+        "block hash",
+        "a block's hash leaves out its images",
+        _case(model="tiny-vision", workloads=("images",)),
+        (
+            _ledger("cache-hit-holds-chain", "overwritten"),
+            Catch("workload", "no-hit-on-other-prefix"),
+            _LOGPROBS,
+        ),
     ),
     "stream-keeps-hash": Fault(
         "block hash",
@@ -287,7 +302,7 @@ FAULTS = {
         "drafter",
         "the drafter goes on as if every draft had been accepted",
         _EAGLE,
-        (_ledger("drafter-follows-target", "first-draft"),),
+        (_ledger("drafter-follows-target", "first-draft"), _ledger("drafter-follows-target", "token")),
     ),
     "position-on-two-ranks": Fault(
         "parallelism",
@@ -306,6 +321,16 @@ FAULTS = {
         "two blocks are loaded into each other's places",
         _OFFLOADING,
         (_ledger("load-holds-chain", "other-chain"),),
+    ),
+    "stored-block-freed-twice": Fault(
+        "connector",
+        "a window's block that a store holds twice goes into the free queue twice (vllm#42571)",
+        _SLIDING.replace(
+            length="autofit:1664",
+            engine={"max_num_batched_tokens": 256, "kv_transfer_config": _SMALL_STORE},
+            workloads=("full-length", "store-and-load"),
+        ),
+        (Catch("workload", "blocks-return-to-pool"),),
     ),
     "swapped-hand-over": Fault(
         "connector",

@@ -58,16 +58,25 @@ def applied(model: Any, rounding: Rounding | None) -> Iterator[None]:
             latents = [module for name, module in model.named_modules() if name.endswith(".kv_a_layernorm")]
             for norm in latents:
                 stack.enter_context(norm.register_forward_hook(lambda _norm, _inputs, latent: narrow(latent)))
-            stack.enter_context(_rounding_attention(narrow, rounding, has_latents=bool(latents)))
+            stack.enter_context(_rounding_attention(narrow, rounding, bool(latents), _tower(model)))
         yield
 
 
-def _rounding_attention(narrow: Round, rounding: Rounding, has_latents: bool) -> Any:
+def _tower(model: Any) -> set[Any]:
+    """The modules that encode images. They have no cache."""
+    config = getattr(model.config, "vision_config", None)
+    return {module for module in model.modules() if config and getattr(module, "config", None) is config}
+
+
+def _rounding_attention(narrow: Round, rounding: Rounding, has_latents: bool, tower: set[Any]) -> Any:
     functions = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
 
     def attend(
         name: str, module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
     ) -> Any:
+        original = sdpa if name == "sdpa" else sys.modules[type(module).__module__].eager_attention_forward
+        if module in tower:
+            return original(module, query, key, value, *args, **kwargs)
         if rounding.has_fp8_query:
             query = _fp8(query)
         if not has_latents:
@@ -75,7 +84,6 @@ def _rounding_attention(narrow: Round, rounding: Rounding, has_latents: bool) ->
         elif rounding.cache != "fp8_ds_mla":  # which keeps the rotary key as it is
             plain, rotary = key.tensor_split([module.qk_nope_head_dim], dim=-1)
             key = torch.cat([plain, narrow(rotary)], dim=-1)
-        original = sdpa if name == "sdpa" else sys.modules[type(module).__module__].eager_attention_forward
         return original(module, query, key, value, *args, **kwargs)
 
     sdpa = functions["sdpa"]

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
+from pytest_kvguard.domain import images
 from pytest_kvguard.domain.engine import Rounding
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.schedule import Adapter, Completion, Logprobs
 from pytest_kvguard.models import cache_rounding, classes, variants
-from pytest_kvguard.models.twins import build
+from pytest_kvguard.models.twins import build, processor
 from pytest_kvguard.support.services import Beat
 
 _TOP = 5
@@ -110,7 +111,10 @@ def _last_logprobs(
     source: _Source, rounding: Rounding | None, sequence: tuple[int, ...], count: int
 ) -> torch.Tensor:
     model = _model(source)
+    inputs = {"input_ids": torch.tensor([sequence])}
+    if images.are_in(sequence):
+        inputs = processor.model_inputs(model, source.folder, sequence)
     with torch.no_grad(), cache_rounding.applied(model, rounding):
-        output = model(input_ids=torch.tensor([sequence]), use_cache=False, logits_to_keep=count)
+        output = model(**inputs, use_cache=False, logits_to_keep=count)
     logits: torch.Tensor = output.logits
     return logits[0, -count:].float().log_softmax(-1)

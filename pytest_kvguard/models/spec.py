@@ -24,6 +24,7 @@ class ModelSpec:
     is_trusted: bool = False  # vLLM has no reason to turn its config down, or to serve it in a lesser way
     oldest_release: str = "0"  # of vLLM, that can load it
     twin_of: dict[str, Any] = field(default_factory=dict)  # the whole config that a twin is shrunk from
+    sends_images: bool = False  # unasked. Any other multimodal twin gets them only if the case says so
 
     @classmethod
     def tiny(
@@ -58,6 +59,14 @@ class ModelSpec:
     @property
     def is_twin(self) -> bool:
         return bool(self.twin_of)
+
+    @property
+    def is_multimodal_twin(self) -> bool:
+        return self.is_twin and shrink.is_wrapper(self.twin_of)
+
+    def is_sent_images(self, engine: dict[str, Any]) -> bool:
+        """In a case with those engine arguments."""
+        return self.is_multimodal_twin and not engine.get("language_model_only", not self.sends_images)
 
     @property
     def has_state(self) -> bool:

@@ -7,7 +7,7 @@ from pytest_kvguard.checks import general_runs, ledger, sizing
 from pytest_kvguard.checks.events import EVENTS
 from pytest_kvguard.checks.examination import Run
 from pytest_kvguard.checks.logprobs import comparison, power
-from pytest_kvguard.domain import subjects
+from pytest_kvguard.domain import images, subjects
 from pytest_kvguard.domain.ask import Ask
 from pytest_kvguard.domain.coverage import Coverage
 from pytest_kvguard.domain.errors import NotRunError, SetupError
@@ -74,6 +74,18 @@ class KvEngine:
         if isinstance(workload, str):
             return self._run(self._general(workload), against_reference=True, is_general=True)
         return self._run(workload, against_reference=True)
+
+    def image(self, seed: int) -> list[int]:
+        """The part of a prompt that stands for an image, which is generated from its seed."""
+        __tracebackhide__ = True
+        layout = self._examiner.examination.sizes.image
+        if layout is None:
+            raise SetupError(
+                "Images need tiny-vision, or a multimodal twin with language_model_only = false."
+            )
+        if not 0 <= seed < images.SEEDS:
+            raise SetupError(f"An image needs a seed from 0 to {images.SEEDS - 1}.")
+        return layout.tokens(seed)
 
     def in_engine(self, function: Callable[[Any], Answer]) -> Answer:
         """Calls it with the `vllm.LLM`, in that one's process. It and its result must be fit to pickle."""

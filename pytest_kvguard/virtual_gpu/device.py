@@ -63,4 +63,6 @@ def install(capability: tuple[int, int]) -> None:
         get_device_name=returns(name),
         get_device_properties=returns(properties),
         _is_in_bad_fork=returns(False),
+        _exchange_device=returns(0),
+        _maybe_exchange_device=returns(0),
     )

@@ -2,8 +2,11 @@
 
 from collections.abc import Collection
 
+from pytest_kvguard.domain import images
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.schedule import Request, Sizes, Workload
+
+_NOT_IN_STREAMS = "n, embeddings, image, prompt_logprobs, hand-over or abort"
 
 
 def require_valid(workload: Workload, sizes: Sizes, events: Collection[str]) -> None:
@@ -27,7 +30,8 @@ def require_valid(workload: Workload, sizes: Sizes, events: Collection[str]) -> 
 
 
 def _problems(request: Request, sizes: Sizes) -> dict[str, object]:
-    tokens, length = [*request.prompt, *(request.allowed_token_ids or ())], sizes.max_model_len
+    text = sizes.image.text(request.prompt) if sizes.image else request.prompt
+    tokens, length = [*text, *(request.allowed_token_ids or ())], sizes.max_model_len
     return {
         "has an empty prompt": not request.prompt and request.follows is None,
         "needs max_tokens of 1 or more, and a step of 0 or more": request.max_tokens < 1 or request.step < 0,
@@ -41,6 +45,8 @@ def _problems(request: Request, sizes: Sizes) -> dict[str, object]:
         "is embedded, which needs enable_prompt_embeds": request.embedded
         and "embeddings" not in sizes.features,
         "cannot both be embedded and have prompt_logprobs": request.embedded and request.prompt_logprobs,
+        "holds an image, so it takes no embeddings or prompt_logprobs": images.are_in(request.prompt)
+        and (request.embedded or request.prompt_logprobs),
         "needs a connector to load from": (request.min_load or request.fails_to_load)
         and not (sizes.has_connector or request.handed_over),
         "is handed over, which needs a prefiller": request.handed_over and "hand-over" not in sizes.features,
@@ -73,20 +79,18 @@ def _problems_with_others(
         ),
         "needs the adapter and salt of the request that it continues": (request.adapter, request.salt)
         != (earlier.adapter, earlier.salt),
-        "is part of a stream, which takes no n, embeddings, prompt_logprobs, hand-over or abort": len(stream)
-        < 2
-        or any(
-            each.n > 1
-            or each.handed_over
-            or each.embedded
-            or each.prompt_logprobs
-            or each.abort_after is not None
-            for each in stream
-        ),
+        f"is part of a stream, which takes no {_NOT_IN_STREAMS}": len(stream) < 2
+        or not all(map(_can_stream, stream)),
         "is part of a stream, which keeps its blocks, so no reset, sleep or reload can follow": any(
             wave > earlier.wave for wave in emptyings
         ),
     }
+
+
+def _can_stream(request: Request) -> bool:
+    is_text = not (request.embedded or images.are_in(request.prompt))
+    is_plain = request.n == 1 and not (request.handed_over or request.prompt_logprobs)
+    return is_text and is_plain and request.abort_after is None
 
 
 def require_possible(workload: Workload, sizes: Sizes) -> None:
@@ -100,11 +104,16 @@ def require_possible(workload: Workload, sizes: Sizes) -> None:
         if absent := sorted(set(before) - waves):
             raise SetupError(f"The workload {workload.name!r} has no wave {absent[0]} to {action} before.")
     lengths: dict[str | None, int] = {}  # of each request once it has finished
+    image_counts: dict[str | None, int] = {}
     for request in sorted(workload.samples, key=lambda request: request.wave):
         prompt = lengths.get(request.earlier, 0) + len(request.prompt) - bool(request.continues)
         if request.continues and prompt + request.max_tokens > sizes.max_model_len:
             raise SetupError(f"The request {request.name!r} takes its stream past max_model_len.")
         lengths[request.name] = min(prompt + request.max_tokens, sizes.max_model_len)
+        own_images = len(sizes.image.seeds(request.prompt)) if sizes.image else 0
+        image_counts[request.name] = image_counts.get(request.earlier, 0) + own_images
+        if image_counts[request.name] > images.IN_A_PROMPT:
+            raise SetupError(f"The request {request.name!r} holds more than {images.IN_A_PROMPT} images.")
         if request.min_hit and request.min_hit >= prompt:
             raise SetupError(
                 f"The request {request.name!r} needs a min_hit below its {prompt} prompt tokens: "

@@ -3,7 +3,16 @@
 from collections.abc import Callable
 
 from pytest_kvguard.domain.schedule import Sizes, Workload
-from pytest_kvguard.workloads import batches, cascade, dependence, hand_overs, lifetimes, reuse, transfers
+from pytest_kvguard.workloads import (
+    batches,
+    cascade,
+    dependence,
+    hand_overs,
+    images,
+    lifetimes,
+    reuse,
+    transfers,
+)
 from pytest_kvguard.workloads.builder import WorkloadBuilder
 
 GENERAL: dict[str, Callable[[WorkloadBuilder], None]] = {
@@ -29,6 +38,7 @@ ON_DEMAND: dict[str, Callable[[WorkloadBuilder], None]] = {
     "adapters": dependence.adapters,
     "adapter-reload": dependence.adapter_reload,
     "embeddings": dependence.embeddings,
+    "images": images.images,
     "sleep": dependence.sleep,
     "weight-reload": dependence.weight_reload,
     "store-and-load": transfers.store_and_load,

@@ -56,3 +56,27 @@ def test_adapters_salts_embeddings_streams_sleep_and_functions_reach_a_separate_
     (case,) = ran.cases.values()
     assert (ran.status, case["outcome"]) == (0, "passed"), ran.text
     assert {"feature:lora", "feature:embeddings", "feature:sleep"} <= set(case["coverage"]["examined"])
+
+
+IMAGE_TEST = """
+import pytest
+from pytest_kvguard import Request, Workload
+
+@pytest.mark.kvguard(model="tiny-vision", block_size=16, length="reduced:137", eager=True)
+def test_images(kv_engine):
+    prompts = [[*range(10, 28), *kv_engine.image(seed), *range(30, 40)] for seed in (1, 1, 2)]
+    requests = [Request(name=str(n), prompt=prompt, wave=n) for n, prompt in enumerate(prompts)]
+    run = kv_engine.run(Workload("mine", requests))
+    kv_engine.fail_on(run.findings)
+    assert [done.cached_tokens for done in run.completions] == [0, 48, 16]
+    first, _, other = run.completions
+    assert first.logprobs[0] != pytest.approx(other.logprobs[0], abs=0.1)
+"""
+
+
+def test_images_reach_the_model_and_keep_their_blocks_apart(kvguard, pytester):
+    pytester.makepyfile(IMAGE_TEST)
+    ran = kvguard()
+    (case,) = ran.cases.values()
+    assert (ran.status, case["outcome"]) == (0, "passed"), ran.text
+    assert "feature:images" in case["coverage"]["examined"]

@@ -259,6 +259,7 @@ def test_a_mistake_in_kvguards_code_is_kvguards(blame, module):
     [
         raised("int(*args, **{**kwargs, 'no': 1})", STEP, "pytest_kvguard.inside.probe.hooks:watched"),
         raised("raise RuntimeError('2 requests had not finished')", DRIVER),
+        raised("raise RuntimeError('blocks are still held')", DRIVER, "pytest_kvguard.inside.upkeep:reset"),
         raised("raise KernelRuleError('pages of 16')", STEP, KERNEL),
         raised("[][9]", STEP, KERNEL),
     ],

@@ -13,11 +13,13 @@ from pytest_kvguard.support import installation
     [
         ("0.35.0", {}, False),
         ("0.35.0", {"engine": {"compilation_config": {"mode": 3}}}, True),
+        ("0.35.0", {"model": "tiny-vision"}, True),
+        ("0.35.0", {"model": "tiny-vision", "engine": {"language_model_only": True}}, False),
         ("0.26.0", {}, True),
         ("0.26.0", {"eager": True}, False),
         ("0.26.0", {"env": {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}}, False),
     ],
 )
-def test_dynamo_is_used_if_asked_for_or_if_breakable_graphs_crash(monkeypatch, release, table, compiles):
+def test_dynamo_is_used_if_asked_for_or_if_breakable_graphs_go_wrong(monkeypatch, release, table, compiles):
     monkeypatch.setattr(installation, "vllm_release", lambda: Version(release))
     assert launch.compiles(Case(**table).spec) == compiles

@@ -14,7 +14,7 @@ DRAFTER = dataclasses.replace(FULL, where="the drafter's")
 BLOCKS = [1, 2, 3, 4]
 
 
-def honest_pass(memory, number, positions):
+def honest_pass(memory, number, positions, tokens):
     slots = np.array([4 * BLOCKS[position // 4] + position % 4 for position in positions])
     return DraftPass(
         DRAFTER,
@@ -27,6 +27,8 @@ def honest_pass(memory, number, positions):
         final_lengths=np.array([positions.stop]),
         max_model_len=64,
         bytes_left=Bytes(DRAFTER, "drafter's pass", memory, slots, memory.fingerprints(slots)),
+        tokens=np.array(tokens),
+        tokens_ahead=1,
     )
 
 
@@ -35,12 +37,15 @@ def findings(spoil=None, second_start=8, owned=BLOCKS):
     ledger, memory, found = Ledger(), Memory(), []
     ledger.admit("a", TOKENS[:6])
     steps = [(range(6), 0, 6), (range(6, 9), 2, second_start), (range(8, 12), 3, 12)]
+    # Each step's tokens, and what the drafter takes: the next ones, with the sampled after the last accepted.
+    runs = [[TOKENS[position] + index for position in each[0]] for index, each in enumerate(steps)]
+    next_tokens = [[*runs[0][1:], runs[1][0]], [runs[1][1], runs[2][0], 0], [*runs[2][1:], 0]]
     for index, (positions, drafts, start) in enumerate(steps):
-        tokens = [TOKENS[position] + index for position in positions]
+        tokens = runs[index]
         batch, operations = step(("a", tokens, positions.start, BLOCKS), drafts=drafts)
         found += ledger.step(dataclasses.replace(batch, owned={"a": [owned]}), operations)
         for number, run in enumerate([positions, range(start, start + 1), range(start + 1, start + 2)]):
-            operation = honest_pass(memory, number, run)
+            operation = honest_pass(memory, number, run, [0] if number else next_tokens[index])
             for slot in operation.slot_mapping:
                 memory.write(slot, [index, number, slot])
             if spoil:
@@ -60,6 +65,8 @@ def test_an_honest_drafter_is_silent():
         (0, "slot_mapping", 2, 13, ("drafter-follows-target", "other-slot")),
         (0, "seq_lens", 0, 8, ("reads-whole-context", "too-short")),
         (0, "block_table", (0, 0), 9, ("block-is-owned", "read")),
+        (0, "tokens", 0, 1, ("drafter-follows-target", "token")),
+        (0, "tokens", 1, 1, ("drafter-follows-target", "token")),
         (1, "slot_mapping", 0, 2, ("null-block-untouched", "written")),
         (1, "slot_mapping", 0, 40, ("block-is-owned", "written")),
         (1, "slot_mapping", 0, 5, ("drafter-follows-target", "earlier-position")),

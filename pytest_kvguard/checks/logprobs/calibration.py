@@ -11,6 +11,7 @@ from pytest_kvguard.workloads.builder import WorkloadBuilder
 
 # Each is a prompt's length and the positions after it. Short contexts round worst, and long ones are sparse.
 _NOISE_SHAPES = (*[(1, 12)] * 8, *[(1, 64)] * 3, (200, 160))
+_NOISE_IMAGES, _AFTER_IMAGE = 3, 12
 _LOSSY_PROMPTS = (22, 30, 38)
 
 
@@ -34,6 +35,11 @@ def _rounding_noise(examination: Examination) -> float:
         Completion("noise", builder.tokens(prompt), builder.tokens(count), [{}] * count)
         for prompt, count in _NOISE_SHAPES
     ]
+    if layout := examination.sizes.image:  # the tower rounds too
+        texts += [
+            Completion("noise", layout.tokens(seed), builder.tokens(_AFTER_IMAGE), [{}] * _AFTER_IMAGE)
+            for seed in range(_NOISE_IMAGES)
+        ]
     rounding = references.rounding(examination)
     exact = engine.reference(texts, "float32", rounding)
     for text, logprobs in zip(texts, exact, strict=True):

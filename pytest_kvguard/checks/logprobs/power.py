@@ -5,7 +5,7 @@ import math
 
 from pytest_kvguard.checks.examination import Examination, Run, timed
 from pytest_kvguard.checks.logprobs import calibration, deviations, references
-from pytest_kvguard.domain import subjects
+from pytest_kvguard.domain import images, subjects
 from pytest_kvguard.domain.ask import Ask
 from pytest_kvguard.domain.result import Result
 from pytest_kvguard.domain.schedule import Completion
@@ -64,6 +64,8 @@ def _signal(examination: Examination, ask: Ask, completions: list[Completion], w
     spoilt = []
     for done in completions:
         count = min(wrong_tokens, len(done.prompt) - 1)  # the last is the query, and is not read from a cache
+        if images.are_in(done.prompt):  # it takes whole images or none
+            count = len(done.prompt)
         spoilt.append(dataclasses.replace(done, prompt=builder.tokens(count) + done.prompt[count:]))
     found = deviations.deviations(completions, references.score(examination, ask, spoilt))
     # No number to compare proves nothing of the tolerance.

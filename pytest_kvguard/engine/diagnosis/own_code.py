@@ -6,7 +6,7 @@ from pytest_kvguard.domain.errors import MissingKernelError, NotRunError, SetupE
 from pytest_kvguard.support.raised import Frame, Raised
 
 _VIRTUAL_GPU = "pytest_kvguard.virtual_gpu"
-_DRIVER = "pytest_kvguard.inside.driver"
+_DRIVER = ("pytest_kvguard.inside.driver", "pytest_kvguard.inside.upkeep")
 _GPU_LIBRARY = re.compile(
     r"(^|\.)(flashinfer|cutlass|cute|deep_gemm|tokenspeed\w*|tilelang|tvm_ffi|cuda)(\.|$)"
 )

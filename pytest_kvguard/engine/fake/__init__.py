@@ -9,13 +9,16 @@ from pytest_kvguard.domain.answers import Evaluation, Rows
 from pytest_kvguard.domain.engine import Device, Place, Resolved, Rounding
 from pytest_kvguard.domain.errors import NotRunError, RefusedError, SetupError
 from pytest_kvguard.domain.findings import EngineDownError, Finding
+from pytest_kvguard.domain.images import ImageLayout
 from pytest_kvguard.domain.schedule import Activity, Completion, Logprobs, Mode, Sizes, Trace, Workload
 from pytest_kvguard.domain.settings import Gsm8k
 from pytest_kvguard.domain.snapshot import CoreState, State
 from pytest_kvguard.engine.fake import geometry, scheduler
 from pytest_kvguard.matrix.axes import core, engine_table, gpu
 from pytest_kvguard.matrix.case import Case
-from pytest_kvguard.models import store, tiny
+from pytest_kvguard.models import families, store, tiny
+
+_IMAGE = ImageLayout(width=6, height=4, sent=(504,), expanded=(505, *[504] * 24, 506), token=504)
 
 
 class FakeEngine:
@@ -59,6 +62,7 @@ class FakeEngine:
                 "parallel_config.tensor_parallel_size": spec.tensor_parallel,
                 **{place: spec.engine.get(name) for name, place in engine_table.IN_CONFIG.items()},
             },
+            image=_IMAGE if families.describe(spec.model).is_sent_images(spec.engine) else None,
         )
 
     def stages(self) -> list[list[State]]:

@@ -32,6 +32,18 @@ hash_ignores_adapter = _hash_without("lora_request")
 hash_ignores_embeddings = _hash_without("prompt_embeds")
 
 
+def hash_ignores_images(_scheduler: Any, fired: Fired) -> None:
+    from vllm.v1.core import kv_cache_utils
+
+    def keys(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        found, next_image = original(*args, **kwargs)
+        if found:
+            fired()
+        return [], next_image
+
+    around(kv_cache_utils, "_gen_mm_extra_hash_keys", keys)
+
+
 def stream_keeps_hash(scheduler: Any, fired: Fired) -> None:
     def update(original: Callable[..., Any], session: Any, *args: Any) -> Any:
         before = list(session.block_hashes)

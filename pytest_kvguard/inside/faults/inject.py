@@ -77,9 +77,11 @@ IN_SCHEDULER: dict[str, Callable[[Any, Fired], None]] = {
     "hash-ignores-salt": dependence.hash_ignores_salt,
     "hash-ignores-adapter": dependence.hash_ignores_adapter,
     "hash-ignores-embeddings": dependence.hash_ignores_embeddings,
+    "hash-ignores-images": dependence.hash_ignores_images,
     "stream-keeps-hash": dependence.stream_keeps_hash,
     "sleep-keeps-cache": dependence.sleep_keeps_cache,
     "load-misplaced": offloading.load_misplaced,
+    "stored-block-freed-twice": offloading.stored_block_freed_twice,
     "no-blocks-for-drafts": drafting.no_blocks_for_drafts,
 }
 

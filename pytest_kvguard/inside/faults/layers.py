@@ -102,7 +102,7 @@ def other_groups_table(watcher: StepWatcher, fired: Fired) -> None:
 
 
 def cache_scale_dropped(_watcher: StepWatcher, fired: Fired) -> None:
-    from vllm.v1.attention.backends import triton_attn
+    from vllm.v1.attention.backends import flash_attn, triton_attn
 
     def attend(original: Callable[..., Any], **arguments: Any) -> Any:
         if arguments["q"].element_size() == 1:
@@ -112,3 +112,4 @@ def cache_scale_dropped(_watcher: StepWatcher, fired: Fired) -> None:
         return original(**arguments)
 
     around(triton_attn, "unified_attention", attend)
+    around(flash_attn, "flash_attn_varlen_func", attend)

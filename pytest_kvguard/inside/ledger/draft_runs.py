@@ -1,4 +1,4 @@
-"""The positions that a drafter's later passes run. The next step shows which they should have been."""
+"""A drafter's tokens, and its later passes' positions. The next step shows which they should have been."""
 
 from dataclasses import dataclass
 
@@ -12,6 +12,8 @@ class _Run:
     """One request's drafting in one step."""
 
     first_pass: DraftPass
+    first: int  # the position that the step started at
+    tokens: Ints  # of its first pass
     lead: int  # a draft model runs the token that was just sampled, and so is one position further on
     start: int | None = None  # None until a later pass is seen
     furthest: int = 0
@@ -24,9 +26,10 @@ class DraftRuns:
         self._cache, self._breach = cache, cache.breach
         self._runs: dict[int, dict[AttentionGroup, _Run]] = {}  # by request number
 
-    def begin(self, operation: DraftPass, row: Row, tokens: int) -> None:
-        lead = max(tokens - len(row.positions), 0)
-        self._runs.setdefault(row.request.number, {})[operation.group] = _Run(operation, lead)
+    def begin(self, operation: DraftPass, index: int, row: Row) -> None:
+        tokens = operation.tokens[operation.query_start_loc[index] : operation.query_start_loc[index + 1]]
+        run = _Run(operation, row.positions.start, tokens, lead=max(len(tokens) - len(row.positions), 0))
+        self._runs.setdefault(row.request.number, {})[operation.group] = run
 
     def advance(self, operation: DraftPass, index: int, row: Row, written: Ints) -> range:
         """Gives the position that the pass has run, if it has written one."""
@@ -57,6 +60,19 @@ class DraftRuns:
                 has_sampled = row.positions.start >= len(row.request.known)
                 if has_sampled and row.request.has_run_before and not run.is_at_the_end:
                     self._judge(run, row)
+                if row.request.has_run_before:
+                    self._judge_tokens(run, row)
+
+    def _judge_tokens(self, run: _Run, row: Row) -> None:
+        """Those at the positions that the drafter will not write again."""
+        start = run.first + run.first_pass.tokens_ahead
+        given = run.tokens[: max(row.positions.start - run.first, 0)]
+        if len(wrong := row.request.other_tokens(given, start)):
+            what = (
+                f"{row.request.label} was given token {given[wrong[0]]} at position {run.first + wrong[0]} "
+                f"in the step before, which is not the token that it has at position {start + wrong[0]}."
+            )
+            self._breach("drafter-follows-target", "token", what, run.first_pass)
 
     def _judge(self, run: _Run, row: Row) -> None:
         """The step starts at the first position whose draft was not accepted."""

@@ -18,7 +18,7 @@ from pytest_kvguard.inside.ledger.shadow import DRAFT, ENTRY
 from pytest_kvguard.inside.ledger.writes import Writes
 
 _FURTHEST_DRAFT = 64
-# A drafter's key depends on the next token too, which is not followed. So a rewrite may change nothing.
+# A drafter's key depends on the next token too, which its chain leaves out. So a rewrite may change nothing.
 _ANY_TOKEN = -1
 
 
@@ -81,7 +81,7 @@ class Drafts:
     def _check_first_pass(self, operation: DraftPass, index: int, row: Row, positions: Ints) -> range:
         """It must write each token that is no draft. Those of rejected drafts it may leave out."""
         request, first = row.request, row.positions.start
-        self.runs.begin(operation, row, len(positions))
+        self.runs.begin(operation, index, row)
         due = operation.group.shard.own(range(first, request.settled))
         offsets = np.flatnonzero(positions >= 0)
         if len(missing := np.setdiff1d(due, positions)):

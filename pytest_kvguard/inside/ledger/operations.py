@@ -134,6 +134,8 @@ class DraftPass(Operation):
     )
     max_model_len: int
     bytes_left: Bytes
+    tokens: Ints  # its input
+    tokens_ahead: int  # a head on the target's hidden states takes each position's next token
 
 
 @dataclass(frozen=True)

@@ -78,6 +78,12 @@ class Request:
         self.cached, self.drafts, self.has_drafted = None, [], False
         self.holds.clear()
 
+    def other_tokens(self, tokens: Ints, first: int) -> Ints:
+        """The indices of those that differ from its own, from that position on."""
+        chains = np.concatenate([[chain_start(self.dependencies)], self.chain[: first + len(tokens)]])
+        differing = np.flatnonzero(np.diff(chains)[first:] != chain_terms(tokens, first))
+        return differing[first + differing >= len(self.dependencies.embedded)]  # whose ids mean nothing
+
     def other_weights(self, position: int, chain: int, theirs: Dependencies) -> str | None:
         """How the weights behind `chain` differ, if it has just this request's tokens up to that position."""
         ours = self.dependencies

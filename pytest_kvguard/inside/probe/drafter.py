@@ -16,6 +16,9 @@ from pytest_kvguard.inside.probe.host_copies import host_copy
 from pytest_kvguard.support.addresses import Address
 from pytest_kvguard.support.patching import need
 
+# Of the first pass: a draft model's, any other drafter's, and that of the first runner.
+_TOKEN_BUFFERS = ("expanded_input_ids", "input_buffers.input_ids", "input_ids")
+
 
 class UnseenPassError(Exception):
     """The drafter ran, through tensors that the probe cannot find."""
@@ -50,14 +53,17 @@ class Drafting:
 
     def __init__(
         self,
+        worker: Any,
         followed: list[Followed],
         inputs: BuilderInputs,
         judge: Callable[[list[DraftPass]], None],
-        max_model_len: int,
         is_sampled: bool,
     ) -> None:
         self._followed, self._inputs, self._judge = followed, inputs, judge
-        self._max_model_len, self._is_sampled = max_model_len, is_sampled
+        config, self._is_sampled = worker.vllm_config, is_sampled
+        self._max_model_len = need(config, "model_config.max_model_len")
+        self._tokens_ahead = int(need(config, "speculative_config.method") != "draft_model")
+        self._token_buffer = need(runners.drafter(worker.model_runner, config), *_TOKEN_BUFFERS)
         self.passes = 0
         self.unseen: str | None = None
         self._context: Any = None
@@ -115,6 +121,7 @@ class Drafting:
             values = {
                 name: _values(each) for name, each in {**addresses, "slot_mapping": mappings[layer]}.items()
             }
+            values["tokens"] = host_copy(self._token_buffer)
             slots = values["slot_mapping"] if not self.passes else values["slot_mapping"][:0]
             slots = np.unique(slots[(slots >= 0) & (slots < group.num_blocks * group.block_size)])
             assert followed.memory is not None
@@ -132,6 +139,7 @@ class Drafting:
             **seen.values,
             final_lengths=seen.final_lengths,
             number=self.passes,
+            tokens_ahead=self._tokens_ahead,
             max_model_len=self._max_model_len,
             bytes_left=Bytes(group, "drafter's pass", memory, *seen.before, self._is_sampled),
         )

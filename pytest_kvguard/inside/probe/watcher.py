@@ -105,7 +105,7 @@ class StepWatcher:
         if state.graphs and not hasattr(torch.cuda.CUDAGraph, "only_reads"):
             yield "a graph's inputs, other than its tokens, slots, tables and lengths"
         if self._survey.drafting:
-            yield "which tokens and hidden states the drafter is given"
+            yield "which hidden states the drafter is given, and which tokens after its first pass"
 
     def begin(self, beginning: Beginning) -> None:
         mode, self._run = beginning.mode, Run()
@@ -188,10 +188,10 @@ class StepWatcher:
         if not ledger or not self._survey.drafting or run.unseen_drafter:
             return original(*args, **kwargs)
         drafting = self._drafting = drafter.Drafting(
+            self.worker,
             self._survey.drafting,
             self._graphs.builder_inputs,
             lambda operations: self._report(ledger.draft(operations)),
-            need(self.worker, "vllm_config.model_config.max_model_len"),
             self._is_sampled,
         )
         try:

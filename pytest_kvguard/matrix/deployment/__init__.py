@@ -7,7 +7,16 @@ from typing import Any
 
 from pytest_kvguard.domain.deployment import Decision, Deployment, Parsed
 from pytest_kvguard.matrix import axes
-from pytest_kvguard.matrix.deployment import connectors, drafters, model, places, ranks, sizes, unrelated
+from pytest_kvguard.matrix.deployment import (
+    connectors,
+    drafters,
+    images,
+    model,
+    places,
+    ranks,
+    sizes,
+    unrelated,
+)
 from pytest_kvguard.matrix.deployment import variables as environment
 from pytest_kvguard.matrix.deployment.model import Served
 from pytest_kvguard.matrix.deployment.sheet import Key, Sheet, flag
@@ -60,6 +69,7 @@ class Translation:
             twin = families.describe(sheet.axes["model"])
             drafters.scale(sheet, served.named)
             connectors.scale(sheet)
+            images.scale(sheet, twin)
             ranks.scale(sheet, twin)
             sizes.scale(sheet, twin)
         if served.is_twin or is_virtual:

@@ -19,6 +19,7 @@ _MODULES = (
     "gdn",
     "mamba2",
     "short_conv",
+    "vision",
 )
 _MODELS: list[ModelSpec] = [importlib.import_module(f"{__name__}.{module}").MODEL for module in _MODULES]
 TINY = {model.name: model for model in _MODELS}

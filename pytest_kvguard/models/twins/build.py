@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.models import classes, salience, tiny
 from pytest_kvguard.models.generated import WEIGHTS
-from pytest_kvguard.models.twins import drafter, manifest, seeding, shrink
+from pytest_kvguard.models.twins import drafter, manifest, processor, seeding, shrink, vision
 from pytest_kvguard.models.twins.layers import Config
 
 _MOST_PARAMETERS = 400_000_000
@@ -22,7 +22,10 @@ def build(real: Config, folder: Path) -> None:
     """Raises SetupError with the reason if this config cannot be twinned."""
     has_reference = real.get("model_type") in transformers.CONFIG_MAPPING
     twin = shrink.shrink(real, _complete if has_reference else dict)
-    dtype = shrink.dtype(real)
+    dtype, image = shrink.dtype(real), None
+    if has_reference and (family := vision.family_of(twin)):
+        twin |= vision.changes(family, twin, _complete(twin))
+        image = processor.save(family, _complete(twin)["vision_config"], folder)
     for part in (twin, shrink.text_part(twin)):
         part.pop("torch_dtype", None)
         part["dtype"] = dtype
@@ -31,7 +34,9 @@ def build(real: Config, folder: Path) -> None:
     if has_reference:
         _save_weights(twin, folder, getattr(torch, dtype))
     (folder / "config.json").write_text(json.dumps(twin, indent=1))
-    made = manifest.Manifest(shrunk=manifest.differences(real, twin), has_reference=has_reference)
+    made = manifest.Manifest(
+        shrunk=manifest.differences(real, twin), has_reference=has_reference, image=image
+    )
     made.shrunk.pop("torch_dtype", None)
     (folder / manifest.FILE).write_text(made.model_dump_json(indent=1))
 
@@ -62,6 +67,8 @@ def _save_weights(twin: Config, folder: Path, dtype: torch.dtype) -> None:
     is_tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
     seeding.fill(model, text.hidden_size, is_tied)
     _align_indexer(model, text)
+    if vision.family_of(twin):
+        _silence_placeholders(model, config)
     with torch.no_grad():
         logits = model.eval()(
             input_ids=torch.arange(3, 3 + 8)[None] % tiny.VOCABULARY, use_cache=False
@@ -73,6 +80,14 @@ def _save_weights(twin: Config, folder: Path, dtype: torch.dtype) -> None:
     weights = load_file(folder / WEIGHTS)
     weights |= _unused_key_norms(weights, text) | drafter.weights(weights, shrink.text_part(twin))
     save_file(weights, folder / WEIGHTS, {"format": "pt"})
+
+
+@torch.no_grad()
+def _silence_placeholders(model: Any, config: Any) -> None:
+    """So that none is ever the likeliest token: transformers would take it for a part of an image."""
+    for key in ("image_token_id", "video_token_id", "audio_token_id"):
+        if (token := getattr(config, key, None)) is not None:
+            model.get_output_embeddings().weight[token] = 0
 
 
 def _unused_key_norms(weights: dict[str, torch.Tensor], text: Any) -> dict[str, torch.Tensor]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from pytest_kvguard.domain.images import ImageLayout
 from pytest_kvguard.models.twins.layers import Config
 
 FILE = "twin.json"
@@ -15,10 +16,16 @@ _LONGEST_VALUE = 40
 class Manifest(BaseModel):
     shrunk: dict[str, str]  # each key that changed, with its old value and its new one
     has_reference: bool  # false if transformers has no such model, so that the engine seeds its own weights
+    image: ImageLayout | None = None  # if it can be sent images
 
 
 def read(folder: Path) -> Manifest:
     return Manifest.model_validate_json((folder / FILE).read_bytes())
+
+
+def image_layout(folder: Path) -> ImageLayout | None:
+    """Of any model's folder."""
+    return read(folder).image if (folder / FILE).exists() else None
 
 
 def differences(real: Config, twin: Config, prefix: str = "") -> dict[str, str]:

@@ -24,6 +24,9 @@ _OUTPUT_NORMS = (
 )
 _SIDE_NORMS = ("post_per_layer_input_norm", "post_laurel_norm")  # of what else such a layer may add
 _LAST_NORM = re.compile(r"(\D+\.)?(norm|norm_f|ln_f|embedding_norm|final_layer_?norm)\.weight")
+_TOWER = re.compile(r"(^|\.)(visual|vision_model|vision_tower)\.")
+_TOWER_BRANCH = re.compile(r"(layers|blocks|deepstack_merger_list)\.\d+\..*(\bproj|o_proj|down_proj|fc2)\b")
+_TOWER_BRANCH_GAIN = 0.25
 # State that fades by about 1% a token. With the usual start it is gone at once, and so is a fault in it.
 _DECAY = {"A_log": -2.0, "dt_bias": -3.0}
 _A_LOG_BY_CHANNEL = 0.7  # Kimi's gate is a sigmoid, which this sharpens
@@ -41,7 +44,9 @@ def fill(model: nn.Module, width: int, has_tied_head: bool) -> None:
         values = _values(name, weight, torch.randn(weight.shape, generator=generator, device="cpu"), width)
         *_, part, _ = ["", *name.split(".")]
         parent = modules[".".join(name.split(".")[:-2])]
-        if "embed" in part and weight.dim() == 2 and not has_tied_head:
+        if _TOWER.search(name):
+            values = _in_tower(name, values)
+        elif "embed" in part and weight.dim() == 2 and not has_tied_head:
             values *= math.sqrt(width) / _SPREAD
         elif has_tied_head and _LAST_NORM.fullmatch(name):
             # Otherwise a token's own embedding wins the logits, and the model only repeats it.
@@ -70,6 +75,15 @@ def _values(name: str, weight: Tensor, normal: Tensor, width: int) -> Tensor:
     if weight.dim() > 1:  # experts are stacked, some of them transposed
         return normal * _SPREAD / math.sqrt(width if weight.dim() == 3 else weight.shape[-1])
     return weight.detach().float().cpu().clone()  # a norm or a gain, which starts out neutral
+
+
+def _in_tower(name: str, values: Tensor) -> Tensor:
+    """What all of an image's embeddings share would drown the text, and its rounding with it."""
+    if values.dim() < 2 or "pos" in name:
+        return values
+    rows = values.flatten(1)
+    rows = (rows - rows.mean(1, keepdim=True)) * math.sqrt(values.shape[-1] / rows.shape[1])
+    return rows.view_as(values) * (_TOWER_BRANCH_GAIN if _TOWER_BRANCH.search(name) else 1)
 
 
 def _decays_by_channel(layer: nn.Module) -> bool:

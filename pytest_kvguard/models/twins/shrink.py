@@ -102,7 +102,7 @@ def shrink(real: Config, complete: Complete) -> Config:
 
 
 def _shrink_tower(stated: Config, whole: Config) -> Config:
-    """No image or sound is ever sent, so it only has to be cheap to build."""
+    """It has no KV cache, so it only has to be cheap."""
     return stated | {key: size for key, size in _TOWER_SIZES.items() if type(whole.get(key)) is int}
 
 

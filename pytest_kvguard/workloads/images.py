@@ -1,0 +1,46 @@
+"""A workload of images, which all have the same token ids. Some hits are due, and some forbidden."""
+
+import math
+
+from pytest_kvguard.workloads.builder import Lack, MisfitError, WorkloadBuilder
+from pytest_kvguard.workloads.reuse import due_hit, spare_blocks
+
+
+def images(builder: WorkloadBuilder) -> None:
+    sizes, layout = builder.sizes, builder.sizes.image
+    if layout is None:
+        raise MisfitError(Lack.FEATURE, "a multimodal twin, with language_model_only = false")
+    first, second, third = map(layout.tokens, builder.random.sample(range(1000), 3))
+
+    head = builder.tokens(3)
+    ending = _ending(builder, len(head) + len(first))
+    prompt = head + first + ending
+    builder.add("first", prompt, 4)
+    builder.add("again", prompt, 4, wave=1, min_hit=due_hit(sizes, prompt, prompt))
+    builder.add("other-image", head + second + ending, wave=2)
+    builder.add("next-turn", builder.tokens(2), follows="first", wave=3)
+    builder.add("hit-inside-image", head + first + builder.tokens(1), wave=4)
+
+    # Just one position of a block is the image's.
+    to_edge = builder.tokens((-layout.lead - 1) % sizes.block_size or sizes.block_size)
+    ending = _ending(builder, len(to_edge) + len(first))
+    builder.add("at-edge", to_edge + first + ending, wave=5)
+    builder.add("other-at-edge", to_edge + second + ending, wave=6)
+
+    # One image ends in the block where the next begins.
+    ending = _ending(builder, len(head) + 2 * len(first))
+    builder.add("two", head + third + first + ending, wave=7)
+    builder.add("other-second", head + third + second + ending, wave=8)
+
+    builder.add("beside", builder.tokens(5), 5, wave=9)
+    before_step_ends = sizes.chunk_tokens - len(first) // 2
+    if sizes.chunked_prefill and 0 < before_step_ends <= sizes.max_model_len - len(first) - 6:
+        builder.add("across-steps", builder.tokens(before_step_ends) + third + head, 3, wave=9, step=1)
+    builder.events += ["image"]
+
+
+def _ending(builder: WorkloadBuilder, length: int) -> list[int]:
+    """Text that makes all the positions before it due a hit."""
+    block = builder.sizes.block_size
+    blocks = math.ceil(length / block) + spare_blocks(builder.sizes)
+    return builder.tokens(blocks * block - length + 3)
