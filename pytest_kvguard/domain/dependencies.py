@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pytest_kvguard.domain.findings import Finding
 
 RELOADED_ADAPTER, AFTER_FAILED_LOAD = "reloaded-adapter", "after-failed-load"
+LAST_TOKEN_AFTER_CHUNK = "last-token-after-chunk"
 DIFFERENCES = {
     "other-weights": "ran before the model's weights were changed",
     RELOADED_ADAPTER: "ran before its adapter was reloaded with other weights",

@@ -54,6 +54,9 @@ class ImageLayout:
     def as_run(self, prompt: Sequence[int]) -> list[int]:
         return [self.token if is_of_image(token) else token for token in prompt]
 
+    def with_other_images(self, prompt: Sequence[int]) -> list[int]:
+        return [token + _IDS_PER_IMAGE if is_of_image(token) else token for token in prompt]
+
     def _replaced(self, prompt: Sequence[int], in_place_of_each: Sequence[int]) -> list[int]:
         tokens = list(prompt)
         for start, _ in reversed(list(self._images(prompt))):

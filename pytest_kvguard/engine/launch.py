@@ -85,9 +85,21 @@ def compiles(spec: EngineSpec) -> bool:
     model = families.describe(spec.model)
     if model.has_state:
         lacks_breakable_graphs = installation.is_before(_BREAKS_GRAPHS_AT_STATES)
-    if model.is_sent_images(spec.engine) and vision.has_deep_features(model.twin_of):
-        lacks_breakable_graphs = True  # Python clears them after each step, and a replay runs none
-    return spec.asks_to_compile or (is_our_choice and lacks_breakable_graphs)
+    return spec.asks_to_compile or (is_our_choice and (lacks_breakable_graphs or _needs_python(spec)))
+
+
+def breaks_graphs(spec: EngineSpec) -> bool:
+    """Whether the virtual GPU asks vLLM for breakable graphs."""
+    return not compiles(spec) and not _needs_python(spec)
+
+
+def _needs_python(spec: EngineSpec) -> bool:
+    """Python clears an image's deep features after each step, and a breakable graph's replay runs none."""
+    may_break_them_itself = spec.env.get("VLLM_BATCH_INVARIANT", "0") != "0"
+    if spec.eager or may_break_them_itself:
+        return False
+    model = families.describe(spec.model)
+    return model.is_sent_images(spec.engine) and vision.has_deep_features(model.twin_of)
 
 
 def _requests_at_once(spec: EngineSpec) -> int:

@@ -78,7 +78,7 @@ class Runtime:
     def server_for(self, case: Case, virtual: bool) -> ServerSpec:
         if not virtual:  # importing FlashInfer initialises CUDA, which does not survive a fork
             return ServerSpec(environment=tuple(launch.PRIVATE.items()))
-        graphs = virtual_gpu.graph_variables(launch.compiles(case.spec))
+        graphs = virtual_gpu.graph_variables(launch.breaks_graphs(case.spec))
         environment = {**launch.PRIVATE, **graphs, **case.spec.env, **virtual_gpu.ENVIRONMENT}
         environment.pop(SYNC_CHECK, None)  # vLLM reads it on import, and here there is no device to wait for
         return ServerSpec(

@@ -10,6 +10,7 @@ from pytest_kvguard.domain.spec import NIXL_CONNECTORS
 from pytest_kvguard.inside.core import Core
 from pytest_kvguard.inside.lockstep import Lockstep
 from pytest_kvguard.inside.workers import Workers
+from pytest_kvguard.models.twins import manifest
 
 PATIENCE_SECONDS = 20  # for transfers, which take time and not steps
 POLL_SECONDS = 0.002
@@ -36,6 +37,8 @@ class Upkeep:
         connector = self._engine.vllm_config.kv_transfer_config
         self.has_connector = connector is not None
         self._has_store = self.has_connector and connector.kv_connector not in NIXL_CONNECTORS
+        model = self._engine.vllm_config.model_config
+        self._is_sent_images = not model.skip_tokenizer_init and manifest.image_layout(Path(model.model))
         self._pool_blocks: int | None = None
         self._weights = 0
 
@@ -65,6 +68,9 @@ class Upkeep:
                     "The prefix cache cannot be reset: blocks are still held, with no request running."
                 )
             self._let_it_work()
+        if self._is_sent_images:  # or a cold prefill would be given the embeddings that it is to check
+            self._engine.reset_encoder_cache()
+            self._engine.reset_mm_cache()
         self._lockstep.wait_for_others()
         if self._store:
             shutil.rmtree(self._store, ignore_errors=True)
@@ -87,8 +93,6 @@ class Upkeep:
         self._workers.reload(weights)
         self._weights = weights
         self._beat()
-        if self._engine.vllm_config.model_config.is_multimodal_model:
-            self._engine.reset_encoder_cache()
         self.reset()
 
     def use_weights(self, weights: int) -> None:

@@ -4,7 +4,7 @@ Unlike a suite's known failure, one of these is never owed. So only a finding th
 stand here: a wrong logprob could have any cause, unless it carries the fact of such a finding.
 """
 
-from pytest_kvguard.domain.dependencies import AFTER_FAILED_LOAD, RELOADED_ADAPTER
+from pytest_kvguard.domain.dependencies import AFTER_FAILED_LOAD, LAST_TOKEN_AFTER_CHUNK, RELOADED_ADAPTER
 from pytest_kvguard.domain.settings import KnownFailure
 from pytest_kvguard.support import installation
 
@@ -45,6 +45,13 @@ _BUGS = (
             link="https://github.com/vllm-project/vllm/issues/49250",
         )
         for rule in ("inputs-match-request", "matches-reference", "no-crash")
+    ),
+    # After a chunk, the first runner gives a drafter the prompt's last token in place of its next.
+    KnownFailure(
+        rule="drafter-follows-target",
+        facts=(LAST_TOKEN_AFTER_CHUNK,),
+        vllm=">=0.24,<0.35",
+        link="https://github.com/vllm-project/vllm/blob/v0.24.0/vllm/v1/spec_decode/llm_base_proposer.py#L982",
     ),
     # It files keys under their tokens alone.
     KnownFailure(

@@ -26,9 +26,9 @@ ENVIRONMENT = {
 }
 
 
-def graph_variables(compiles: bool) -> dict[str, str]:
+def graph_variables(are_breakable: bool) -> dict[str, str]:
     """Breakable graphs need no compiler, and start seconds sooner. vLLM 0.24 reads this as it is imported."""
-    return {BREAKABLE_GRAPHS: "0" if compiles else "1"}
+    return {BREAKABLE_GRAPHS: "1" if are_breakable else "0"}
 
 
 def install(capability: tuple[int, int]) -> None:

@@ -19,12 +19,13 @@ def images(builder: WorkloadBuilder) -> None:
     builder.add("again", prompt, 4, wave=1, min_hit=due_hit(sizes, prompt, prompt))
     builder.add("other-image", head + second + ending, wave=2)
     builder.add("next-turn", builder.tokens(2), follows="first", wave=3)
-    builder.add("hit-inside-image", head + first + builder.tokens(1), wave=4)
 
     # Just one position of a block is the image's.
     to_edge = builder.tokens((-layout.lead - 1) % sizes.block_size or sizes.block_size)
     ending = _ending(builder, len(to_edge) + len(first))
-    builder.add("at-edge", to_edge + first + ending, wave=5)
+    prompt, short = to_edge + first + ending, to_edge + first + builder.tokens(1)
+    builder.add("at-edge", prompt, wave=4)
+    builder.add("hit-inside-image", short, wave=5, min_hit=due_hit(sizes, short, prompt))
     builder.add("other-at-edge", to_edge + second + ending, wave=6)
 
     # One image ends in the block where the next begins.
@@ -33,7 +34,8 @@ def images(builder: WorkloadBuilder) -> None:
     builder.add("other-second", head + third + second + ending, wave=8)
 
     builder.add("beside", builder.tokens(5), 5, wave=9)
-    before_step_ends = sizes.chunk_tokens - len(first) // 2
+    step = sizes.chunk_tokens // sizes.chunk_alignment * sizes.chunk_alignment
+    before_step_ends = step - len(first) // 2
     if sizes.chunked_prefill and 0 < before_step_ends <= sizes.max_model_len - len(first) - 6:
         builder.add("across-steps", builder.tokens(before_step_ends) + third + head, 3, wave=9, step=1)
     builder.events += ["image"]

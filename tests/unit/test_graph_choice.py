@@ -15,6 +15,7 @@ from pytest_kvguard.support import installation
         ("0.35.0", {"engine": {"compilation_config": {"mode": 3}}}, True),
         ("0.35.0", {"model": "tiny-vision"}, True),
         ("0.35.0", {"model": "tiny-vision", "engine": {"language_model_only": True}}, False),
+        ("0.35.0", {"model": "tiny-vision", "env": {"VLLM_BATCH_INVARIANT": "1"}}, False),
         ("0.26.0", {}, True),
         ("0.26.0", {"eager": True}, False),
         ("0.26.0", {"env": {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}}, False),
@@ -23,3 +24,9 @@ from pytest_kvguard.support import installation
 def test_dynamo_is_used_if_asked_for_or_if_breakable_graphs_go_wrong(monkeypatch, release, table, compiles):
     monkeypatch.setattr(installation, "vllm_release", lambda: Version(release))
     assert launch.compiles(Case(**table).spec) == compiles
+
+
+@pytest.mark.parametrize(("model", "are_breakable"), [("tiny-gqa", True), ("tiny-vision", False)])
+def test_with_no_compiler_graphs_are_breakable_only_where_that_is_harmless(model, are_breakable):
+    spec = Case(model=model, engine={"compilation_config": {"mode": 0}}).spec
+    assert (launch.compiles(spec), launch.breaks_graphs(spec)) == (False, are_breakable)

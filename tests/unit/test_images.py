@@ -5,15 +5,22 @@ import json
 
 import pytest
 from configs import LLAMA
+from fakes import started
 from hypothesis import given, seed
 from hypothesis import strategies as st
 from test_deployment import deployed, fates, spec_of
+from test_ledger import broken, step
 
 from pytest_kvguard import Request, Workload
 from pytest_kvguard.checks import events, features
+from pytest_kvguard.checks.logprobs import power, references
 from pytest_kvguard.domain import images
+from pytest_kvguard.domain.dependencies import Dependencies
 from pytest_kvguard.domain.errors import SetupError
+from pytest_kvguard.domain.result import LogprobErrors, Result
 from pytest_kvguard.domain.schedule import Sizes
+from pytest_kvguard.engine.fake.scheduler import LOGPROB
+from pytest_kvguard.inside.ledger.ledger import Ledger
 from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.workloads import demands, general
 from pytest_kvguard.workloads.builder import MisfitError
@@ -93,7 +100,13 @@ def test_images_are_owed_where_they_are_sent(model, engine, is_owed):
         ("llama4", {"limit_mm_per_prompt": {"image": 0}}, False, {"--language-model-only": "scaled"}),
         ("llama4", {"language_model_only": True}, False, {"--language-model-only": "kept"}),
         ("llava", {}, False, {"--language-model-only": "scaled"}),
-        ("llava", {"limit_mm_per_prompt": {"image": 8}}, False, {"--limit-mm-per-prompt": "gap"}),
+        ("llava", {"limit_mm_per_prompt": {"image": 8}}, False, {"--limit-mm-per-prompt.image": "gap"}),
+        (
+            "llama4",
+            {"limit_mm_per_prompt": {"video": {"count": 1}}},
+            True,
+            {"--limit-mm-per-prompt.video": "gap"},
+        ),
     ],
 )
 def test_a_line_is_sent_images_or_says_why_not(tmp_path, kind, engine, is_sent, decided):
@@ -102,3 +115,34 @@ def test_a_line_is_sent_images_or_says_why_not(tmp_path, kind, engine, is_sent, 
     deployment = deployed(str(tmp_path), **engine)
     assert ("images" in features.workloads(spec_of(deployment))) == is_sent
     assert decided.items() <= fates(deployment).items()
+
+
+@pytest.mark.parametrize(("wrong", "expected"), [(None, []), (0, [("inputs-match-request", "prompt-token")])])
+def test_the_text_beside_an_image_is_still_held_to_its_ids(wrong, expected):
+    prompt = [7, *LAYOUT.tokens(1)]
+    ledger, run = Ledger(), LAYOUT.as_run(prompt)
+    ledger.describe({"a": Dependencies(embedded=tuple(prompt))})
+    ledger.admit("a", run)
+    if wrong is not None:
+        run[wrong] += 1
+    assert broken(ledger.step(*step(("a", run, 0, list(range(1, 7)))))) == expected
+
+
+@pytest.mark.parametrize("sees_images", [True, False])
+def test_logprobs_that_another_image_does_not_move_are_a_gap(sees_images, monkeypatch):
+    def score(_examination, _ask, completions):
+        shifts = [sees_images and done.prompt != sent[done.name] for done in completions]
+        return [
+            [{token: LOGPROB - shift} for token in done.tokens]
+            for done, shift in zip(completions, shifts, strict=True)
+        ]
+
+    monkeypatch.setattr(references, "score", score)
+    monkeypatch.setattr(power, "_measure", lambda *_: None)
+    examination = started(model="tiny-vision", block_size=16).examination
+    monkeypatch.setattr(examination, "compares_with_cold_prefill", lambda _: False)
+    run = examination.run(general.build("images", examination.sizes, 0))
+    sent = {done.name: done.prompt for done in run.completions}
+    result = Result(logprobs=LogprobErrors(reference="transformers", tolerance=0.1))
+    power.require(examination, Case().ask, [run], result)
+    assert (run.findings, "check:logprobs" in result.skipped) == ([], not sees_images)

@@ -120,3 +120,31 @@ def test_a_decodes_write_that_is_lost_in_every_pass_is_found():
         memory.slots[10] = Memory().slots[10]
 
     assert findings(spoil) == [("write-changes-bytes", "unchanged")]
+
+
+@pytest.mark.parametrize(
+    ("ahead", "first_chunk", "given", "facts"),
+    [
+        (1, 4, TOKENS[1:5], None),
+        (1, 4, [*TOKENS[1:4], 1], ("token",)),
+        (1, 4, [*TOKENS[1:4], TOKENS[5]], ("token", "last-token-after-chunk")),
+        (0, 4, [*TOKENS[:4], 1], None),  # a draft model writes that position again
+        (0, 6, TOKENS[:7], None),
+        (0, 6, [*TOKENS[:6], 1], ("token",)),  # but its drafts follow the sampled token
+    ],
+)
+def test_the_token_after_a_step_is_the_requests_next(ahead, first_chunk, given, facts):
+    ledger, memory = Ledger(), Memory()
+    ledger.admit("a", TOKENS[:6])
+
+    def run(first, end):
+        batch, operations = step(("a", TOKENS[first:end], first, BLOCKS))
+        return ledger.step(dataclasses.replace(batch, owned={"a": [BLOCKS]}), operations)
+
+    assert run(0, first_chunk) == []
+    operation = dataclasses.replace(honest_pass(memory, 0, range(len(given)), given), tokens_ahead=ahead)
+    for slot in operation.slot_mapping:
+        memory.write(slot, [slot])
+    assert ledger.draft([operation]) == []
+    expected = [("drafter-follows-target", "drafter", *facts)] if facts else []
+    assert broken(run(first_chunk, first_chunk + 1)) == expected

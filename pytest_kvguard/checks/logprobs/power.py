@@ -19,6 +19,7 @@ def require(examination: Examination, ask: Ask, runs: list[Run], result: Result)
     """For runs that have been compared. Where something was found, the comparison plainly could fail."""
     if result.logprobs and not result.findings and not _is_known(examination, ask):
         _measure(examination, ask, runs, result.logprobs.tolerance, result)
+        _measure_images(examination, ask, runs, result.logprobs.tolerance, result)
 
 
 def _is_known(examination: Examination, ask: Ask) -> bool:
@@ -58,15 +59,43 @@ def _measure(examination: Examination, ask: Ask, runs: list[Run], tolerance: flo
         )
 
 
+def _measure_images(
+    examination: Examination, ask: Ask, runs: list[Run], tolerance: float, result: Result
+) -> None:
+    """Only logprobs can see that the model was given another image than was sent."""
+    completions = [
+        done for run in runs for done in run.completions if done.tokens and images.are_in(done.prompt)
+    ]
+    if not completions or not (layout := examination.sizes.image):
+        return
+    completions = sorted(completions, key=lambda done: len(done.prompt))[:_REQUESTS]
+    spoilt = [dataclasses.replace(done, prompt=layout.with_other_images(done.prompt)) for done in completions]
+    with timed(examination.timings, "reference"):
+        signal = _largest_error(examination, ask, completions, spoilt)
+    result.metrics["other_image_signal"] = round(signal, 4)
+    if signal <= tolerance:
+        result.gap(
+            subjects.check("logprobs"),
+            f"it cannot see images: another one moves the logprobs by {signal:.2f}, "
+            f"against a tolerance of {tolerance:.2f}",
+        )
+
+
 def _signal(examination: Examination, ask: Ask, completions: list[Completion], wrong_tokens: int) -> float:
     """The largest error that the check would see, with that many of each prompt's first tokens replaced."""
     builder = WorkloadBuilder("power", examination.sizes, examination.settings.seed)
     spoilt = []
     for done in completions:
         count = min(wrong_tokens, len(done.prompt) - 1)  # the last is the query, and is not read from a cache
-        if images.are_in(done.prompt):  # it takes whole images or none
-            count = len(done.prompt)
+        if images.are_in(done.prompt):  # a part of one cannot be sent
+            count = len(done.prompt) - 1
         spoilt.append(dataclasses.replace(done, prompt=builder.tokens(count) + done.prompt[count:]))
+    return _largest_error(examination, ask, completions, spoilt)
+
+
+def _largest_error(
+    examination: Examination, ask: Ask, completions: list[Completion], spoilt: list[Completion]
+) -> float:
     found = deviations.deviations(completions, references.score(examination, ask, spoilt))
     # No number to compare proves nothing of the tolerance.
     return max((each.error for each in found if math.isfinite(each.error)), default=0)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from pytest_kvguard.domain.dependencies import LAST_TOKEN_AFTER_CHUNK
 from pytest_kvguard.inside.ledger.cache import Cache
 from pytest_kvguard.inside.ledger.operations import AttentionGroup, DraftPass, Ints
 from pytest_kvguard.inside.ledger.requests import Row
@@ -61,18 +62,25 @@ class DraftRuns:
                 if has_sampled and row.request.has_run_before and not run.is_at_the_end:
                     self._judge(run, row)
                 if row.request.has_run_before:
-                    self._judge_tokens(run, row)
+                    self._judge_tokens(run, row, has_sampled)
 
-    def _judge_tokens(self, run: _Run, row: Row) -> None:
-        """Those at the positions that the drafter will not write again."""
-        start = run.first + run.first_pass.tokens_ahead
-        given = run.tokens[: max(row.positions.start - run.first, 0)]
-        if len(wrong := row.request.other_tokens(given, start)):
-            what = (
-                f"{row.request.label} was given token {given[wrong[0]]} at position {run.first + wrong[0]} "
-                f"in the step before, which is not the token that it has at position {start + wrong[0]}."
-            )
-            self._breach("drafter-follows-target", "token", what, run.first_pass)
+    def _judge_tokens(self, run: _Run, row: Row, has_sampled: bool) -> None:
+        """Those at the positions that it will not write again, and the sampled one that its drafts follow."""
+        request, start = row.request, run.first + run.first_pass.tokens_ahead
+        given = run.tokens[: max(row.positions.start - run.first + (run.lead if has_sampled else 0), 0)]
+        wrong = request.other_tokens(given, start)
+        if not len(wrong):
+            return
+        at = wrong[0]
+        facts: tuple[str, ...] = ("token",)
+        what = (
+            f"{request.label} was given token {given[at]} at position {run.first + at} in the step before, "
+            f"which is not the token that it has at position {start + at}."
+        )
+        if not has_sampled and at == len(given) - 1 and given[at] == request.known[-1]:
+            facts += (LAST_TOKEN_AFTER_CHUNK,)
+            what += " A chunk of its prompt ended there, and that is the prompt's last token."
+        self._cache.breaches.add("drafter-follows-target", facts, self._cache.step, what, run.first_pass)
 
     def _judge(self, run: _Run, row: Row) -> None:
         """The step starts at the first position whose draft was not accepted."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pytest_kvguard.domain import images
 from pytest_kvguard.domain.dependencies import AFTER_FAILED_LOAD, Dependencies
 from pytest_kvguard.domain.steps import Scheduled
 from pytest_kvguard.inside.ledger.operations import AttentionGroup, Batch, Ints
@@ -82,7 +83,19 @@ class Request:
         """The indices of those that differ from its own, from that position on."""
         chains = np.concatenate([[chain_start(self.dependencies)], self.chain[: first + len(tokens)]])
         differing = np.flatnonzero(np.diff(chains)[first:] != chain_terms(tokens, first))
-        return differing[first + differing >= len(self.dependencies.embedded)]  # whose ids mean nothing
+        return self.with_ids(differing, first)
+
+    def with_ids(self, indices: Ints, first: int) -> Ints:
+        """Of those, counted from `first`, the ones whose id is what the model is given."""
+        embedded = self.dependencies.embedded
+        if not embedded or not len(indices):
+            return indices
+        has_text = images.are_in(embedded)
+        has_id = [
+            at >= len(embedded) or (has_text and not images.is_of_image(embedded[at]))
+            for at in first + indices
+        ]
+        return indices[has_id]
 
     def other_weights(self, position: int, chain: int, theirs: Dependencies) -> str | None:
         """How the weights behind `chain` differ, if it has just this request's tokens up to that position."""
@@ -234,10 +247,8 @@ class Requests:
         return min(max(first, earliest), scheduled.computed)
 
     def _compare_with_known(self, request: Request, tokens: Ints, first: int, step: int) -> None:
-        embedded = max(len(request.dependencies.embedded) - first, 0)  # their ids mean nothing
-        tokens, first = tokens[embedded:], first + embedded
         known = request.known[first : first + len(tokens)]
-        if len(known) and len(differing := np.flatnonzero(tokens[: len(known)] != known)):
+        if len(differing := request.with_ids(np.flatnonzero(tokens[: len(known)] != known), first)):
             at = differing[0]
             what = (
                 f"{request.label} runs token {tokens[at]} at position {first + at}, where it has {known[at]}."
