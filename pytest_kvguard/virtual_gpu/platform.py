@@ -64,6 +64,20 @@ def stand_in_for_driver() -> None:
     port = launches.on_host(lambda: pkgutil.resolve_name(f"{_GDN}:fused_gdn_decode_post_conv_mtp_triton"))
     replace(f"{_GDN}:fused_mtp_decode_impl", port)
     _capture_without_nccl()
+    _receive_on_host()
+
+
+def _receive_on_host() -> None:
+    """A separate core decodes its requests in a thread, where no function mode marks what is made."""
+
+    def decode(original: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+        tensor = original(*args, **kwargs)
+        is_marked = placement.place_of(tensor) in placement.ON_HOST
+        return tensor if is_marked else placement.mark(tensor, placement.Place.PAGEABLE)
+
+    decoder = pkgutil.resolve_name("vllm.v1.serial_utils:MsgpackDecoder")
+    if hasattr(decoder, "_decode_tensor"):
+        around(decoder, "_decode_tensor", decode)
 
 
 def _capture_without_nccl() -> None:

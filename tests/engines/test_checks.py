@@ -78,8 +78,8 @@ def test_pull_requests_connectors_and_drafters_are_exercised(kvguard):
         or case.spec.connector.get("kv_connector") == "SimpleCPUOffloadConnector"
     ]
     ran = kvguard("--kvguard-suite=pull-request", *(f"--kvguard-case={case.id}" for case in chosen))
-    offloading, drafting = ran.cases.values()
-    assert (ran.status, offloading["findings"], drafting["findings"]) == (0, [], []), ran.text
+    offloading, _, drafting = ran.cases.values()
+    assert (ran.status, [case["findings"] for case in ran.cases.values()]) == (0, [[]] * 3), ran.text
     assert {"feature:connector", "workload:failed-load"} <= {*offloading["coverage"]["examined"]}
     assert {"feature:drafter-steps", "workload:speculation"} <= {*drafting["coverage"]["examined"]}
 

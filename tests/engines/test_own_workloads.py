@@ -62,7 +62,7 @@ IMAGE_TEST = """
 import pytest
 from pytest_kvguard import Request, Workload
 
-@pytest.mark.kvguard(model="tiny-vision", block_size=16, length="reduced:137", eager=True)
+@pytest.mark.kvguard(model="tiny-vision", block_size=16, length="reduced:137", core="separate", eager=True)
 def test_images(kv_engine):
     prompts = [[*range(10, 28), *kv_engine.image(seed), *range(30, 40)] for seed in (1, 1, 2)]
     requests = [Request(name=str(n), prompt=prompt, wave=n) for n, prompt in enumerate(prompts)]
