@@ -41,7 +41,8 @@ def describe(method: str, target_config: dict[str, Any]) -> ModelSpec:
         config["logit_scale"] = 0.0  # it has no head of its own
     if method == "eagle3":
         config["draft_vocab_size"] = config["vocab_size"]
-        config["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": [1, target["num_hidden_layers"]]}
+        layers = {"eagle_aux_hidden_state_layer_ids": [1, target["num_hidden_layers"]]}
+        config |= {**layers, "eagle_config": layers}  # the head reads one, and the second runner the other
     return ModelSpec.tiny(f"tiny-{method}", config, f"{__name__}:generate")
 
 
