@@ -14,6 +14,11 @@ from pytest_kvguard.session.engines import ENGINE_MAKER
 CACHE = Path.home() / ".cache"
 
 
+def pytest_collection_modifyitems(items):
+    """A slow test that starts last would leave the other workers idle."""
+    items.sort(key=lambda item: item.get_closest_marker("slow") is None)
+
+
 @dataclass
 class Ran:
     """A finished `pytest -p kvguard`."""

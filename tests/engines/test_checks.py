@@ -4,6 +4,8 @@ import json
 import shlex
 from xml.etree import ElementTree
 
+import pytest
+
 from pytest_kvguard.matrix import suite
 from pytest_kvguard.matrix.expand import expand
 from pytest_kvguard.models import families
@@ -25,6 +27,7 @@ def rules(case, check):
     }
 
 
+@pytest.mark.slow
 def test_smoke_is_green_and_runs_every_workload(kvguard):
     from pytest_kvguard.workloads.general import GENERAL
 
@@ -150,6 +153,7 @@ def test_one_wrong_table_entry_fails_logprobs_on_every_backend(kvguard, pytester
     assert all(rules(case, "logprobs") == {"matches-reference"} for case in broken)
 
 
+@pytest.mark.slow
 def test_the_regressions_are_green_and_the_live_bugs_are_named(kvguard):
     ran = kvguard("--kvguard-suite=regressions", "-n2", "-k", "not (sm80 or sm103 or sm120 or 55227)")
     assert ran.status == 0, ran.text

@@ -5,10 +5,12 @@ import sys
 from pathlib import Path
 
 import blind_spots
+import pytest
 
 from pytest_kvguard.matrix.faults import FAULTS
 
 
+@pytest.mark.slow
 def test_every_fault_breaks_the_rules_that_it_must_and_its_healthy_twin_breaks_none():
     table = subprocess.run(
         [sys.executable, "-m", "pytest_kvguard", "faults"], capture_output=True, text=True, check=False

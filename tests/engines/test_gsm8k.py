@@ -1,5 +1,6 @@
 import json
 
+import pytest
 import tokenizers
 
 from pytest_kvguard.accuracy import prompts
@@ -45,6 +46,7 @@ server_args: >-
 """
 
 
+@pytest.mark.slow
 def test_a_baseline_is_recorded_from_a_clean_case_and_garbage_fails(kvguard, pytester, gsm8k_data):
     pytester.makefile(".toml", suite=SUITE)
     options = ["--kvguard-suite=suite.toml", f"--kvguard-gsm8k-data={gsm8k_data}"]
@@ -68,6 +70,7 @@ def test_a_baseline_is_recorded_from_a_clean_case_and_garbage_fails(kvguard, pyt
     assert any("baseline" in note and "powerless" in note for note in broken["notes"])
 
 
+@pytest.mark.slow
 def test_a_config_of_each_of_vllms_harnesses_runs(kvguard, pytester, gsm8k_data):
     """No model this small scores 1.0 in eight tokens, so the first fails. The second's floor is 0,
     and it has enough questions for its baseline to have power.

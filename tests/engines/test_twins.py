@@ -3,6 +3,9 @@
 import json
 from pathlib import Path
 
+import pytest
+
+from pytest_kvguard.engine import launch
 from pytest_kvguard.matrix import suite
 from pytest_kvguard.matrix.expand import expand
 from pytest_kvguard.models import families
@@ -62,12 +65,16 @@ def test_a_config_alone_gives_a_twin_or_the_reason_why_not(kvguard, pytester):
     assert not (pytester.path / "code-ran").exists()
 
 
+@pytest.mark.slow
 def test_pull_requests_families_and_quantised_caches_pass_on_their_gpu_paths(kvguard, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=":")
     monkeypatch.setenv("KVGUARD_KERNELS", "launch_log:register")
     cases = expand(suite.load("pull-request").tables)
     chosen = [case for case in cases if families.TINY[case.model].is_twin or case.kv_cache_dtype != "auto"]
     chosen = [case for case in chosen if case.spec.ranks == 1 and "data_parallel_size" not in case.engine]
+    chosen = [case for case in chosen if not launch.compiles(case.spec)]
+    # The first of each model and cache. The whole suite is a pipeline's job.
+    chosen = {(case.model, case.kv_cache_dtype): case for case in reversed(chosen)}.values()
     ran = kvguard("--kvguard-suite=pull-request", *(f"--kvguard-case={case.id}" for case in chosen))
     assert (ran.status, len(ran.cases)) == (0, len(chosen)), ran.text
     for case in ran.cases.values():
