@@ -51,6 +51,9 @@ def _parser() -> argparse.ArgumentParser:
     faults.add_argument("names", nargs="*", metavar="NAME", help="only these faults")
     faults.add_argument("--device", choices=("auto", "real", "virtual"), default="auto")
     faults.add_argument("--runner", choices=("auto", "v1", "v2"), default="auto")
+    faults.add_argument(
+        "--quick", action="store_true", help="stop early where the first workloads catch a fault"
+    )
     faults.set_defaults(run=_faults)
     return parser
 
@@ -78,7 +81,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
 def _faults(arguments: argparse.Namespace) -> int:
     from pytest_kvguard.tools import proof
 
-    return int(not proof.print_table(arguments.names, arguments.device, arguments.runner))
+    return int(not proof.print_table(arguments.names, arguments.device, arguments.runner, arguments.quick))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

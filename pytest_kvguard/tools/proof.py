@@ -1,6 +1,7 @@
 """Injects each fault into a case where it applies, and holds each check to the faults that it must catch."""
 
 import contextlib
+import dataclasses
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
@@ -32,6 +33,7 @@ _CHECK_COLUMNS = {
 _PEER_COLUMNS = {"Equal greedy tokens": peers.greedy_tokens_differ, "Top-5 rule": peers.top_five_rule_fails}
 _COLUMNS = ("Fault", "Kind", *_CHECK_COLUMNS, *_PEER_COLUMNS)
 _SILENT = "-"
+_FIRST_WORKLOADS = ("block-boundaries", "decode-across-boundary")
 
 
 @dataclass
@@ -42,7 +44,7 @@ class _Tally:
     devices: set[str] = field(default_factory=set)
 
 
-def print_table(names: list[str], device: str, runner: str) -> bool:
+def print_table(names: list[str], device: str, runner: str, is_quick: bool = False) -> bool:
     """`prove`, on real engines."""
     runtime = Runtime(Path(tempfile.mkdtemp(prefix="kvguard-")), RunSettings(device=device))
 
@@ -51,17 +53,24 @@ def print_table(names: list[str], device: str, runner: str) -> bool:
         return engine_for(case, runtime)
 
     try:
-        return prove(names, make_engine, device, runner)
+        return prove(names, make_engine, device, runner, is_quick)
     finally:
         runtime.close()
         runtime.servers.stop()
         shutil.rmtree(runtime.folder, ignore_errors=True)
 
 
-def prove(names: list[str], make_engine: EngineMaker, device: str = "auto", runner: str = "auto") -> bool:
+def prove(
+    names: list[str],
+    make_engine: EngineMaker,
+    device: str = "auto",
+    runner: str = "auto",
+    is_quick: bool = False,
+) -> bool:
     """Whether each fault broke every rule that it must, and each healthy twin was clean and fully examined.
 
-    Raises SetupError, after the table, if any row proves nothing.
+    Raises SetupError, after the table, if any row proves nothing. With `is_quick`, a fault that the first
+    workloads catch is spared the rest.
     """
     chosen = [catalogue.parse(name)[0] for name in names] or list(catalogue.FAULTS)
     if not names and not limits.has_nixl():
@@ -77,7 +86,7 @@ def prove(names: list[str], make_engine: EngineMaker, device: str = "auto", runn
         is_virtual_only = name is not None and catalogue.FAULTS[name].is_virtual_only
         settings = RunSettings(device="virtual" if is_virtual_only else device, fault=name)
         examiner = Examiner(case.spec, [case.ask], make_engine(case, settings), settings)
-        print(_row(_try(name, case, examiner, tally)), flush=True)
+        print(_row(_try(name, case, examiner, tally, is_quick)), flush=True)
     for name, case in cases.items():
         if catalogue.FAULTS[name].needs_graphs:
             eager, settings = case.replace(eager=True), RunSettings(device=device, fault=name)
@@ -94,11 +103,11 @@ def prove(names: list[str], make_engine: EngineMaker, device: str = "auto", runn
     return not tally.failures
 
 
-def _try(name: str | None, case: Case, examiner: Examiner, tally: _Tally) -> list[str]:
+def _try(name: str | None, case: Case, examiner: Examiner, tally: _Tally, is_quick: bool) -> list[str]:
     """Gives the row's cells. `name` is None for a healthy twin."""
     heading = [f"`{name}`", catalogue.FAULTS[name].kind] if name else ["none", f"`{case.id}`"]
     try:
-        _examine(name, case, examiner)
+        _examine(name, case, examiner, is_quick)
     except (NotRunError, RefusedError) as reason:
         raise SetupError(f"{case.id} cannot run here: {reason}") from None
     except SetupError as error:
@@ -132,13 +141,14 @@ def _try_eagerly(name: str, case: Case, examiner: Examiner, tally: _Tally) -> No
         tally.harmless_eagerly.append(name)
 
 
-def _examine(name: str | None, case: Case, examiner: Examiner) -> None:
+def _examine(name: str | None, case: Case, examiner: Examiner, is_quick: bool = False) -> None:
     engine = examiner.engine
     try:
         with contextlib.suppress(EngineDownError):
             examiner.start()
-            for check in DEFAULT_CHECKS:
-                examiner.carry_out(check, case.ask)
+            if not (name and is_quick and _is_caught_at_once(name, case, examiner)):
+                for check in DEFAULT_CHECKS:
+                    examiner.carry_out(check, case.ask)
         if name and not engine.has_fault_fired():
             crash = f" The engine went down first:\n{engine.crash}" if engine.crash else ""
             raise SetupError(f"the fault never changed anything.{crash}")
@@ -147,6 +157,15 @@ def _examine(name: str | None, case: Case, examiner: Examiner) -> None:
             examiner.close()
         raise
     examiner.close()
+
+
+def _is_caught_at_once(name: str, case: Case, examiner: Examiner) -> bool:
+    if not case.ask.has_default_workloads:
+        return False
+    for check in DEFAULT_CHECKS:
+        examiner.carry_out(check, dataclasses.replace(case.ask, workloads=_FIRST_WORKLOADS))
+    found = errors(examiner.record.findings)
+    return all(any(map(catch.is_met_by, found)) for catch in catalogue.FAULTS[name].caught_by)
 
 
 def _cells(examiner: Examiner, required: Sequence[Catch]) -> list[str]:

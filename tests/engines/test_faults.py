@@ -13,7 +13,10 @@ from pytest_kvguard.matrix.faults import FAULTS
 @pytest.mark.slow
 def test_every_fault_breaks_the_rules_that_it_must_and_its_healthy_twin_breaks_none():
     table = subprocess.run(
-        [sys.executable, "-m", "pytest_kvguard", "faults"], capture_output=True, text=True, check=False
+        [sys.executable, "-m", "pytest_kvguard", "faults", "--quick"],
+        capture_output=True,
+        text=True,
+        check=False,
     )
     assert table.returncode == 0, table.stdout + table.stderr
     rows = {line.split("`")[1]: line for line in table.stdout.splitlines() if line.startswith("| `")}
