@@ -54,6 +54,7 @@ _OPTIONS = {
     "timeout": ("SECONDS", "how long an engine may go without progress"),
     "replay": ("FILE", "replay a schedule that the fuzzer saved"),
 }
+WITH_VALUES = tuple(_OPTIONS)
 
 
 def flag(name: str) -> str:

@@ -108,4 +108,4 @@ def _seat(spec: EngineSpec, name: str, role: str) -> Seat:
         connector[_EXTRA] = _NIXL_DEFAULTS | asked
         if asked.get("bidirectional_kv_xfer"):  # a gap: no second turn would fetch what the decoder holds
             connector[_EXTRA]["bidirectional_kv_xfer"] = False
-    return Seat(name, {}, connector)
+    return Seat(name, {}, connector, case_id=spec.id)

@@ -24,7 +24,7 @@ from pytest_kvguard.engine.runtime import Runtime
 from pytest_kvguard.matrix.axes import core
 from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.models import families, store
-from pytest_kvguard.support import functions, installation, services
+from pytest_kvguard.support import functions, installation, services, tracing
 from pytest_kvguard.support.journal import Journal
 from pytest_kvguard.support.raised import Raised
 from pytest_kvguard.support.services import EngineCalls
@@ -107,6 +107,7 @@ class LiveEngine:
         if replica:
             environment |= seats.replica_variables(replica.replica, spec.replicas)
         environment["KVGUARD_THREADS"] = str(max(len(os.sched_getaffinity(0)) // settings.workers, 1))
+        environment[tracing.CASE_VARIABLE] = (self._seat and self._seat.case_id) or spec.id
         if spec.connector:
             environment |= seats.connector_variables(self._resources.enter_context(seats.reserved_port()))
         if self._seat:

@@ -17,6 +17,7 @@ class Seat:
     connector: dict[str, Any] = field(default_factory=dict)  # laid over its kv_transfer_config
     replica: int = 0
     meeting_folder: Path | None = None  # which the replicas share
+    case_id: str | None = None  # where the engine's own settings would give another
 
 
 @contextlib.contextmanager

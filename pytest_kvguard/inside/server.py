@@ -24,7 +24,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import psutil
 
-from pytest_kvguard.support import logs
+from pytest_kvguard.support import logs, tracing
 from pytest_kvguard.support.channel import RAISED, RESULT, Channel
 from pytest_kvguard.support.patching import around
 from pytest_kvguard.support.raised import Raised
@@ -67,9 +67,11 @@ def _prepare(capability: list[int] | None, preload: list[str]) -> Raised | None:
         if capability:
             from pytest_kvguard import virtual_gpu
 
+            tracing.start()
             virtual_gpu.install((capability[0], capability[1]))
         for name in preload:
             pkgutil.resolve_name(name)()
+        tracing.save()
     except Exception as error:
         return _logged(error)
     return None
@@ -196,6 +198,7 @@ def _serve(channel: Channel, failure: Raised | None) -> None:
                 reply = (RESULT, getattr(service, method)(*args, **kwargs))
             except Exception as error:
                 reply = (RAISED, _logged(error))
+            tracing.save()
             channel.send(reply)
 
 

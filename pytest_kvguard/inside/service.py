@@ -19,7 +19,7 @@ from pytest_kvguard.inside.gsm8k import vllm_harness
 from pytest_kvguard.inside.probe import pool
 from pytest_kvguard.inside.workers import Workers
 from pytest_kvguard.models.twins import manifest
-from pytest_kvguard.support import functions, journal
+from pytest_kvguard.support import functions, journal, tracing
 from pytest_kvguard.support.journal import Entry, ProbeConfig
 from pytest_kvguard.support.raised import Raised
 from pytest_kvguard.support.services import Beat
@@ -31,6 +31,7 @@ class EngineService:
     """pytest's side calls these methods through a channel."""
 
     def __init__(self, beat: Beat) -> None:
+        tracing.start()
         self._beat = beat
         self._evaluator: Any = None
 

@@ -12,6 +12,13 @@ def printable(text: str) -> str:
     return _CONTROL.sub("\ufffd", text)
 
 
+def code_span(text: str) -> str:
+    """In Markdown, also inside a table."""
+    ticks = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    padding = " " if "`" in text else ""
+    return ticks + padding + " ".join(text.split()).replace("|", "\\|") + padding + ticks
+
+
 def first_line(text: str | None) -> str:
     return (text or "").partition("\n")[0]
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from pytest_kvguard import options
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.report import record
 from pytest_kvguard.report.compare import compare
@@ -17,6 +18,25 @@ def _folder(text: str) -> Path:
     if not text.strip():
         raise argparse.ArgumentTypeError("it is empty; name a folder")
     return Path(text)
+
+
+def _percent(text: str) -> float:
+    if not 0 <= float(text) <= 100:
+        raise argparse.ArgumentTypeError("it must be from 0 to 100")
+    return float(text)
+
+
+def _pass_on_to_pytest(command: argparse.ArgumentParser, *but: str) -> None:
+    """Were these left unknown, the value of one that comes before the suite would be taken for the suite."""
+    command.set_defaults(for_pytest=[])
+    for flag in ("-k", "-m", "-n", *(options.flag(name) for name in options.WITH_VALUES if name not in but)):
+        command.add_argument(
+            flag,
+            action="append",
+            dest="for_pytest",
+            type=f"{flag}={{}}".format,
+            help=argparse.SUPPRESS,
+        )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -46,6 +66,34 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("--gsm8k-data", "--kvguard-gsm8k-data", type=Path, metavar="DIR")
     doctor.add_argument("--allow-partial", action="store_true", help="exit with 0 if only some cases can run")
     doctor.set_defaults(run=_doctor)
+    _pass_on_to_pytest(doctor, "device", "gsm8k_data")
+
+    reach = commands.add_parser(
+        "reach",
+        help="say which lines of vLLM's KV code a suite executes",
+        epilog="Further options, such as -n or --kvguard-shard, go to pytest.",
+        allow_abbrev=False,
+    )
+    reach.add_argument("suite", nargs="?", help="a shipped suite or a file")
+    reach.add_argument("--diff", metavar="REF", help="name the lines changed since REF that no case ran")
+    reach.add_argument(
+        "--from",
+        dest="earlier",
+        nargs="+",
+        type=_folder,
+        metavar="DIR",
+        help="run nothing, and read the output of an earlier run, or of all its shards",
+    )
+    reach.add_argument("--output", "--kvguard-report", type=_folder, default="kvguard-report", metavar="DIR")
+    reach.add_argument(
+        "--fail-under",
+        type=_percent,
+        default=0,
+        metavar="PERCENT",
+        help="of the KV code's statements, or with --diff of the changed ones",
+    )
+    reach.set_defaults(run=_reach)
+    _pass_on_to_pytest(reach, "report")
 
     faults = commands.add_parser("faults", help="inject each fault, and show which check catches it")
     faults.add_argument("names", nargs="*", metavar="NAME", help="only these faults")
@@ -71,11 +119,31 @@ def _compare(arguments: argparse.Namespace) -> int:
     return int(comparison.is_worse)
 
 
+def _for_pytest(arguments: argparse.Namespace) -> list[str]:
+    return [*arguments.for_pytest, *arguments.others]
+
+
 def _doctor(arguments: argparse.Namespace) -> int:
     from pytest_kvguard.tools import doctor as command
 
-    states = command.report(arguments.suite, arguments.device, arguments.gsm8k_data, arguments.others)
+    states = command.report(arguments.suite, arguments.device, arguments.gsm8k_data, _for_pytest(arguments))
     return int("lacking" in states or ("partial" in states and not arguments.allow_partial))
+
+
+def _reach(arguments: argparse.Namespace) -> int:
+    from pytest_kvguard.tools.reach import Reach
+
+    if bool(arguments.suite) == bool(arguments.earlier) or (arguments.earlier and _for_pytest(arguments)):
+        raise SetupError("Name either a suite to run, with any options for pytest, or --from earlier output.")
+    reach = Reach(arguments.output, arguments.diff)
+    if arguments.earlier:
+        is_green = reach.merge(arguments.earlier)
+    else:
+        is_green = reach.run_suite(arguments.suite, _for_pytest(arguments))
+    if (percent := reach.report()) < arguments.fail_under:
+        print(f"{percent:.1f}% is under {arguments.fail_under:g}%.")
+        return 1
+    return int(not is_green)
 
 
 def _faults(arguments: argparse.Namespace) -> int:
@@ -87,7 +155,7 @@ def _faults(arguments: argparse.Namespace) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     arguments, others = parser.parse_known_args(argv)
-    if others and arguments.run not in (_doctor, _merge):
+    if others and arguments.run not in (_doctor, _merge, _reach):
         parser.error(f"unrecognized arguments: {' '.join(others)}")
     arguments.others = others
     if isinstance(sys.stdout, io.TextIOWrapper):  # a report may hold text that this locale lacks

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pytest_kvguard.domain.snapshot import BlockSizeCopy, CoreState, LengthCopy, SizeCopy
-from pytest_kvguard.support import journal
+from pytest_kvguard.support import journal, tracing
 from pytest_kvguard.support.journal import Entry, ProbeConfig
 from pytest_kvguard.support.patching import after, around, need
 
@@ -24,6 +24,7 @@ def install(config: ProbeConfig, on_scheduler: Sequence[Callable[[ProbeConfig, A
                 for callback in on_scheduler:
                     callback(config, self)
                 journal.write(config.folder, "core", Entry(core=_read_scheduler(self)))
+                tracing.save()
 
         if chosen not in watched:
             watched.add(chosen)

@@ -20,7 +20,7 @@ from pytest_kvguard.inside.probe import (
 )
 from pytest_kvguard.inside.probe.hand_overs import HandOvers
 from pytest_kvguard.inside.probe.watcher import StepWatcher
-from pytest_kvguard.support import functions, journal
+from pytest_kvguard.support import functions, journal, tracing
 from pytest_kvguard.support.journal import Entry, ProbeConfig, Raised
 from pytest_kvguard.support.patching import after, around, need
 from pytest_kvguard.virtual_gpu import in_flight
@@ -38,12 +38,13 @@ _SPEC_QUERIES = ("get_kv_cache_layer_configs", "get_kv_cache_spec")
 
 
 def install(config_json: str) -> None:
+    tracing.start()  # a spawned process inherits nothing
     from vllm.v1.worker import worker_base
 
     from pytest_kvguard.inside.faults import inject
 
     config = ProbeConfig.model_validate_json(config_json)
-    swallowed.install(config.folder)  # a spawned worker inherits nothing
+    swallowed.install(config.folder)
     if config.meeting_folder:
         replicas.meet_in(config.meeting_folder)
 
@@ -127,6 +128,7 @@ class WorkerProbe:
         self._watch("sample_tokens")
         if self._config.meeting_folder:
             self._watch("execute_dummy_batch")
+        tracing.save()
 
     def _begin(self, beginning_json: str) -> None:
         self._idle_steps.count = 0
@@ -146,6 +148,7 @@ class WorkerProbe:
         with self._journalling_errors():
             report = self.watcher.end(calls.Outputs.model_validate_json(outputs_json))
             report.idle_steps = self._idle_steps.count
+            tracing.save()
             return report.model_dump_json()
 
     @contextlib.contextmanager
@@ -155,6 +158,7 @@ class WorkerProbe:
             yield
         except Exception as error:
             self._write(Entry(raised=Raised.of(error)))
+            tracing.save()
             raise
 
     def _write(self, entry: Entry) -> None:

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 from pytest_kvguard.domain.steps import Ending
 from pytest_kvguard.inside.probe import block_accounts, notes
 from pytest_kvguard.inside.probe.transfers import Transfers
-from pytest_kvguard.support import functions
+from pytest_kvguard.support import functions, tracing
 from pytest_kvguard.support.journal import ProbeConfig
 from pytest_kvguard.support.patching import after, need
 
@@ -59,6 +59,7 @@ class SchedulerProbe:
                 (each.__name__ for each in bases if each.__module__.startswith("vllm.")), ""
             )
             ending.has_loads_in_steps = self._transfers.is_synchronous
+        tracing.save()
         return ENDING.dump_python(ending, mode="json")
 
     def hold_blocks_back(self, blocks: int | None) -> None:

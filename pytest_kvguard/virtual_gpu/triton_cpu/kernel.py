@@ -41,6 +41,7 @@ class Description(BaseModel, frozen=True):
     library: str
     sites: list[Site]
     written: list[int]
+    lines: dict[str, list[int]]  # of its Python, by file
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,9 @@ def lack(function: Any, what: str, place: str = "") -> MissingKernelError:
 
 
 def _compile(variant: Variant) -> Description:
-    text = front_end.generic_ir(variant)
+    with front_end.lines_compiled() as compiled:
+        text = front_end.generic_ir(variant)
+    lines = {file: sorted(each) for file, each in compiled.items() if not file.startswith(_TRITONS_OWN_FILES)}
     try:
         module = ir.read(text)
         translator = Translator(module, OPS)
@@ -77,7 +80,7 @@ def _compile(variant: Variant) -> Description:
         raise lack(variant.function, str(error), _place(error.places)) from None
     except Exception as error:  # Triton took the kernel, so its author is not to blame
         raise lack(variant.function, f"IR that kvguard cannot translate ({error!r})") from error
-    return Description(library=compiler.build(source, _FLAGS), sites=sites, written=written)
+    return Description(library=compiler.build(source, _FLAGS), sites=sites, written=written, lines=lines)
 
 
 def _site(op: ir.Op, provenance: Provenance) -> Site:

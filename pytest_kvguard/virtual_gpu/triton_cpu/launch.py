@@ -13,6 +13,7 @@ from triton.compiler import make_backend
 from triton.runtime import jit
 
 from pytest_kvguard.domain.errors import KernelRuleError
+from pytest_kvguard.support import tracing
 from pytest_kvguard.virtual_gpu.triton_cpu import faults, kernel, runtime
 from pytest_kvguard.virtual_gpu.triton_cpu.front_end import Variant
 from pytest_kvguard.virtual_gpu.triton_cpu.kernel import Kernel
@@ -106,6 +107,7 @@ class _Variants:
         key = (*specialisation, *types, repr(options))
         if (built := self._built.get(key)) is None:
             built = self._built[key] = kernel.build(self._variant(bound, specialisation, options))
+            tracing.note(built.description.lines)
         return built
 
     def _variant(self, bound: dict[str, Any], specialisation: list[Any], options: dict[str, Any]) -> Variant:

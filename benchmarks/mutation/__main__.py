@@ -1,0 +1,145 @@
+"""The mutation score of a suite, on the virtual GPU. See docs/reach.md.
+
+kvguard reach pull-request -n 2 --kvguard-device virtual --output reached
+python benchmarks/mutation reached --seed 1 --count 100 -n 2
+python benchmarks/mutation reached --harmless -n 2
+
+A run that is stopped goes on where it was, until `kvguard reach` writes the folder again.
+"""
+
+import argparse
+import dataclasses
+import functools
+import json
+import queue
+import random
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import harmless
+import mutants
+import score
+from mutants import Mutant
+from trial import CRASHED, SURVIVED, UNREACHED, Copy, Ending
+
+from pytest_kvguard.reach import areas
+from pytest_kvguard.reach.measured import DATA_FILE, Measured
+from pytest_kvguard.report import record
+from pytest_kvguard.support import installation
+from pytest_kvguard.support.tracing import ON_IMPORT
+
+VLLM = installation.vllm_folder().resolve()
+_SCHEDULER = "v1/core/sched/scheduler.py"
+
+
+def sources() -> dict[str, bool]:
+    """Each file, and whether only its Triton kernels are edited."""
+    return {
+        str(file.relative_to(VLLM)): not area.is_counted
+        for area, files in areas.files_by_area(VLLM).items()
+        if area.name != areas.OTHER_MAKERS
+        for file in files
+    }
+
+
+def draw(reached: Path, seed: int, count: int) -> dict[Mutant, list[str]]:
+    """Evenly from all mutants, until `count` of them are reached. Each comes with the cases that reach it."""
+    measured, cases = Measured(reached / DATA_FILE), record.load(reached).planned
+    population = [
+        mutant
+        for name, only_kernels in sources().items()
+        for mutant in mutants.of_file(name, (VLLM / name).read_bytes(), only_kernels)
+    ]
+    random.Random(seed).shuffle(population)
+    drawn: dict[Mutant, list[str]] = {}
+    contexts_in = functools.cache(measured.contexts_by_statement)
+    for mutant in population:
+        contexts = contexts_in(VLLM / mutant.file).get(mutant.statement, set())
+        drawn[mutant] = [case for case in cases if case in contexts or ON_IMPORT in contexts]
+        if sum(map(bool, drawn.values())) == count:
+            break
+    return drawn
+
+
+def require_edits_to_count(copy: Copy, case: str) -> None:
+    """Or every mutant would seem caught, or none."""
+    source = (VLLM / _SCHEDULER).read_bytes()
+    if (ending := copy.run({_SCHEDULER: source}, [case])).outcome != SURVIVED:
+        raise SystemExit(f"An unedited copy is red: {ending.why}")
+    if copy.run({_SCHEDULER: source + b"\nScheduler.schedule = None\n"}, [case]).outcome != CRASHED:
+        raise SystemExit("The engines do not import the copy.")
+
+
+def mutate(arguments: argparse.Namespace) -> None:
+    reached: Path = arguments.reached
+    drawn = draw(reached, arguments.seed, arguments.count)
+    # Results count only for the run of the suite that chose their cases.
+    log = (
+        reached / f"mutants-{(reached / DATA_FILE).stat().st_mtime_ns}-{arguments.most_cases or 'all'}.jsonl"
+    )
+    log.touch()
+    done = {entry["id"]: Ending(**entry["ending"]) for entry in map(json.loads, log.read_text().splitlines())}
+    done |= {mutant.id: Ending(UNREACHED) for mutant, cases in drawn.items() if not cases}
+    waiting = [mutant for mutant in drawn if mutant.id not in done]
+    copies: queue.SimpleQueue[Copy] = queue.SimpleQueue()
+    for number in range(arguments.n if waiting else 0):
+        copy = Copy(arguments.copies / str(number), arguments.suite)
+        if number == 0:
+            require_edits_to_count(copy, record.load(reached).planned[0])
+        copies.put(copy)
+
+    def try_one(mutant: Mutant) -> None:
+        copy = copies.get()
+        try:
+            edited = mutant.applied_to((VLLM / mutant.file).read_bytes())
+            ending = copy.run({mutant.file: edited}, drawn[mutant][: arguments.most_cases])
+        finally:
+            copies.put(copy)
+        done[mutant.id] = ending
+        with log.open("a") as file:
+            print(json.dumps({"id": mutant.id, "ending": dataclasses.asdict(ending)}), file=file)
+        print(f"{mutant.id} {mutant}\n  {ending.outcome}, {ending.cases_run} cases. {ending.why}", flush=True)
+
+    pool = ThreadPoolExecutor(arguments.n)
+    try:
+        list(pool.map(try_one, waiting))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    print(score.table({mutant: done[mutant.id] for mutant in drawn}))
+    if arguments.most_cases:
+        print(f"Each mutant met {arguments.most_cases} cases at most, so this is not the suite's score.")
+
+
+def rewrite_harmlessly(arguments: argparse.Namespace) -> None:
+    edits = {name: harmless.rewritten((VLLM / name).read_bytes()) for name in sources()}
+    copy = Copy(arguments.copies / "harmless", arguments.suite)
+    require_edits_to_count(copy, record.load(arguments.reached).planned[0])
+    ending = copy.run(edits, [], ["-n", str(arguments.n)])
+    if ending.outcome != SURVIVED:
+        raise SystemExit(f"A false alarm in {ending.case}: {ending.why}")
+    print(f"With {len(edits)} files rewritten, none of {ending.cases_run} cases is red.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("reached", type=Path, help="the output of `kvguard reach` for the suite")
+    parser.add_argument("--suite", default="pull-request")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--count", type=int, default=100, help="of mutants that some case reaches")
+    parser.add_argument("--most-cases", type=int, metavar="N", help="for each mutant, to tune more quickly")
+    parser.add_argument("--harmless", action="store_true", help="make harmless edits instead")
+    parser.add_argument(
+        "--copies", type=Path, default=installation.cache_folder() / "mutation", metavar="DIR"
+    )
+    parser.add_argument("-n", type=int, default=1, help="runs at once")
+    arguments = parser.parse_args()
+    if record.load(arguments.reached).is_red:
+        raise SystemExit("The suite is red with no edit, so a red mutant would prove nothing.")
+    if arguments.harmless:
+        rewrite_harmlessly(arguments)
+    else:
+        mutate(arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""Runs cases on an edited copy of vLLM."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_kvguard.domain.findings import errors
+from pytest_kvguard.report import record
+from pytest_kvguard.report.text import first_line
+from pytest_kvguard.support import installation
+
+FOUND, CRASHED, SURVIVED, UNREACHED = OUTCOMES = (
+    "Caught by a finding",
+    "Only a crash, hang or error",
+    "Survived",
+    "Never reached",
+)
+_STALL_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Ending:
+    outcome: str
+    cases_run: int = 0
+    case: str = ""  # the red one
+    why: str = ""
+    seconds: float = 0
+
+
+class Copy:
+    """Of the installed vLLM, made of links. An edited file takes its link's place."""
+
+    def __init__(self, folder: Path, suite: str) -> None:
+        self._folder, self._suite = folder.absolute(), suite
+        self._original, self._package = installation.vllm_folder(), self._folder / "vllm"
+        shutil.rmtree(self._package, ignore_errors=True)
+        shutil.copytree(self._original, self._package, copy_function=os.symlink)
+
+    def run(
+        self, edits: Mapping[str, bytes], cases: Sequence[str], options: Sequence[str] = ("-x",)
+    ) -> Ending:
+        """Of the suite's cases, those that are named, or else all."""
+        started, report = time.monotonic(), self._folder / "report"
+        command = [sys.executable, "-P", "-m", "pytest", "-p", "kvguard", "-p", "no:cacheprovider", *options]
+        command += [
+            f"--kvguard-suite={self._suite}",
+            "--kvguard-device=virtual",
+            f"--kvguard-report={report}",
+        ]
+        command += [f"--kvguard-timeout={_STALL_SECONDS}", *(f"--kvguard-case={case}" for case in cases)]
+        path = os.pathsep.join(filter(None, [str(self._folder), os.environ.get("PYTHONPATH")]))
+        with self._edited(edits), (self._folder / "pytest.log").open("wb") as log:
+            status = subprocess.run(
+                command, env={**os.environ, "PYTHONPATH": path}, stdout=log, stderr=log
+            ).returncode
+        if status not in (0, 1):
+            raise SystemExit(f"pytest ended with status {status}. See {log.name}.")
+        return _ending(record.load(report), round(time.monotonic() - started, 1))
+
+    @contextlib.contextmanager
+    def _edited(self, edits: Mapping[str, bytes]) -> Iterator[None]:
+        for name, source in edits.items():
+            self._remove(name)
+            (self._package / name).write_bytes(source)
+        try:
+            yield
+        finally:
+            for name in edits:
+                self._remove(name)
+                (self._package / name).symlink_to(self._original / name)
+
+    def _remove(self, name: str) -> None:
+        """With its bytecode, which Python would trust for an edit of the same size in the same second."""
+        file = self._package / name
+        for each in (file, *file.parent.glob(f"__pycache__/{file.stem}.*")):
+            each.unlink()
+
+
+def _ending(report: record.Report, seconds: float) -> Ending:
+    red = next((case for case in report.cases if case.is_red), None)
+    if red is None and report.is_red:
+        raise SystemExit(f"A run is red, and none of its cases is: {' '.join(report.problems)}")
+    if red is None:
+        return Ending(SURVIVED, len(report.cases), seconds=seconds)
+    found = [each for each in errors(red.findings) if each.check != "engine"]
+    if found and red.outcome == "failed":
+        return Ending(FOUND, len(report.cases), red.id, found[0].heading, seconds)
+    return Ending(CRASHED, len(report.cases), red.id, first_line(red.reason)[:200], seconds)

@@ -1,0 +1,1 @@
+"""Which lines of vLLM's KV code a suite executes."""

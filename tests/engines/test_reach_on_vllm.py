@@ -1,0 +1,80 @@
+"""`kvguard reach` on a checkout, with an engine of several processes."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from pytest_kvguard.reach.measured import Measured
+from pytest_kvguard.support import installation
+
+SUITE = """
+[[matrix]]
+gpu = "h100"
+backend = "FLASH_ATTN"
+length = "reduced:256"
+eager = true
+tensor_parallel = 2
+core = "separate"
+checks = ["geometry", "ledger"]
+workloads = ["block-boundaries"]
+"""
+# Each line goes after its anchor, and runs only in the process that is named.
+EDITS = {
+    "v1/core/sched/scheduler.py": (
+        "        token_budget = self.max_num_scheduled_tokens\n",
+        "        in_the_core = 1\n",
+    ),
+    "v1/worker/gpu/block_table.py": ("    group_id = tl.program_id(0)\n", "    in_a_kernel = 1\n"),
+    "v1/worker/gpu/states.py": ("        req_idx = self.free_indices.pop()\n", "        in_a_worker = 1\n"),
+    "v1/request.py": (
+        "\nclass Request:\n",
+        "    def never_called(self):\n        return 'outside the KV code'\n\n",
+    ),
+}
+
+
+def test_lines_count_in_every_process_and_a_diff_names_those_that_ran_in_none(kvguard, pytester, monkeypatch):
+    installed, vllm = installation.vllm_folder(), pytester.path / "fork/vllm"
+
+    def copy(source, target):
+        if source.endswith((".py", ".pyc")):
+            shutil.copy2(source, target)
+        else:
+            Path(target).symlink_to(source)
+
+    shutil.copytree(installed, vllm, copy_function=copy)
+    (vllm.parent / ".gitignore").write_text("*\n")
+    git = ["git", "-C", vllm, "-c", "user.name=kvguard", "-c", "user.email=kvguard@example.invalid"]
+    for command in (["init", ".."], ["add", "-f", "__init__.py", *EDITS], ["commit", "-m", "Start"]):
+        subprocess.run([*git, *command], check=True, capture_output=True)
+    for name, (anchor, line) in EDITS.items():
+        source = (vllm / name).read_text()
+        assert anchor in source, name
+        (vllm / name).write_text(source.replace(anchor, anchor + line, 1))
+    monkeypatch.setenv("PYTHONPATH", str(vllm.parent), prepend=os.pathsep)
+    pytester.makefile(".toml", suite=SUITE)
+
+    def reach(*arguments):
+        return pytester.run(sys.executable, "-m", "pytest_kvguard", "reach", *arguments)
+
+    ran = reach("--kvguard-device", "virtual", "suite.toml", "--diff", "HEAD", "--fail-under", "100")
+    never = (vllm / "v1/request.py").read_text().splitlines().index(
+        "        return 'outside the KV code'"
+    ) + 1
+    ran.stdout.fnmatch_lines(
+        [
+            "1 passed; vLLM * on virtual h100.",
+            "Cases ran 4 of 5 changed statements.",
+            f"- `vllm/v1/request.py`: {never}",
+            "80.0% is under 100%.",
+        ]
+    )
+    assert ran.ret == 1
+    contexts = Measured(pytester.path / "kvguard-report/.coverage").contexts
+    assert contexts == {"", "h100-tiny-gqa-FLASH_ATTN-bsauto-reduced256-eager-tp2-separate"}
+
+    (vllm / "v1/core/block_pool.py").write_text("# Every line has moved.\n")
+    stale = reach("--from", "kvguard-report")
+    assert (stale.ret, "was measured on other code" in stale.stderr.str()) == (2, True)
