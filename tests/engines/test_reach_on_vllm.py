@@ -30,7 +30,7 @@ EDITS = {
     "v1/worker/gpu/states.py": ("        req_idx = self.free_indices.pop()\n", "        in_a_worker = 1\n"),
     "v1/request.py": (
         "\nclass Request:\n",
-        "    def never_called(self):\n        return 'outside the KV code'\n\n",
+        "    def never_called(self):\n        return 0\n\n",
     ),
 }
 
@@ -60,9 +60,7 @@ def test_lines_count_in_every_process_and_a_diff_names_those_that_ran_in_none(kv
         return pytester.run(sys.executable, "-m", "pytest_kvguard", "reach", *arguments)
 
     ran = reach("--kvguard-device", "virtual", "suite.toml", "--diff", "HEAD", "--fail-under", "100")
-    never = (vllm / "v1/request.py").read_text().splitlines().index(
-        "        return 'outside the KV code'"
-    ) + 1
+    never = (vllm / "v1/request.py").read_text().splitlines().index("        return 0") + 1
     ran.stdout.fnmatch_lines(
         [
             "1 passed; vLLM * on virtual h100.",
@@ -73,7 +71,7 @@ def test_lines_count_in_every_process_and_a_diff_names_those_that_ran_in_none(kv
     )
     assert ran.ret == 1
     contexts = Measured(pytester.path / "kvguard-report/.coverage").contexts
-    assert contexts == {"", "h100-tiny-gqa-FLASH_ATTN-bsauto-reduced256-eager-tp2-separate"}
+    assert contexts == {"", "h100-tiny-gqa-FLASH_ATTN-bsauto-reduced256-tp2-separate-eager"}
 
     (vllm / "v1/core/block_pool.py").write_text("# Every line has moved.\n")
     stale = reach("--from", "kvguard-report")

@@ -29,7 +29,7 @@ def lines_compiled() -> Iterator[dict[str, set[int]]]:
     original = CodeGenerator.visit
 
     def visit(generator: Any, node: Any) -> Any:
-        if isinstance(node, ast.stmt):
+        if isinstance(node, ast.stmt) and hasattr(node, "lineno"):  # Triton makes some of its own
             lines.setdefault(generator.file_name, set()).add(generator.begin_line + node.lineno)
         return original(generator, node)
 
