@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 SESSION_PLUGIN = "kvguard-session"
-AXES = ("model", "gpu", "backend", "block_size", "length", "tensor_parallel")
+AXES = ("model", "gpu", "backend", "block_size", "length", "tensor_parallel", "scale")
 AS_WRITTEN = "--kvguard-serve-as-written"
 CHECKED_NOTHING = (
     "kvguard checked nothing: no collected test uses its fixtures. To run a suite, "
@@ -32,8 +32,8 @@ _LISTINGS = (
 _OPTIONS = {
     "suite": (
         "NAME|FILE",
-        "a shipped suite (smoke, regressions, gsm8k, conformance, h100-quick, b200-quick, h100, b200, "
-        "nightly, fuzz), a TOML file, or one of vLLM's GSM8K configs or lists of them",
+        "a shipped suite (smoke, pull-request, regressions, gsm8k, conformance, h100-quick, b200-quick, "
+        "h100, b200, nightly, fuzz), a TOML file, or one of vLLM's GSM8K configs or lists of them",
     ),
     "serve": ("'MODEL ARGS'|FILE", "check a vllm serve line, or its YAML file, on the model's twin"),
     "model": ("LIST", "a tiny model such as tiny-gqa or tiny-mla, a hub name or a folder"),
@@ -42,6 +42,7 @@ _OPTIONS = {
     "block_size": ("LIST", "numbers, or auto"),
     "length": ("LIST", "full, reduced, autofit or refit; reduced:1088 names a size"),
     "tensor_parallel": ("LIST", "the number of GPUs that share each engine: 1, 2, 4 or 8"),
+    "scale": ("LIST", "small, or production for steps of thousands of tokens and over a hundred requests"),
     "waive": ("LIST", "subjects that may go unexamined, such as workload:preemption"),
     "case": ("ID", "only this case"),
     "device": ("auto|real|virtual", "auto takes a real GPU where one matches; real never falls back"),

@@ -6,7 +6,16 @@ from collections.abc import Iterator
 
 from pytest_kvguard.domain import images
 from pytest_kvguard.domain.findings import Finding
-from pytest_kvguard.domain.schedule import PREFILLER, Completion, Scheduled, Sizes, Trace, Workload
+from pytest_kvguard.domain.schedule import (
+    LARGE_STEP,
+    MANY_REQUESTS,
+    PREFILLER,
+    Completion,
+    Scheduled,
+    Sizes,
+    Trace,
+    Workload,
+)
 
 EVENTS = (
     "abort", "all-decoding", "chunk-beside-decode", "decode-across-boundary", "draft-accepted",
@@ -14,6 +23,7 @@ EVENTS = (
     "unequal-decodes", "whole-hit",
     "abort-while-loading", "adapter", "cascade", "embeddings", "failed-load", "hand-over", "image", "load",
     "reload", "sleep",
+    "context-chunks", "large-step", "many-requests", "unequal-contexts",
 )  # fmt: skip
 
 
@@ -93,6 +103,7 @@ def observed(trace: Trace, sizes: Sizes, workload: Workload | None = None) -> se
         # Backends take any query that is no longer than a decode with its drafts for a decode.
         if len({share.tokens for share in shares if share.computed and share.tokens <= 1 + sizes.drafts}) > 1:
             events.add("unequal-decodes")
+        events.update(_size_events(shares, sizes))
         for share in shares:
             history[share.request].append(share)
     preempted = {name for step in trace.steps for name in step.preempted}
@@ -107,6 +118,19 @@ def observed(trace: Trace, sizes: Sizes, workload: Workload | None = None) -> se
     if trace.activity.cascade_steps:
         events.add("cascade")
     return events
+
+
+def _size_events(shares: list[Scheduled], sizes: Sizes) -> Iterator[str]:
+    if sum(share.tokens for share in shares) >= LARGE_STEP:
+        yield "large-step"
+    if len(shares) > MANY_REQUESTS:
+        yield "many-requests"
+    longest_decode = max(sizes.decode_threshold, 1 + sizes.drafts)
+    contexts = [share.computed for share in shares if share.computed and share.tokens > longest_decode]
+    if len(set(contexts)) > 1:
+        yield "unequal-contexts"
+    if sum(contexts) > sizes.context_workspace > 0:
+        yield "context-chunks"
 
 
 def _transfer_events(trace: Trace) -> Iterator[str]:

@@ -10,7 +10,7 @@ from pytest_kvguard.domain import subjects
 from pytest_kvguard.domain.ask import Ask
 from pytest_kvguard.domain.result import Result
 from pytest_kvguard.domain.schedule import PREFILLER, Mode, Workload
-from pytest_kvguard.domain.spec import EngineSpec
+from pytest_kvguard.domain.spec import PRODUCTION, EngineSpec
 from pytest_kvguard.workloads import general
 from pytest_kvguard.workloads.builder import MisfitError
 
@@ -26,7 +26,8 @@ def owed(ask: Ask, spec: EngineSpec | None = None) -> list[str]:
 
 def _names(ask: Ask, spec: EngineSpec | None) -> list[str]:
     called_for = features.workloads(spec) if spec else []
-    defaults = [*general.GENERAL, *called_for] if ask.has_default_workloads else []
+    usual = general.AT_SCALE if spec and spec.scale == PRODUCTION else general.GENERAL
+    defaults = [*usual, *called_for] if ask.has_default_workloads else []
     return list(dict.fromkeys([*defaults, *ask.named_workloads]))
 
 
@@ -122,6 +123,8 @@ def workloads(examination: Examination, ask: Ask, result: Result) -> list[Worklo
 
 
 def _default_budget(examination: Examination, ask: Ask) -> int:
+    if examination.spec.scale == PRODUCTION and examination.model.is_small:
+        return max(_REAL_BUDGET, 2 * examination.sizes.max_model_len)
     if not examination.built.device.virtual:
         # Room for a full-length request, unless transformers would have to follow it on the CPU.
         length = examination.sizes.max_model_len if examination.compares_with_cold_prefill(ask) else 0

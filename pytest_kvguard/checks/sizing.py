@@ -46,6 +46,7 @@ def sizes(spec: EngineSpec, model: ModelSpec, built: Built) -> Sizes:
     drafter, drafts = asked_drafter(spec)
     states = [group for group in state.groups if group.holds_state]
     state_block_size = states[0].block_size if states and resolved.prefix_caching else 0
+    builders = [builder for group in state.groups for builder in group.builders if not builder.drafts]
     default_policy = resolved.config.get("kv_transfer_config.kv_load_failure_policy")
     return Sizes(
         block_size=math.lcm(state_block_size or 1, *(_tokens_in_block(group) for group in groups)),
@@ -75,6 +76,8 @@ def sizes(spec: EngineSpec, model: ModelSpec, built: Built) -> Sizes:
         adapter_rank=min(int(asked.get("max_lora_rank") or _ADAPTER_RANK), _ADAPTER_RANK),
         recomputes_failed_loads=spec.connector.get("kv_load_failure_policy", default_policy) == "recompute",
         image=resolved.image if model.is_sent_images(spec.engine) else None,
+        decode_threshold=max((builder.decode_threshold for builder in builders), default=0),
+        context_workspace=max((builder.context_workspace for builder in builders), default=0),
     )
 
 
@@ -136,6 +139,8 @@ def is_ruled_out(name: str, misfit: MisfitError, spec: EngineSpec, model: ModelS
     match misfit.lack:
         case Lack.DRAFTER:
             return not spec.speculative_config
+        case Lack.WINDOW:  # geometry holds each group's window to the model's
+            return True
         case Lack.PREFIX_CACHING:
             return _is_asked_off(spec, "enable_prefix_caching")
         case Lack.CHUNKED_PREFILL:

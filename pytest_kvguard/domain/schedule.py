@@ -17,6 +17,7 @@ Logprobs = list[dict[int, float]]
 # Under the ledger, without it, under it with no model runner, or losing one write of each prompt on purpose.
 Mode = Literal["ledger", "plain", "dry", "lossy"]
 PREFILLER = "prefiller"
+LARGE_STEP, MANY_REQUESTS = 2048, 100  # in tokens, and in requests at once
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,6 +183,8 @@ class Sizes:
     adapter_rank: int = 8
     recomputes_failed_loads: bool = False
     image: ImageLayout | None = None  # if the case is sent images
+    decode_threshold: int = 1  # the longest query that a backend takes for a decode
+    context_workspace: int = 0  # the cached tokens that MLA's prefill gathers at once
 
     @property
     def chunk_alignment(self) -> int:

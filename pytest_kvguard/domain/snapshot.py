@@ -102,6 +102,8 @@ class Builder(BaseModel):
     is_selectable: bool = True  # false for a backend that comes with the model, as an indexer's does
     chunk: int = 0  # it gives attention a row for each chunk of this many positions, and not for each request
     is_known: bool = True  # false for a new one, of which kvguard cannot say what it should hold
+    decode_threshold: int = 0  # it takes a query up to this long for a decode
+    context_workspace: int = 0  # the cached tokens that its prefill gathers at once
 
 
 class Group(BaseModel):

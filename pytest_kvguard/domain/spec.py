@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 REDUCED_LENGTH = 1033
 FITTED_LENGTH = 1024
 REPLICAS = 2  # of a data-parallel case
+PRODUCTION = "production"  # a value of the scale axis
 TWIN = "twin:"  # before a model's name
 BREAKABLE_GRAPHS = "VLLM_USE_BREAKABLE_CUDAGRAPH"
 _POOL_ARGUMENTS = {"kv_cache_memory_bytes", "num_gpu_blocks_override"}
@@ -43,6 +44,7 @@ class EngineSpec:
         core: str = ""
         kv_cache_dtype: str = ""
         eager: bool = False
+        scale: str = ""
     else:
 
         def __getattr__(self, axis):

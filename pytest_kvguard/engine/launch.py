@@ -8,7 +8,7 @@ from packaging.specifiers import SpecifierSet
 
 from pytest_kvguard.checks import sizing
 from pytest_kvguard.domain.engine import Launch
-from pytest_kvguard.domain.spec import BREAKABLE_GRAPHS, REDUCED_LENGTH, EngineSpec, merge
+from pytest_kvguard.domain.spec import BREAKABLE_GRAPHS, PRODUCTION, REDUCED_LENGTH, EngineSpec, merge
 from pytest_kvguard.matrix.axes import gpu
 from pytest_kvguard.models import families, precision, tiny
 from pytest_kvguard.models.generated import WEIGHTS
@@ -28,6 +28,7 @@ PRIVATE = {
 }
 # vLLM's own would stop at 16 tokens. These reach a whole step, and their gaps make it pad.
 _CAPTURE_SIZES = [1, 4, 8, 32, 128]
+_PRODUCTION_CAPTURE_SIZES = [1, 8, 64, 128, 160]
 _LARGE_MODEL_CAPTURE_SIZES = [1, 4, 8, 16, 32, 64]  # on the virtual GPU, where each costs seconds
 # Their second runner builds a piece's metadata as for a whole graph, which MLA's builder refuses.
 _BREAKABLE_GRAPHS_CRASH = SpecifierSet(">=0.25,<0.29", prereleases=True)
@@ -54,10 +55,13 @@ def launch(
     if precision.needs_bfloat16(spec, capability or gpu.capability(spec.gpu)):
         defaults["dtype"] = "bfloat16"
     if (model.is_small or virtual) and not spec.eager and not spec.names_capture_sizes:
-        step_tokens = spec.engine.get("max_num_batched_tokens") or defaults["max_num_batched_tokens"]
+        step_tokens = spec.arguments.get("max_num_batched_tokens") or defaults["max_num_batched_tokens"]
         sizes = _CAPTURE_SIZES if model.is_small else _LARGE_MODEL_CAPTURE_SIZES
+        sizes = _PRODUCTION_CAPTURE_SIZES if spec.scale == PRODUCTION else sizes
         sizes = [size for size in sizes if size <= (step_tokens or size)]
         defaults["compilation_config"] = {"cudagraph_capture_sizes": sizes}
+    if model.is_generated and not model.is_twin and _is_past_own_length(spec):
+        defaults["hf_overrides"] = {"max_position_embeddings": spec.named_length}
     must_ask_to_cache = model.has_state and installation.is_before(_CACHES_STATES_UNASKED)
     if must_ask_to_cache and "enable_prefix_caching" not in spec.engine:
         defaults |= {"enable_prefix_caching": True, "mamba_cache_mode": "align"}
@@ -75,6 +79,11 @@ def launch(
     if "compilation_config" in spec.engine:
         arguments["compilation_config"] = merge(defaults.get("compilation_config", {}), spec.compilation)
     return Launch(arguments, virtual, spec.length_kind == "refit", not model.is_small, compiles(spec))
+
+
+def _is_past_own_length(spec: EngineSpec) -> bool:
+    """The plain tiny models' rotary embedding is the same at any length, so they can be made longer."""
+    return spec.length_kind == "reduced" and (spec.named_length or 0) > tiny.LENGTH
 
 
 def compiles(spec: EngineSpec) -> bool:
@@ -142,6 +151,7 @@ def environment(
         refit=spec.length_kind == "refit",
         fit_length=spec.named_length,
         spare_tokens=_spare_tokens(spec, virtual) if sizes_pool else None,
+        spare_blocks=_spare_blocks(spec),
         is_generated=families.describe(spec.model).is_generated,
         meeting_folder=meeting_folder,
     )
@@ -149,6 +159,14 @@ def environment(
     if (allowed := spec.env.get("VLLM_PLUGINS", os.environ.get("VLLM_PLUGINS"))) is not None:
         variables["VLLM_PLUGINS"] = f"{allowed},kvguard"
     return variables
+
+
+def _spare_blocks(spec: EngineSpec) -> int:
+    """A request takes a whole block, however short it is, and one for each draft's state."""
+    if spec.scale != PRODUCTION:
+        return 0
+    drafts = sizing.asked_drafter(spec)[1]
+    return int(spec.arguments["max_num_seqs"] or 0) * (1 + drafts)
 
 
 def _spare_tokens(spec: EngineSpec, virtual: bool) -> int | None:

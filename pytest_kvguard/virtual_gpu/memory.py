@@ -4,12 +4,15 @@ import ctypes
 import mmap
 from typing import Any
 
+from torch import Tensor
+
 from pytest_kvguard.support.patching import returns
 
 DEVICE_BYTES = 80 << 30
 JUNK_BYTE = 0x3C  # what discarded memory holds: finite as any float, and far out of range as an index
 _GRANULE = 2 << 20
 _NO_ACCESS = 0
+SPARSE_BYTES = 256 << 20
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -65,6 +68,17 @@ class MemoryDriver:
         _libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
         self._discarded.update(range(address, address + size, _GRANULE))
         _protect(address, size, _NO_ACCESS)
+
+
+def zero_sparsely(tensor: Tensor) -> Tensor:
+    """Gives its pages back, which then read as zeros. A pool of many GiB costs only what is touched."""
+    start, end = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+    first, last = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+    ctypes.memset(start, 0, first - start)
+    ctypes.memset(last, 0, end - last)
+    if _libc.madvise(ctypes.c_void_p(first), ctypes.c_size_t(last - first), mmap.MADV_DONTNEED):
+        raise OSError(ctypes.get_errno(), "madvise failed")
+    return tensor
 
 
 def _protect(address: int, size: int, access: int) -> None:

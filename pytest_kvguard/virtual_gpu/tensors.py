@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext, _device_constructors
 
 from pytest_kvguard.support.patching import around
-from pytest_kvguard.virtual_gpu import gpu_paths, in_flight, matmul, streams, transfers, widened, work
+from pytest_kvguard.virtual_gpu import gpu_paths, in_flight, matmul, memory, streams, transfers, widened, work
 from pytest_kvguard.virtual_gpu.placement import (
     DEVICE,
     HOST,
@@ -52,6 +52,8 @@ def _make(make: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not is_on_host:
         if is_of_data:
             streams.host_waits(f"torch.{make.__name__}")
+        if make.__name__ == "zeros" and _would_be_huge(args, kwargs) and not work.is_capturing():
+            return memory.zero_sparsely(torch.empty(*args, **kwargs))
         made = make(*args, **kwargs)
         if in_flight.is_watching():
             with torch._C.DisableTorchFunction():
@@ -64,6 +66,12 @@ def _make(make: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return result
 
 
+def _would_be_huge(args: Any, kwargs: Any) -> bool:
+    """vLLM allocates a cache as one run of bytes."""
+    size = args[0] if len(args) == 1 else None
+    return type(size) is int and size >= memory.SPARSE_BYTES and "out" not in kwargs
+
+
 def _over_host_memory(make: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     with work.Unseen():
         return mark(make(*args, **kwargs), Place.PAGEABLE)
@@ -73,8 +81,15 @@ def _is_in_place(name: str) -> bool:
     return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
 
 
+def _is_huge(tensor: Tensor) -> bool:
+    return tensor.nbytes >= memory.SPARSE_BYTES and tensor.is_contiguous()
+
+
 def _on_device(func: Any, args: Any, kwargs: Any) -> Any:
     """For a call that is given only the device's memory."""
+    if func is Tensor.zero_ and _is_huge(args[0]) and not work.is_capturing():
+        streams.writes(args[0])
+        return memory.zero_sparsely(args[0])
     result = func(*args, **kwargs)
     if work.STATE.is_unseen:
         return result

@@ -7,6 +7,7 @@ from pytest_kvguard.workloads.builder import Lack, WorkloadBuilder
 
 PADDED_REQUESTS = 3  # no usual list of capture sizes has it
 _LARGEST_BATCH, _DRAINING_STEPS, _SHORT_PROMPT = 64, 16, 4
+_LONGEST_SCORED = 200
 
 
 def block_boundaries(builder: WorkloadBuilder) -> None:
@@ -108,6 +109,13 @@ def _several_chunks_of_one_block(builder: WorkloadBuilder, block: int) -> None:
 def full_length(builder: WorkloadBuilder) -> None:
     builder.add("full", builder.tokens(builder.sizes.max_model_len - 3), 3)
     builder.events += ["last-position"]
+
+
+def scored_prompt(builder: WorkloadBuilder) -> None:
+    """Only a prompt's own logprobs show what the last layer's prefill gives before the last position."""
+    sizes = builder.sizes
+    length = min(max(sizes.chunk_tokens + 9, _LONGEST_SCORED // 2), _LONGEST_SCORED, sizes.max_model_len - 1)
+    builder.add("scored", builder.tokens(length), 1, prompt_logprobs=True)
 
 
 def one_token_prompts(builder: WorkloadBuilder) -> None:

@@ -8,6 +8,7 @@ from pytest_kvguard.domain.errors import NotRunError
 from pytest_kvguard.domain.schedule import Request, Sizes, Workload
 
 FIRST_ORDINARY_TOKEN = 3
+_RUNS = 24
 
 
 class Lack(enum.Enum):
@@ -19,6 +20,7 @@ class Lack(enum.Enum):
     PREFIX_CACHING = enum.auto()
     CHUNKED_PREFILL = enum.auto()
     DRAFTER = enum.auto()
+    WINDOW = enum.auto()
     FEATURE = enum.auto()  # which an engine argument turns on
     ROOM = enum.auto()  # in a step or a block
 
@@ -51,6 +53,13 @@ class WorkloadBuilder:
         self._openers.append(self._openers.pop(0))
         rest = self.random.choices(range(FIRST_ORDINARY_TOKEN, self.sizes.vocabulary), k=max(count - 1, 0))
         return [self._openers[-1], *rest][:count]
+
+    def runs(self, count: int) -> list[int]:
+        """A prompt in which each part sounds different. Random tokens average out, and hide a lost part."""
+        kinds = self.tokens(min(count, _RUNS))
+        prompt = [kinds[position * len(kinds) // count] for position in range(count)]
+        prompt[1::4] = self.tokens(count)[1::4]  # or a token could be read in its neighbour's place
+        return prompt
 
     def other_than(self, token: int) -> int:
         return next(each for each in self._openers if each != token)

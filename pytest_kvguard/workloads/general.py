@@ -10,8 +10,10 @@ from pytest_kvguard.workloads import (
     hand_overs,
     images,
     lifetimes,
+    production,
     reuse,
     transfers,
+    windows,
 )
 from pytest_kvguard.workloads.builder import WorkloadBuilder
 
@@ -21,10 +23,12 @@ GENERAL: dict[str, Callable[[WorkloadBuilder], None]] = {
     "chunked-prefill": batches.chunked_prefill,
     "several-chunks": batches.several_chunks,
     "full-length": batches.full_length,
+    "scored-prompt": batches.scored_prompt,
     "one-token-prompts": batches.one_token_prompts,
     "draining-batch": batches.draining_batch,
     "prefix-hits": reuse.prefix_hits,
     "shared-blocks": reuse.shared_blocks,
+    "window-edges": windows.window_edges,
     "aborts": lifetimes.aborts,
     "eviction": lifetimes.eviction,
     "preemption": lifetimes.preemption,
@@ -50,11 +54,18 @@ ON_DEMAND: dict[str, Callable[[WorkloadBuilder], None]] = {
     "abort-in-hand-over": hand_overs.abort_in_hand_over,
     "preempt-after-hand-over": hand_overs.preempt_after_hand_over,
     "cascade": cascade.cascade,
+    "large-step": production.large_step,
+    "many-requests": production.many_requests,
+    "long-context": production.long_context,
+    "unequal-contexts": production.unequal_contexts,
+    "context-chunks": production.context_chunks,
 }
+# At production's scale these take the general ones' place.
+AT_SCALE = ("large-step", "many-requests", "unequal-contexts", "long-context", "speculation")
 ALL = GENERAL | ON_DEMAND
 FOR_GRAPHS = "draining-batch"
 OF_CHUNKS = ("chunked-prefill", "several-chunks")
-OF_HITS = ("prefix-hits", "shared-blocks", "eviction")
+OF_HITS = ("prefix-hits", "shared-blocks", "eviction", "unequal-contexts")
 
 
 def build(name: str, sizes: Sizes, seed: int, is_frugal: bool = False) -> Workload:

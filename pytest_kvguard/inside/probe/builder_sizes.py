@@ -49,6 +49,8 @@ def read(where: str, attention: Any, builder: Any, config: Any) -> tuple[Builder
         ],
         buffers=buffers + kernel_block_tables(where, attention),
         is_known=listed is not None,
+        decode_threshold=getattr(builder, "reorder_batch_threshold", None) or 0,
+        context_workspace=getattr(builder, "chunked_prefill_workspace_size", 0),
     )
     return found, absent
 

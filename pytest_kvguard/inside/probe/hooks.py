@@ -59,7 +59,7 @@ def install(config_json: str) -> None:
         return original(wrapper)
 
     around(need(worker_base, "WorkerWrapperBase"), "init_device", init_device)
-    core.install(config, on_scheduler=[pool.on_scheduler, inject.into_scheduler, scheduler_probe.attach])
+    core.install(config, on_scheduler=[inject.into_scheduler, scheduler_probe.attach])
     pool.install(config)
     scheduler_probe.install()
     if config.is_generated:

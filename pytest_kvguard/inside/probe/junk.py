@@ -1,6 +1,7 @@
-"""Fills the pool with finite junk, so that nothing stale or unwritten can pass for right."""
+"""Fills the pool with junk, so that nothing stale or unwritten can pass for right."""
 
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from pytest_kvguard.domain.snapshot import Group, State
 from pytest_kvguard.inside.ledger.operations import AttentionGroup
-from pytest_kvguard.inside.probe import cache_views, groups
+from pytest_kvguard.inside.probe import cache_views, groups, large_pools
 from pytest_kvguard.inside.probe.host_copies import host_copy, unseen
 from pytest_kvguard.support.patching import around
 
@@ -18,6 +19,9 @@ _SPREAD = 4
 _JUNK_BYTE = 0x40  # finite, and not small, as fp8, as an exponent, and four in a row as fp32
 _FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 _LOST_FROM_END = 3
+# Their kernels mask each load. Others multiply what lies past a request's end by zero, and so spread a NaN.
+_TOLERATE_NAN = {"TRITON_ATTN", "TRITON_MLA"}
+_TOKENS_IN_REACH = 1 << 16  # of a large pool, from its top
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,8 @@ class Junk:
         self._pools: list[_Pool] = []
         self._states: list[Tensor] = []
         self._noted: list[tuple[AttentionGroup, int]] = []
+        self._is_nan_tolerated = False
+        self._share_in_reach = 1.0
 
     def attach(self, worker: Any, state: State) -> None:
         from vllm.v1.worker import utils
@@ -53,19 +59,34 @@ class Junk:
                     continue
                 for name in (name for builder in group.builders for name in builder.layers):
                     self._states += [part[:count] for part in cache_views.states_of(layers[name])]
+        self._is_nan_tolerated = not self._states and _tolerates_nan(state, self._pools)
+        is_virtual = not any(pool.blocks.is_cuda for pool in self._pools)
+        if is_virtual and large_pools.is_large(worker.model_runner.kv_cache_config):
+            # Its memory exists only where it is touched.
+            self._share_in_reach = _TOKENS_IN_REACH / (
+                count * min(group.block_size for group in state.groups)
+            )
         # Attention groups share their blocks, and one's junk may be NaN in another's dtype.
         is_junk_finite = self._states or len(state.groups) == 1
         if is_junk_finite and hasattr(utils, "KVBlockZeroer"):
             around(utils.KVBlockZeroer, "zero_block_ids", self._after_zeroing)
 
     @torch.inference_mode()
-    def fill(self) -> None:
+    def fill(self, must_be_finite: bool = False) -> None:
         """States first, since attention's junk is finite as a state too, and not the other way round."""
+        is_nan = self._is_nan_tolerated and not must_be_finite
         torch.accelerator.synchronize()  # a connector may still be copying
         for part in self._states:
-            part.copy_(_noise(part).to(part.dtype))
+            for blocks in self._in_reach(part, 1):
+                blocks.copy_(_noise(part).to(part.dtype))
         for pool in self._pools:
-            pool.blocks.copy_(pool.junk)
+            for blocks in self._in_reach(pool.blocks, pool.stride):
+                blocks.copy_(torch.full_like(pool.junk, torch.nan) if is_nan else pool.junk)
+
+    def _in_reach(self, rows: Tensor, rows_a_block: int) -> list[Tensor]:
+        if self._share_in_reach >= 1:
+            return [rows]
+        return [rows[:rows_a_block], rows[-math.ceil(len(rows) * self._share_in_reach) :]]
 
     @torch.inference_mode()
     def fill_blocks(self, blocks: list[int]) -> None:
@@ -96,6 +117,11 @@ class Junk:
             for pool, block in itertools.product(self._pools, blocks):
                 rows = pool.rows(block)
                 rows.copy_(torch.where(rows == 0, pool.junk, rows))
+
+
+def _tolerates_nan(state: State, pools: list[_Pool]) -> bool:
+    backends = {builder.backend for group in state.groups for builder in group.builders}
+    return backends <= _TOLERATE_NAN and all(pool.junk.is_floating_point() for pool in pools)
 
 
 def near_prompt_ends(common: Any) -> list[int]:

@@ -13,7 +13,6 @@ from pytest_kvguard.support.journal import ProbeConfig
 from pytest_kvguard.support.patching import around, need
 
 _SECOND_FIT = "finalize_extensible_kv_cache"
-_LARGE_POOL_BYTES = 1 << 31
 
 
 def has_second_fit() -> bool:
@@ -54,7 +53,8 @@ def install(config: ProbeConfig) -> None:
                 _limit_second_fit(core, blocks=trial(ceiling)[1])
                 ceiling = least_memory(min(2 * length, (length + own_length) // 2))
         else:
-            ceiling = math.ceil(token_bytes * (own_length + (config.spare_tokens or 0) + 4 * block))
+            spare = (config.spare_tokens or 0) + (config.spare_blocks + 4) * block
+            ceiling = math.ceil(token_bytes * (own_length + spare))
         return original(vllm_config, layers, [min(available, ceiling) for available in memory], *rest)
 
     if config.fit or config.spare_tokens is not None:
@@ -83,18 +83,6 @@ def _why_no_fit(named: int | None, block: int, own_length: int) -> str:
         f"Cannot fit down to {named or block}: in whole blocks of {block}, that is no shorter than the "
         f"model's own length, {own_length}. Name a shorter one, of {longest} at most."
     )
-
-
-def on_scheduler(_config: ProbeConfig, scheduler: Any) -> None:
-    hand_out_highest_blocks_first(scheduler)
-
-
-def hand_out_highest_blocks_first(scheduler: Any) -> None:
-    """In a large pool the workloads would never reach the blocks whose offsets overflow 32 bits."""
-    config = need(scheduler, "kv_cache_config")
-    if sum(tensor.size for tensor in need(config, "kv_cache_tensors")) >= _LARGE_POOL_BYTES:
-        free = need(scheduler, "kv_cache_manager.block_pool.free_block_queue")
-        free.append_n(free.popleft_n(free.num_free_blocks)[::-1])
 
 
 def _try_plan(vllm_config: Any, plan: Callable[[Any], Any]) -> tuple[int, int]:

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from pytest_kvguard.domain.steps import Ending
-from pytest_kvguard.inside.probe import block_accounts, notes
+from pytest_kvguard.inside.probe import block_accounts, large_pools, notes
 from pytest_kvguard.inside.probe.transfers import Transfers
 from pytest_kvguard.support import functions, tracing
 from pytest_kvguard.support.journal import ProbeConfig
@@ -46,6 +46,7 @@ class SchedulerProbe:
 
     def begin(self, notes_owners: bool) -> None:
         self._notes_owners = notes_owners
+        large_pools.hand_out_first(self._scheduler, highest=True)
         self._free_at_start = need(self._pool, "get_num_free_blocks")()
         if self._transfers:
             self._transfers.begin()
@@ -67,7 +68,9 @@ class SchedulerProbe:
         if self._held:
             need(self._pool, "free_blocks")(self._held)
         spare = 0 if blocks is None else need(self._pool, "get_num_free_blocks")() - blocks
+        large_pools.hand_out_first(self._scheduler, highest=False)
         self._held = need(self._pool, "get_new_blocks")(spare) if spare > 0 else []
+        large_pools.hand_out_first(self._scheduler, highest=True)
 
     def evict_free_blocks(self) -> list[int]:
         blocks = need(self._pool, "get_new_blocks")(need(self._pool, "get_num_free_blocks")())

@@ -123,7 +123,7 @@ class StepWatcher:
                 [each.group for each in self._survey.followed if not each.states]
             )
         else:
-            self.junk.fill()
+            self.junk.fill(must_be_finite=self._run.loses_writes)  # whose effect is to be measured
 
     def describe(self, described: Described) -> None:
         if self._run.ledger:

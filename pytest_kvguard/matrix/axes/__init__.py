@@ -27,6 +27,7 @@ _MODULES = (
     "core",
     "kv_cache_dtype",
     "eager",
+    "scale",
 )
 _IN_ID: list[Axis] = [importlib.import_module(f"{__name__}.{module}").AXIS for module in _MODULES]
 # A matrix varies its model slowest, and `pairwise` picks its cases in that order.
