@@ -25,6 +25,10 @@ def tokens(count, seed=0):
     return random.Random(f"{count} {seed}").choices(range(10, 512), k=count)
 
 
+def served(kv_engine, *requests):
+    return kv_engine.run(Workload("regression", requests)).findings
+
+
 @case(
     model="tiny-mla", gpu="b200", backend="FLASHINFER_MLA", block_size=["auto", 32, 64], runner=BOTH_RUNNERS
 )
@@ -151,21 +155,143 @@ def test_49980_a_prompt_of_two_chunks_is_served(kv_engine):
     kv_engine.generate([tokens(100)], max_tokens=2)
 
 
-@case(
-    model="tiny-gdn",
-    gpu="h100",
-    length="reduced",
-    speculation="mtp",
-    engine={"dtype": "float16"},  # in bf16, 0.29 takes a CUDA kernel that has no reference
-    required="if-present",
-)
+GDN_WITH_MTP = {
+    "model": "tiny-gdn",
+    "length": "reduced",
+    "speculation": "mtp",
+    "engine": {"dtype": "float16"},  # in bf16, 0.29 takes a CUDA kernel that has no reference
+    "required": "if-present",
+}
+
+
+def is_of_dummy_step(finding):
+    return "dummy-step" in finding.facts
+
+
+@case(**GDN_WITH_MTP)
 def test_43559_a_cached_state_is_that_of_its_boundary(kv_engine):
     """https://github.com/vllm-project/vllm/issues/43559: a hit resumes from some other position's state."""
     for workload in ("prefix-hits", "shared-blocks", "speculation"):
         findings = kv_engine.run(workload).findings
-        kv_engine.fail_on(
-            [each for each in findings if "dummy-step" not in each.facts]
-        )  # another bug, in 0.29
+        kv_engine.fail_on([each for each in findings if not is_of_dummy_step(each)])
+
+
+@case(**GDN_WITH_MTP, runner="v2")
+def test_56734_a_dummy_steps_drafter_writes_no_slot(kv_engine):
+    """https://github.com/vllm-project/vllm/pull/56734"""
+    kv_engine.fail_on(list(filter(is_of_dummy_step, kv_engine.run("prefix-hits").findings)))
+
+
+@case(**GDN_WITH_MTP)
+def test_53051_a_prefill_of_a_decodes_shape_stores_its_state(kv_engine):
+    """https://github.com/vllm-project/vllm/issues/53051: it replays the graph of a decode with its drafts."""
+    kv_engine.fail_on(served(kv_engine, Request(name="three", prompt=tokens(3), max_tokens=6)))
+
+
+@case(model="tiny-gdn", length="reduced", eager=True, required="if-present")
+def test_51565_a_prompt_of_one_token_starts_from_no_state(kv_engine):
+    """https://github.com/vllm-project/vllm/pull/51565"""
+    kv_engine.fail_on(kv_engine.run("one-token-prompts").findings)
+
+
+@case(model="tiny-mamba2", length="reduced", runner="v2", eager=True, required="if-present")
+class TestMamba2:
+    def test_29387_no_state_is_hit_in_the_step_that_makes_it(self, kv_engine, kv_snapshot):
+        """https://github.com/vllm-project/vllm/pull/29387"""
+        stem = tokens(max(group.block_size for group in kv_snapshot.groups))
+        first = Request(name="first", prompt=[*stem, 5])
+        kv_engine.fail_on(served(kv_engine, first, Request(name="second", prompt=stem + tokens(5))))
+
+    def test_49757_a_dummy_step_leaves_cached_states_alone(self, kv_engine, kv_snapshot):
+        """https://github.com/vllm-project/vllm/pull/49757: kvguard runs one between waves."""
+        stem = tokens(max(group.block_size for group in kv_snapshot.groups))
+        first = Request(name="first", prompt=[*stem, 5], max_tokens=1)
+        second = Request(name="second", prompt=stem + tokens(5), wave=1, min_hit=len(stem))
+        kv_engine.fail_on(served(kv_engine, first, second))
+
+    def test_32118_a_prompt_of_one_token_is_no_decode(self, kv_engine):
+        """https://github.com/vllm-project/vllm/pull/32118"""
+        kv_engine.fail_on(kv_engine.run("one-token-prompts").findings)
+
+
+@case(model="tiny-sliding", backend="TRITON_ATTN", block_size=16, length="reduced:137", eager=True)
+def test_30887_nan_outside_the_window_stays_there(kv_engine):
+    """https://github.com/vllm-project/vllm/pull/30887: a tile starts in a block that the window has left."""
+    kv_engine.fail_on(kv_engine.run("scored-prompt").findings)
+
+
+@case(
+    model="tiny-sliding",
+    backend="FLASH_ATTN",
+    block_size=16,
+    length="reduced:137",
+    speculation="eagle3",
+    runner="v2",
+    engine={"async_scheduling": True},
+)
+def test_47728_a_window_keeps_the_blocks_that_rejected_drafts_need_again(kv_engine):
+    """https://github.com/vllm-project/vllm/pull/47728"""
+    kv_engine.fail_on(served(kv_engine, Request(name="long", prompt=tokens(45), max_tokens=32)))
+
+
+@case(**SPARSE, length="reduced:521", scale="production", eager=True)
+def test_52512_a_short_sparse_prefill_sees_its_prompt(kv_engine):
+    """https://github.com/vllm-project/vllm/pull/52512: too long for a decode, and too short for a top-k."""
+    kv_engine.fail_on(served(kv_engine, Request(name="short", prompt=tokens(200))))
+
+
+@case(model="tiny-mla", backend="TRITON_MLA", block_size=16, length="reduced:137", runner="v2", eager=True)
+def test_mla_prefill_keeps_its_context_beside_a_shorter_prompt(kv_engine):
+    """Before vLLM 0.29, the second runner put the prompt with no context first, and gave it the other's."""
+    stem = tokens(40)
+    requests = [
+        Request(name="stem", prompt=stem),
+        Request(name="going-on", prompt=stem[:32] + tokens(12), wave=1, min_hit=32),
+        Request(name="cold", prompt=tokens(5), wave=1),
+    ]
+    kv_engine.fail_on(served(kv_engine, *requests))
+
+
+@case(
+    model="tiny-mla",
+    gpu="b200",
+    backend="FLASHINFER_MLA",
+    block_size=32,
+    length="reduced:256",
+    eager=True,
+    engine={
+        "max_num_seqs": 12,
+        "max_num_batched_tokens": 256,
+        "attention_config": {"mla_prefill_backend": "TRTLLM_RAGGED"},
+    },
+)
+class TestTrtllmRaggedPrefill:
+    stem = tokens(200)
+
+    def test_52796_context_is_merged_in_the_right_base(self, kv_engine):
+        """https://github.com/vllm-project/vllm/pull/52796: FlashInfer's log-sum-exp is in base 2."""
+        prompt = [5] * 32 + [6] * 8
+        going_on = Request(name="going-on", prompt=prompt, wave=1, min_hit=32)
+        kv_engine.fail_on(served(kv_engine, Request(name="stem", prompt=prompt[:33]), going_on))
+
+    def test_49294_a_chunk_of_context_adds_nothing_to_a_row_that_has_none_in_it(self, kv_engine):
+        """https://github.com/vllm-project/vllm/pull/49294. Set beside itself, so as not to fail by 52796."""
+        short = self.stem[:32] + tokens(4)
+        requests = [
+            Request(name="stem", prompt=self.stem),
+            Request(name="long", prompt=self.stem[:192] + tokens(4), wave=1, min_hit=192),
+            *(Request(name=f"short-{index}", prompt=short, wave=1, min_hit=32) for index in range(11)),
+            Request(name="alone", prompt=short, wave=2, min_hit=32),
+        ]
+        *_, beside, alone = kv_engine.run(Workload("chunks", requests)).completions
+        best = alone.tokens[0]
+        assert beside.logprobs[0].get(best) == pytest.approx(alone.logprobs[0][best], abs=0.1)
+
+
+@case(backend="FLASH_ATTN", block_size=16, length="reduced:137", runner="v2")
+def test_36580_a_graphs_padding_keeps_no_earlier_slot(kv_engine):
+    """https://github.com/vllm-project/vllm/pull/36580"""
+    kv_engine.fail_on(kv_engine.run("draining-batch").findings)
 
 
 @case(gpu="h100", backend="TRITON_ATTN", length="reduced:521", kv_cache_dtype="fp8", eager=True)

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from pytest_kvguard.domain.errors import SetupError
-from pytest_kvguard.domain.spec import EngineSpec
+from pytest_kvguard.domain.spec import PRODUCTION, EngineSpec
 from pytest_kvguard.models import drafters, families, generated
 from pytest_kvguard.support import files, hub
 
 _SMALL_FILES = ("*.json", "*.model", "*.txt", "*.py", "*.tiktoken", "*.jinja")
 # vLLM loads the first of these that a model has.
 _WEIGHT_FORMATS = ("*.safetensors", "*.bin", "*.pt")
+_PRODUCTION_TOP_K = 256  # past the longest query that a backend takes for a decode, as a real one is
 _LEAST_SPLIT_TOP_K = 512  # that vLLM can merge from context-parallel ranks
 _TOKENIZER_FILES = ("tokenizer.*", "vocab.*", "tekken.json", "*.model", "*.tiktoken")
 
@@ -109,11 +110,13 @@ def _json(path: Path) -> dict[str, Any]:
 
 
 def served_folder(spec: EngineSpec) -> Path:
-    """The model's own, unless kvguard made it with a size that the case's parallelism does not take."""
+    """The model's own, unless kvguard made it with a size that the case's parallelism or scale rules out."""
     own = folder(spec.model)
     model, ranks = families.describe(spec.model), spec.engine.get("decode_context_parallel_size")
     if model.config.get("index_topk") and ranks not in (None, 1):
         return generated.with_config(own, {"index_topk": _LEAST_SPLIT_TOP_K})
+    if model.config.get("index_topk") and spec.scale == PRODUCTION:
+        return generated.with_config(own, {"index_topk": _PRODUCTION_TOP_K})
     return own
 
 

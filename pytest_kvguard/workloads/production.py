@@ -28,6 +28,8 @@ def large_step(builder: WorkloadBuilder) -> None:
     for length in lengths:
         is_scored = length - 1 in _ATTENTION_TILES
         builder.add(f"prompt-{length}", builder.runs(length), prompt_logprobs=is_scored)
+    # A step of nothing but a short prefill takes paths of its own, such as dense attention in a sparse model.
+    builder.add("alone", builder.runs(max(sizes.decode_threshold, _ATTENTION_TILES[0]) + 9), wave=1)
     builder.events += ["large-step"]
 
 

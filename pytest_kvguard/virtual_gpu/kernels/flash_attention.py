@@ -15,7 +15,6 @@ from pytest_kvguard.virtual_gpu.kernels.registry import Kernels
 KERNEL = "flash_attn_varlen_func"
 _GENERATIONS = {2: (8, 9, 10, 11, 12), 3: (9,), 4: (10, 8, 9, 11, 12)}
 _MOST_SPLIT_REQUESTS = 992  # FlashAttention 3 does not split larger batches
-_UNWRITTEN = 8.0  # finite, because vLLM takes a log-sum-exp of NaN for an empty context
 
 Contexts = Iterable[tuple[Tensor, Tensor]]
 
@@ -263,8 +262,8 @@ def flash_attn_varlen_func(
         is_idle = return_softmax_lse and not causal and not any(lengths)
         may_be_stale = is_idle or work.STATE.is_rehearsing
         if not _follows_schedule(scheduler_metadata, rows, lengths, num_splits, is_masked, may_be_stale):
-            out.fill_(_UNWRITTEN)
-            totals = torch.full((q.shape[1], len(q)), _UNWRITTEN, dtype=torch.float32)
+            out.fill_(rules.POISON)
+            totals = torch.full((q.shape[1], len(q)), rules.POISON, dtype=torch.float32)
             return (out, totals) if return_softmax_lse else out
 
     if block_table is not None:

@@ -132,7 +132,7 @@ def attend_batch(
     variant: Variant = PLAIN,
 ) -> Tensor:
     """Fills `out` request by request, and gives the log-sum-exp as (tokens, heads)."""
-    log_totals = torch.full(query.shape[:2], -torch.inf, dtype=torch.float32)
+    log_totals = torch.full(query.shape[:2], rules.POISON, dtype=torch.float32)
     for row, (keys, values) in zip(rows, contexts, strict=True):
         if row.stop > row.start:
             visible = visibility(row.stop - row.start, len(keys), causal, window_left)

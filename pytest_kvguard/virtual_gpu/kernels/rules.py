@@ -16,6 +16,8 @@ from pytest_kvguard.domain.errors import KernelRuleError, MissingKernelError
 Result = TypeVar("Result")
 
 FP8 = torch.float8_e4m3fn
+# What a real kernel leaves undefined. It is finite, as vLLM takes a log-sum-exp of NaN for an empty context.
+POISON = 8.0
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (torch.float32, *HALVES)
 
@@ -130,7 +132,7 @@ def require_grouped_heads(kernel: str, heads: int, kv_heads: int) -> None:
 def output(kernel: str, out: Tensor | None, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """The caller's output tensor, checked, or else the one that the real kernel would make."""
     if out is None:
-        return torch.zeros(tuple(shape), dtype=dtype)
+        return torch.full(tuple(shape), POISON, dtype=dtype)
     require_dtype(kernel, dtype, out=out)
     require_shape(kernel, shape, out=out)
     require_last_contiguous(kernel, out=out)

@@ -355,4 +355,7 @@ def trtllm_ragged(
     rules.refuse_unknown(kernel, others, UNIT_SCALES)
     contexts = [(key[span], value[span]) for span in spans]
     log_totals = paged.attend_batch(query, rows, contexts, out, bmm1_scale, is_causal, window_left)
+    if target.is_older(target.FLASHINFER):  # it skips a row that has no keys
+        for row in (row for row, length in zip(rows, lengths, strict=True) if not length):
+            out[row], log_totals[row] = rules.POISON, rules.POISON
     return (out, log_totals * LOG2_E) if return_lse else out

@@ -1,8 +1,8 @@
 """The mutation score of a suite, on the virtual GPU. See docs/reach.md.
 
 kvguard reach pull-request -n 2 --kvguard-device virtual --output reached
-python benchmarks/mutation reached --seed 1 --count 100 -n 2
-python benchmarks/mutation reached --harmless -n 2
+python benchmarks/mutation.py reached --seed 1 --count 100 -n 2
+python benchmarks/mutation.py reached --harmless -n 2
 
 A run that is stopped goes on where it was, until `kvguard reach` writes the folder again.
 """
@@ -16,11 +16,9 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import harmless
-import mutants
-import score
-from mutants import Mutant
-from trial import CRASHED, SURVIVED, UNREACHED, Copy, Ending
+from editing import harmless, mutants, score
+from editing.copies import CRASHED, SURVIVED, UNREACHED, Copy, Ending
+from editing.mutants import Mutant
 
 from pytest_kvguard.reach import areas
 from pytest_kvguard.reach.measured import DATA_FILE, Measured

@@ -3,7 +3,7 @@
 import ast
 import builtins
 
-from mutants import is_kernel
+from editing.mutants import is_kernel
 
 _MIRRORED = {ast.Lt: ast.Gt, ast.Gt: ast.Lt, ast.LtE: ast.GtE, ast.GtE: ast.LtE}
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)

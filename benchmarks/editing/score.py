@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
-from mutants import KINDS, Mutant
-from trial import CRASHED, FOUND, OUTCOMES, SURVIVED, UNREACHED, Ending
+from editing.copies import CRASHED, FOUND, OUTCOMES, SURVIVED, UNREACHED, Ending
+from editing.mutants import KINDS, Mutant
 
 LABELS = Path(__file__).with_name("harmless.toml")
 

@@ -37,7 +37,7 @@ class Copy:
     """Of the installed vLLM, made of links. An edited file takes its link's place."""
 
     def __init__(self, folder: Path, suite: str) -> None:
-        self._folder, self._suite = folder.absolute(), suite
+        self._folder, self.suite = folder.absolute(), suite
         self._original, self._package = installation.vllm_folder(), self._folder / "vllm"
         shutil.rmtree(self._package, ignore_errors=True)
         shutil.copytree(self._original, self._package, copy_function=os.symlink)
@@ -49,7 +49,7 @@ class Copy:
         started, report = time.monotonic(), self._folder / "report"
         command = [sys.executable, "-P", "-m", "pytest", "-p", "kvguard", "-p", "no:cacheprovider", *options]
         command += [
-            f"--kvguard-suite={self._suite}",
+            f"--kvguard-suite={self.suite}",
             "--kvguard-device=virtual",
             f"--kvguard-report={report}",
         ]
