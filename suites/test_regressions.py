@@ -288,6 +288,30 @@ class TestTrtllmRaggedPrefill:
         assert beside.logprobs[0].get(best) == pytest.approx(alone.logprobs[0][best], abs=0.1)
 
 
+# On an H100 the logprobs are wrong. The virtual GPU refuses the call.
+OTHER_SCHEDULE = {
+    "vllm": ">=0.33",
+    "link": "https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/v1/worker/gpu/cudagraph_utils.py#L919",
+}
+
+
+@case(
+    backend="FLASH_ATTN",
+    block_size=16,
+    length="reduced:137",
+    runner="v2",
+    engine={"compilation_config": {"cudagraph_mode": "FULL"}},
+    known_failure=[
+        {"rule": "no-crash", "message": "the schedule has another layout", **OTHER_SCHEDULE},
+        {"rule": "matches-reference", "message": "first goes wrong at position 6", **OTHER_SCHEDULE},
+    ],
+)
+def test_decodes_replay_a_graph_that_was_captured_for_any_batch(kv_engine):
+    """FlashAttention 3's schedule is made for queries of one token, and the graph reads one for longer."""
+    requests = [Request(name=name, prompt=tokens(5, name), max_tokens=2) for name in ("one", "two")]
+    kv_engine.fail_on(served(kv_engine, *requests))
+
+
 @case(backend="FLASH_ATTN", block_size=16, length="reduced:137", runner="v2")
 def test_36580_a_graphs_padding_keeps_no_earlier_slot(kv_engine):
     """https://github.com/vllm-project/vllm/pull/36580"""

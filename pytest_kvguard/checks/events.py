@@ -23,7 +23,7 @@ EVENTS = (
     "unequal-decodes", "whole-hit",
     "abort-while-loading", "adapter", "cascade", "embeddings", "failed-load", "hand-over", "image", "load",
     "reload", "sleep",
-    "context-chunks", "large-step", "many-requests", "unequal-contexts",
+    "context-chunks", "hit-inside-block", "large-step", "many-requests", "unequal-contexts",
 )  # fmt: skip
 
 
@@ -194,6 +194,8 @@ def _cache_events(
     for name, shares in history.items():
         prompt, hit = completions[name].prompt, shares[0].computed - shares[0].loaded
         is_repeat = prompt in earlier_prompts
+        if hit % sizes.block_size:
+            yield "hit-inside-block"
         if hit:
             yield "whole-hit" if is_repeat else "partial-hit"
         elif is_repeat and have_blocks_changed_hands and len(prompt) > sizes.block_size:

@@ -128,7 +128,13 @@ FEATURES = (
         workloads=("weight-reload",),
     ),
     Feature("media-embeddings", ("enable_mm_embeds",), "no request holds an image's embeddings"),
-    Feature("partial-block-hits", ("prefix_match_unit",), "no workload aims at a hit that ends mid-block"),
+    Feature(
+        "partial-block-hits",
+        ("prefix_match_unit",),
+        "no hit ended inside a block; run the workload hits-inside-blocks",
+        _event("hit-inside-block"),
+        workloads=("hits-inside-blocks",),
+    ),
     Feature("host-cache", ("attention_config.hisparse_config",), "nothing follows keys held on the host"),
     Feature(
         "prefill-context-parallel", ("prefill_context_parallel_size",), "nothing follows its split", off=1

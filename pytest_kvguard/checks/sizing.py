@@ -76,6 +76,7 @@ def sizes(spec: EngineSpec, model: ModelSpec, built: Built) -> Sizes:
         adapter_rank=min(int(asked.get("max_lora_rank") or _ADAPTER_RANK), _ADAPTER_RANK),
         recomputes_failed_loads=spec.connector.get("kv_load_failure_policy", default_policy) == "recompute",
         image=resolved.image if model.is_sent_images(spec.engine) else None,
+        match_unit=asked.get("prefix_match_unit") or 0,
         decode_threshold=max((builder.decode_threshold for builder in builders), default=0),
         context_workspace=max((builder.context_workspace for builder in builders), default=0),
     )

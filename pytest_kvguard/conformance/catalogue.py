@@ -140,6 +140,9 @@ def _flash_attention() -> list[Trial]:
         third.legal("pages-of-8", page=8),
         third.legal("scheduled", scheduled_for=_PREFILLS),
         third.given(scheduled_for=_PREFILLS).goes_wrong("stale-schedule", scheduled_for=_DECODES),
+        third.given(queries=_DECODES, scheduled_for=_DECODES, max_query=4, rescheduled_longest=4).goes_wrong(
+            "schedule-for-another-longest-query", rescheduled_longest=1
+        ),
         third.legal("sinks", has_sinks=True),
         fp8.legal("fp8"),
         fp8.refused("fp8-with-fp16-out", out_dtype="float16"),

@@ -183,6 +183,7 @@ class Sizes:
     adapter_rank: int = 8
     recomputes_failed_loads: bool = False
     image: ImageLayout | None = None  # if the case is sent images
+    match_unit: int = 0  # a hit may end at any multiple of it, inside a block
     decode_threshold: int = 1  # the longest query that a backend takes for a decode
     context_workspace: int = 0  # the cached tokens that MLA's prefill gathers at once
 

@@ -94,20 +94,25 @@ def compiles(spec: EngineSpec) -> bool:
     model = families.describe(spec.model)
     if model.has_state:
         lacks_breakable_graphs = installation.is_before(_BREAKS_GRAPHS_AT_STATES)
-    return spec.asks_to_compile or (is_our_choice and (lacks_breakable_graphs or _needs_python(spec)))
+    return spec.asks_to_compile or (is_our_choice and (lacks_breakable_graphs or _needs_dynamo(spec)))
 
 
 def breaks_graphs(spec: EngineSpec) -> bool:
     """Whether the virtual GPU asks vLLM for breakable graphs."""
-    return not compiles(spec) and not _needs_python(spec)
+    return not compiles(spec) and not _needs_dynamo(spec)
 
 
-def _needs_python(spec: EngineSpec) -> bool:
-    """Python clears an image's deep features after each step, and a breakable graph's replay runs none."""
+def _needs_dynamo(spec: EngineSpec) -> bool:
+    """Python clears an image's deep features after each step, and a breakable graph's replay runs none.
+
+    With chunked-local attention, vLLM keeps graphs only if they are compiled.
+    """
     may_break_them_itself = spec.env.get("VLLM_BATCH_INVARIANT", "0") != "0"
     if spec.eager or may_break_them_itself:
         return False
     model = families.describe(spec.model)
+    if model.config.get("attention_chunk_size"):
+        return True
     return model.is_sent_images(spec.engine) and vision.has_deep_features(model.twin_of)
 
 

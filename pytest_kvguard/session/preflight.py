@@ -20,7 +20,11 @@ _NEWER_BACKENDS = frozenset(
         "FLASH_ATTN_MLA_SPARSE",
         "FLASH_ATTN_MLA_SPARSE_FA4",
         "FLASHINFER_MLA_SPARSE_SM90",
+        "FLASH_ATTN_DIFFKV",
         "HPC_ATTN",
+        "TRITON_ATTN_DIFFKV",
+        "TRITON_FLASH_ATTN",
+        "TURBOQUANT",
         "ULTRAQUANT",
     }
 )

@@ -32,6 +32,7 @@ _SEE_CUDA_TENSORS = (
     "vllm.v1.kv_offload.",
     "vllm.v1.worker.mamba_utils",
 )
+_COPIES_BLOCKS = "copy_kv_cache_blocks_inplace"  # by a Triton kernel, and on a CPU by torch
 _INDEXER = "vllm.model_executor.layers.sparse_attn_indexer"
 _STATE_BUILDERS = (
     "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadataBuilder",
@@ -44,7 +45,7 @@ def _module(frame: FrameType) -> str:
 
 
 def sees_cuda_device(caller: FrameType) -> bool:
-    return _module(caller) in _SEE_A_CUDA_DEVICE
+    return _module(caller) in _SEE_A_CUDA_DEVICE or caller.f_code.co_name == _COPIES_BLOCKS
 
 
 def _is_cuda(tensor: Tensor) -> bool:

@@ -54,6 +54,8 @@ ON_DEMAND: dict[str, Callable[[WorkloadBuilder], None]] = {
     "abort-in-hand-over": hand_overs.abort_in_hand_over,
     "preempt-after-hand-over": hand_overs.preempt_after_hand_over,
     "cascade": cascade.cascade,
+    "hits-inside-blocks": reuse.hits_inside_blocks,
+    "conversation": reuse.conversation,
     "large-step": production.large_step,
     "many-requests": production.many_requests,
     "long-context": production.long_context,

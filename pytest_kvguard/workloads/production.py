@@ -72,6 +72,11 @@ def unequal_contexts(builder: WorkloadBuilder) -> None:
         prompt = context + builder.runs(query + index)
         builder.add(f"context-{index}", context, 1)
         builder.add(f"going-on-{index}", prompt, wave=1, min_hit=due_hit(sizes, prompt, context))
+    # The longest query is then also the longest sequence, as it is in a step with no context at all.
+    prompt = contexts[0] + builder.runs(query)
+    if len(prompt) + 5 <= sizes.max_model_len and 2 * len(prompt) + 3 <= sizes.step_tokens:
+        builder.add("going-on-briefly", prompt, wave=2)
+        builder.add("long-and-cold", builder.runs(len(prompt) + 3), wave=2)
     if any(request.min_hit for request in builder.requests):
         builder.events += ["unequal-contexts"]
 

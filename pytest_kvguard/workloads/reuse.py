@@ -1,7 +1,7 @@
 """Workloads about the prefix cache. With caching off they are the same, and no hit is due."""
 
 from pytest_kvguard.domain.schedule import Sizes
-from pytest_kvguard.workloads.builder import WorkloadBuilder
+from pytest_kvguard.workloads.builder import Lack, WorkloadBuilder
 
 
 def spare_blocks(sizes: Sizes) -> int:
@@ -66,3 +66,30 @@ def shared_blocks(builder: WorkloadBuilder) -> None:
     if sizes.sliding_window or sizes.state_groups:
         again = b_a[:-2] + builder.tokens(2)
         builder.add("b-a-again", again, wave=3, min_hit=due_hit(sizes, again, b_a))
+
+
+def hits_inside_blocks(builder: WorkloadBuilder) -> None:
+    """Requests that go on from one part of a block must each write to a copy of it."""
+    sizes, block, unit = builder.sizes, builder.sizes.block_size, builder.sizes.match_unit
+    builder.needs(0 < unit < block, Lack.FEATURE, "a prefix_match_unit that is less than a block")
+    shared = builder.tokens((1 + spare_blocks(sizes)) * block + unit)
+    first = shared + builder.tokens(min(unit, 3))
+    builder.add("first", first, 3)
+    builder.add("again", first, unit + 2, wave=1)
+    for index in range(2):
+        builder.add(f"other-ending-{index}", shared + builder.tokens(2 + index), 4, wave=1, step=index)
+    builder.add("once-more", first, wave=2)
+    builder.add("next-turn", builder.tokens(2), follows="again", wave=3)
+    builder.events += ["hit-inside-block"]
+
+
+def conversation(builder: WorkloadBuilder) -> None:
+    """Each turn adds a block to the last. Then one goes on from an earlier turn, which may have been let go."""
+    block, turns = builder.sizes.block_size, 4
+    builder.needs_length((turns + 1) * (block + 2))
+    for turn in range(turns):
+        earlier = f"turn-{turn - 1}" if turn else None
+        builder.add(f"turn-{turn}", builder.tokens(block + (turn == 0)), 1, follows=earlier, wave=turn)
+    builder.add("fork", builder.tokens(3), follows="turn-1", wave=turns)
+    builder.add("cold", builder.tokens(block + 3), wave=turns + 1)
+    builder.add("last-turn", builder.tokens(2), follows=f"turn-{turns - 1}", wave=turns + 1)

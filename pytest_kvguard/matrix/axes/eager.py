@@ -11,7 +11,7 @@ def _verify(spec: EngineSpec, built: Built) -> str | Skip | None:
     has_graphs = any(state.graphs for state in built.snapshot.ranks)
     if spec.eager:
         return "Eager mode was asked for, but vLLM captures graphs." if has_graphs else None
-    if built.device.capability is None:
+    if not built.device.virtual and built.device.capability is None:
         return Skip("inapplicable", "CUDA graphs are NVIDIA's")
     if has_graphs:
         return None

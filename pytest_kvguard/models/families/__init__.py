@@ -20,6 +20,9 @@ _MODULES = (
     "mamba2",
     "short_conv",
     "vision",
+    "image_spans",
+    "mqa",
+    "narrow_values",
 )
 _MODELS: list[ModelSpec] = [importlib.import_module(f"{__name__}.{module}").MODEL for module in _MODULES]
 TINY = {model.name: model for model in _MODELS}

@@ -15,6 +15,10 @@ from pytest_kvguard.virtual_gpu.kernels.registry import Kernels
 KERNEL = "flash_attn_varlen_func"
 _GENERATIONS = {2: (8, 9, 10, 11, 12), 3: (9,), 4: (10, 8, 9, 11, 12)}
 _MOST_SPLIT_REQUESTS = 992  # FlashAttention 3 does not split larger batches
+_OTHER_LAYOUT = (
+    "the schedule has another layout than the call reads. A causal mask is dropped where max_seqlen_q is 1, "
+    "so both must be given the same"
+)
 
 Contexts = Iterable[tuple[Tensor, Tensor]]
 
@@ -171,7 +175,7 @@ def get_scheduler_metadata(
         queries = cu_seqlens_q[: batch_size + 1].diff().tolist()
     is_masked = _is_masked(causal, window_size, max_seqlen_q, max_seqlen_k, headdim, page_size is not None)
     size = _schedule_size(batch_size, num_splits > 1, is_masked)
-    return schedules.make([size], cache_seqlens[:batch_size].tolist(), queries)
+    return schedules.make([size], cache_seqlens[:batch_size].tolist(), (queries, is_masked))
 
 
 def _follows_schedule(
@@ -183,12 +187,16 @@ def _follows_schedule(
     may_be_stale: bool,
 ) -> bool:
     """With a stale one the kernel may skip any row, which does no harm where the results are thrown away."""
+    queries = paged.sizes(rows), is_masked
     if not may_be_stale:
-        schedules.require_fresh(KERNEL, schedule, lengths, paged.sizes(rows))
+        # A graph keeps its capture's max_seqlen_q, and so its layout, whatever the schedule is made for.
+        has_other_layout = schedules.is_fresh(schedule, lengths, (paged.sizes(rows), not is_masked))
+        rules.require(not has_other_layout, KERNEL, _OTHER_LAYOUT)
+        schedules.require_fresh(KERNEL, schedule, lengths, queries)
     choices = [num_splits > 1] if num_splits else [False, True]  # 0 leaves it to a heuristic
     shapes = [(_schedule_size(len(rows), is_split, is_masked),) for is_split in choices]
     rules.require_one_of(KERNEL, "the shape of scheduler_metadata", tuple(schedule.shape), shapes)
-    return schedules.is_fresh(schedule, lengths, paged.sizes(rows))
+    return schedules.is_fresh(schedule, lengths, queries)
 
 
 @rules.in_order(

@@ -1,5 +1,7 @@
 """vLLM's kernels that write the KV cache, gather from it, and merge partial attention."""
 
+import pkgutil
+
 import torch
 from torch import Tensor
 
@@ -104,8 +106,18 @@ def swap_blocks(lab: Lab, lists_device: str = "cpu", missing_sizes: int = 0) -> 
         addresses = ([block.data_ptr() for block in blocks] for blocks in (sources, targets))
         lists = [ints(each, "int64", lists_device) for each in (*addresses, sizes)]
         with torch.cuda.stream(torch.cuda.Stream()):
-            lab.call(f"{_OPS}:swap_blocks_batch", *lists)
+            lab.call(_swap_blocks_batch, *lists)
     return {"host": exact(host), "loaded": exact(loaded)}
+
+
+def _swap_blocks_batch(*lists: torch.Tensor) -> None:
+    """It is registered for the host's tensors alone, so it is torch's dispatcher that refuses others."""
+    try:
+        pkgutil.resolve_name(f"{_OPS}:swap_blocks_batch")(*lists)
+    except NotImplementedError as error:
+        if "from the 'CUDA' backend" in str(error):
+            raise RuntimeError("It has no kernel for lists on the device.") from None
+        raise
 
 
 def merge_attn_states(lab: Lab, empty_lse: float | None = None, with_context: int | None = None) -> Outputs:

@@ -52,6 +52,7 @@ def paged(
     lengths: Lengths = LENGTHS,
     window: tuple[int, int] = (-1, -1),
     scheduled_for: Lengths | None = None,
+    rescheduled_longest: int | None = None,
     max_query: int | None = None,
     table_dtype: str = "int32",
     extra_rows: int = 0,
@@ -62,17 +63,12 @@ def paged(
     keys, values = pages.cache(kv_heads, 2 * size, dtype=cache_dtype or dtype).chunk(2, dim=-1)
     schedule = None
     if scheduled_for:
-        schedule = _schedule(
-            lab,
-            pages,
-            scheduled_for,
-            max(queries),
-            num_heads_q=heads,
-            num_heads_kv=kv_heads,
-            headdim=size,
-            qkv_dtype=torch_dtype(dtype),
-            window_size=window,
-        )
+        sizes = {"num_heads_q": heads, "num_heads_kv": kv_heads, "headdim": size}
+        settings: dict[str, Any] = {**sizes, "qkv_dtype": torch_dtype(dtype), "window_size": window}
+        schedule = _schedule(lab, pages, scheduled_for, max_query or max(queries), **settings)
+        if rescheduled_longest:  # as vLLM refills the buffer that a graph reads
+            later = _schedule(lab, pages, scheduled_for, rescheduled_longest, **settings)
+            schedule.zero_()[: len(later)] = later
     out = unwritten(sum(queries), heads, size, dtype=out_dtype or dtype)
     more = {"s_aux": lab.normal(heads, dtype=dtype) + 3} if has_sinks else {}
     if dtype == FP8:
