@@ -3,20 +3,22 @@
 import itertools
 import shlex
 import time
+from collections.abc import Iterator
 
 from pytest_kvguard.checks import ledger
-from pytest_kvguard.checks.examination import Examination
+from pytest_kvguard.checks.examination import Examination, Run
 from pytest_kvguard.domain.ask import Ask
 from pytest_kvguard.domain.findings import Finding, errors
 from pytest_kvguard.domain.result import Result
 from pytest_kvguard.domain.schedule import Mode, Workload
-from pytest_kvguard.fuzz import finds
+from pytest_kvguard.fuzz import finds, variations
 from pytest_kvguard.fuzz.search import Search
 from pytest_kvguard.fuzz.shrink import shrink
 from pytest_kvguard.support import installation
 
 # A dry schedule tries the scheduler alone, many times faster. The others try the runner too.
 _DRY_FOR_EACH_FULL = 20
+LEAVE_IT_STUCK = ("request-finishes", "blocks-return-to-pool")  # the next schedule would fail for that
 Signature = tuple[str, tuple[str, ...]]
 
 
@@ -29,26 +31,43 @@ def run(examination: Examination, ask: Ask, result: Result) -> None:
     deadline = time.monotonic() + ask.fuzz.seconds
     known = [bug for bug in ask.known_failures if bug.applies_to(installation.vllm_release())]
     search = Search(examination.sizes, examination.spec.engine.get("seed"))
-    needs_model = (
-        examination.sizes.drafter or examination.sizes.state_groups
-    )  # for drafts, or a state's bytes
+    schedules = 0
+    for tried, mode, _ in attempts(examination, search):
+        schedules += 1
+        if tried.trace:
+            ledger.account(examination, tried.trace.activity, result)
+        for finding in tried.findings:
+            if _signature(finding) not in {_signature(each) for each in errors(result.findings)}:
+                result.findings += _confirm(examination, tried.workload, finding, mode)
+        is_new = any(not any(bug.explains(each) for bug in known) for each in errors(result.findings))
+        if is_new or time.monotonic() > deadline:
+            break
+    result.metrics["fuzz_schedules"] = schedules
+    result.notes.append(f"fuzzed {schedules} schedules")
+
+
+def attempts(examination: Examination, search: Search) -> Iterator[tuple[Run, Mode, set[str]]]:
+    """Until the engine is down. Each comes with its signs: the ledger's states, and vLLM's new lines."""
+    engine, sizes = examination.engine, examination.sizes
+    needs_model = sizes.drafter or sizes.state_groups or sizes.features - {"prefix-caching"}
+    engine.take_new_lines()
     for number in itertools.count():
         workload = search.schedule(number)
         # The first is a full one, so that even the shortest search tries the runner.
-        is_dry = number % (_DRY_FOR_EACH_FULL + 1) and not needs_model
+        is_dry = number % (_DRY_FOR_EACH_FULL + 1) and not needs_model and _is_plain(workload)
         mode: Mode = "dry" if is_dry else "ledger"
-        tried = examination.run(workload, mode)
+        tried, signs = examination.run(workload, mode), set()
         if tried.trace:
-            ledger.account(examination, tried.trace.activity, result)
-            search.learn(workload, tried.trace)
-        for finding in tried.findings:
-            if _signature(finding) not in {_signature(each) for each in errors(result.findings)}:
-                result.findings += _confirm(examination, workload, finding, mode)
-        is_new = any(not any(bug.explains(each) for bug in known) for each in errors(result.findings))
-        if is_new or examination.engine.crash or time.monotonic() > deadline:
-            break
-    result.metrics["fuzz_schedules"] = number + 1
-    result.notes.append(f"fuzzed {number + 1} schedules")
+            signs = tried.trace.activity.situations | set(engine.take_new_lines())
+            search.learn(workload, signs)
+        yield tried, mode, signs
+        if engine.crash:
+            return
+
+
+def _is_plain(workload: Workload) -> bool:
+    """The dry runner gives no logprobs, and follows no stream."""
+    return not any(request.prompt_logprobs or request.continues for request in workload.requests)
 
 
 def _signature(finding: Finding) -> Signature:
@@ -62,14 +81,14 @@ def _confirm(examination: Examination, workload: Workload, first: Finding, mode:
         shown[_signature(first)] = workload, first
 
     def breaks(candidate: Workload, how: Mode = mode) -> bool:
-        if examination.engine.crash:
+        if examination.engine.crash or not variations.is_valid(candidate, examination.sizes):
             return False
         tried = examination.run(candidate, how)
         if how == "ledger" or not tried.trace:
             shown.update({_signature(finding): (candidate, finding) for finding in tried.findings})
         return _signature(first) in map(_signature, tried.findings)
 
-    breaks(shrink(workload, breaks), "ledger")
+    breaks(shrink(workload, breaks, block_size=examination.sizes.block_size), "ledger")
     if _signature(first) not in shown:  # the full engine may need a request that the dry one could do without
         breaks(workload, "ledger")
     found = [_saved(examination, workload, smallest, finding) for smallest, finding in shown.values()]

@@ -104,6 +104,9 @@ class Engine(Protocol):
     def take_ledger_findings(self) -> list[Finding]:
         """Those made since the last call. They outlive a crash."""
 
+    def take_new_lines(self) -> list[str]:
+        """Those of vLLM that its core's process has run for the first time. The first call starts to look."""
+
     def prefill(self, completions: list[Completion]) -> list[Logprobs]:
         """The logprobs of the same tokens, from one cold prefill of each request alone."""
 

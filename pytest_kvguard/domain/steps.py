@@ -61,6 +61,7 @@ class Activity:
     expert_steps: int = 0  # and on ranks with different experts
     idle_steps: int = 0  # dummy steps under the ledger, run for a replica's sake, on the rank with the fewest
     events: collections.Counter[str] = field(default_factory=collections.Counter)  # the runs that had each
+    situations: set[str] = field(default_factory=set)  # the kinds of state that the ledger saw requests in
 
     def __add__(self, other: "Activity") -> "Activity":
         return Activity(
@@ -83,6 +84,7 @@ class Activity:
             expert_steps=self.expert_steps + other.expert_steps,
             idle_steps=self.idle_steps + other.idle_steps,
             events=self.events + other.events,
+            situations=self.situations | other.situations,
         )
 
     @classmethod

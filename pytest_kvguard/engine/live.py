@@ -142,6 +142,10 @@ class LiveEngine:
         self._findings_taken += len(new)
         return new
 
+    def take_new_lines(self) -> list[str]:
+        lines: list[str] = self.run_function("scheduler", tracing.take_new_lines)[0]
+        return lines
+
     def prefill(self, completions: list[Completion]) -> list[Logprobs]:
         return self.call(lambda engine: engine.prefill(completions))
 

@@ -94,6 +94,9 @@ class Team(abc.ABC):
             for finding in member.engine.take_ledger_findings()
         ]
 
+    def take_new_lines(self) -> list[str]:
+        return self._ask(LiveEngine.take_new_lines)
+
     def prefill(self, completions: list[Completion]) -> list[Logprobs]:
         return self._ask(lambda engine: engine.prefill(completions))
 

@@ -12,27 +12,46 @@ from pytest_kvguard.domain.spec import EngineSpec
 from pytest_kvguard.support import files, installation
 
 
-class Find(Strict):
-    """The stored format. `case` holds the keys of a [[matrix]] table."""
+class Scenario(Strict):
+    """`case` holds the keys of a [[matrix]] table."""
 
     schema_version: Literal[1] = Field(alias="schema")
     vllm: str
-    finding: str
     case: dict[str, Any]
     requests: list[Request] = Field(min_length=1)
+    reset_before: list[int] = []
+    sleep_before: dict[int, int] = {}
+
+    def workload(self, name: str) -> Workload:
+        return Workload(name, self.requests, reset_before=self.reset_before, sleep_before=self.sleep_before)
+
+    def write(self, path: Path) -> None:
+        files.write_atomically(path, self.model_dump_json(by_alias=True, exclude_defaults=True) + "\n")
+
+
+class Find(Scenario):
+    finding: str
+
+
+def settings_of(spec: EngineSpec) -> dict[str, Any]:
+    return {**spec.axes, "engine": spec.engine, "env": spec.env}
+
+
+def fields(settings: dict[str, Any], workload: Workload) -> dict[str, Any]:
+    """Those of a `Scenario`."""
+    return {
+        "schema": 1,
+        "vllm": installation.version("vllm"),
+        "case": settings,
+        "requests": list(workload.requests),
+        "reset_before": list(workload.reset_before),
+        "sleep_before": dict(workload.sleep_before),
+    }
 
 
 def save(folder: Path, spec: EngineSpec, workload: Workload, finding: Finding) -> Path:
-    settings = {**spec.axes, "engine": spec.engine, "env": spec.env}
-    find = Find(
-        schema=1,
-        vllm=installation.version("vllm"),
-        finding=str(finding),
-        case=settings,
-        requests=list(workload.requests),
-    )
     path = folder / f"{'-'.join([spec.id, finding.rule, *finding.facts])}.json"
-    files.write_atomically(path, find.model_dump_json(by_alias=True, exclude_defaults=True) + "\n")
+    Find(finding=str(finding), **fields(settings_of(spec), workload)).write(path)
     return path
 
 

@@ -7,35 +7,43 @@ from typing import Any
 
 from pytest_kvguard.domain.schedule import Request, Sizes, Workload
 from pytest_kvguard.domain.spec import EngineSpec
+from pytest_kvguard.fuzz import variations
 from pytest_kvguard.models import families
+from pytest_kvguard.models.spec import ModelSpec
 from pytest_kvguard.workloads.builder import WorkloadBuilder
+
+_NEED_VARIATIONS = ("connector", "offloading", "lora", "embeddings", "images", "sleep")
 
 
 def engines(spec: EngineSpec, count: int, seed: int) -> Iterator[dict[str, Any]]:
     """Changes to a case that give it a small pool and budget. What the suite sets itself stays."""
     for index in range(count):
         rng = random.Random(f"engine {seed} {index}")
-        block = spec.block_size or 16
-        blocks = rng.choice([4, 8, *range(10, 21)])
-        chunk = block * rng.randint(1, max(blocks // 3, 2)) + rng.choice([0, 0, 3])
-        step_tokens = chunk * 2 + rng.choice([0, 0, 5, block])
-        drawn: dict[str, Any] = {
-            "seed": seed * count + index,
-            "num_gpu_blocks_override": blocks + 1 + rng.randint(0, blocks // 4),
-            "max_num_batched_tokens": step_tokens,
-            "long_prefill_token_threshold": rng.choice([0, chunk, chunk, chunk]),
-            "scheduling_policy": ("priority", "fcfs")[index % 2],
-            "async_scheduling": spec.speculation == "none" and rng.random() < 0.5,
-        }
-        length = "reduced"
-        if not families.describe(spec.model).has_one_group:
-            length = "autofit"  # with several groups, only vLLM knows how many blocks a length takes
-            del drawn["num_gpu_blocks_override"]
-        yield {
-            "block_size": block,
-            "length": f"{length}:{blocks * block}",
-            "engine": {**drawn, **spec.engine},
-        }
+        model, has_drafter = families.describe(spec.model), spec.speculation != "none"
+        drawn = small_pool(rng, model, spec.block_size or 16, seed * count + index, has_drafter)
+        policy = {"scheduling_policy": ("priority", "fcfs")[index % 2]}
+        yield drawn | {"engine": drawn["engine"] | policy | spec.engine}
+
+
+def small_pool(
+    rng: random.Random, model: ModelSpec, block: int, seed: int, has_drafter: bool
+) -> dict[str, Any]:
+    blocks = rng.choice([4, 8, *range(10, 21)])
+    chunk = block * rng.randint(1, max(blocks // 3, 2)) + rng.choice([0, 0, 3])
+    step_tokens = chunk * 2 + rng.choice([0, 0, 5, block])
+    engine: dict[str, Any] = {
+        "seed": seed,
+        "num_gpu_blocks_override": blocks + 1 + rng.randint(0, blocks // 4),
+        "max_num_batched_tokens": step_tokens,
+        "long_prefill_token_threshold": rng.choice([0, chunk, chunk, chunk]),
+        "scheduling_policy": ("priority", "fcfs")[seed % 2],
+        "async_scheduling": not has_drafter and rng.random() < 0.5,
+    }
+    length = "reduced"
+    if not model.has_one_group:
+        length = "autofit"  # with several groups, only vLLM knows how many blocks a length takes
+        del engine["num_gpu_blocks_override"]
+    return {"block_size": block, "length": f"{length}:{blocks * block}", "engine": engine}
 
 
 def schedule(sizes: Sizes, seed: str) -> Workload:
@@ -75,4 +83,6 @@ def schedule(sizes: Sizes, seed: str) -> Workload:
         Request(name=f"{request.name}-again", prompt=[], max_tokens=1, wave=1, follows=request.name)
         for request in rng.sample(builder.requests, len(builder.requests))
     ]
-    return builder.finish()
+    if sizes.features.isdisjoint(_NEED_VARIATIONS):
+        return builder.finish()
+    return variations.varied(builder.finish(), sizes, seed, rng.randint(1, 5), of_features=True)

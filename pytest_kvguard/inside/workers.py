@@ -91,6 +91,7 @@ def combine(reports: Sequence[WorkerReport], replicas: int = 1) -> tuple[list[St
     activity = Activity.of(steps)
     for report in reports:
         activity.unfollowed |= report.unfollowed
+        activity.situations |= report.situations
         for group, count in report.checked.items():
             activity.checked[group] = min(count, activity.checked.get(group, count))
     activity.unseen_tokens = max(report.unseen_tokens for report in reports)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_kvguard import options
+from pytest_kvguard.domain.ask import RunSettings
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.report import record
 from pytest_kvguard.report.compare import compare
@@ -23,6 +24,12 @@ def _folder(text: str) -> Path:
 def _percent(text: str) -> float:
     if not 0 <= float(text) <= 100:
         raise argparse.ArgumentTypeError("it must be from 0 to 100")
+    return float(text)
+
+
+def _minutes(text: str) -> float:
+    if not 0 < float(text) <= 7 * 24 * 60:
+        raise argparse.ArgumentTypeError("it must be over 0, and a week at most")
     return float(text)
 
 
@@ -103,6 +110,16 @@ def _parser() -> argparse.ArgumentParser:
         "--quick", action="store_true", help="stop early where the first workloads catch a fault"
     )
     faults.set_defaults(run=_faults)
+
+    hunt = commands.add_parser(
+        "hunt", help="fuzz engines and schedules; fails on a find that is no known bug"
+    )
+    hunt.add_argument("folder", type=_folder, metavar="DIR", help="keeps the corpus and the finds")
+    hunt.add_argument("--minutes", type=_minutes, default=10, help="default: 10")
+    hunt.add_argument("--seed", type=int, default=0)
+    hunt.add_argument("--model", action="append", default=[], help="a tiny model or a twin; may be repeated")
+    hunt.add_argument("--device", choices=("auto", "real", "virtual"), default="auto")
+    hunt.set_defaults(run=_hunt)
     return parser
 
 
@@ -150,6 +167,22 @@ def _faults(arguments: argparse.Namespace) -> int:
     from pytest_kvguard.tools import proof
 
     return int(not proof.print_table(arguments.names, arguments.device, arguments.runner, arguments.quick))
+
+
+def _hunt(arguments: argparse.Namespace) -> int:
+    from pytest_kvguard.tools import engines
+    from pytest_kvguard.tools.hunt import Hunt
+
+    settings = RunSettings(device=arguments.device, seed=arguments.seed)
+    with engines.maker(arguments.device) as make_engine:
+        hunt = Hunt(arguments.folder, make_engine, settings, arguments.model)
+        try:
+            hunt.run(60 * arguments.minutes)
+        finally:
+            print(hunt.summary())
+    if not hunt.schedules and not hunt.found:
+        raise SetupError("No engine ran a schedule, so nothing was checked.")
+    return int(any(not cause.is_known for cause in hunt.found))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -2,27 +2,21 @@
 
 import contextlib
 import dataclasses
-import shutil
-import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from pytest_kvguard.domain.ask import DEFAULT_CHECKS, RunSettings
-from pytest_kvguard.domain.engine import Engine
 from pytest_kvguard.domain.errors import NotRunError, RefusedError, SetupError
 from pytest_kvguard.domain.findings import EngineDownError, Finding, errors
 from pytest_kvguard.engine import limits
-from pytest_kvguard.engine.choice import engine_for
-from pytest_kvguard.engine.runtime import Runtime
 from pytest_kvguard.matrix import faults as catalogue
 from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.matrix.faults import Catch
 from pytest_kvguard.session.examiner import Examiner
 from pytest_kvguard.support import installation
-from pytest_kvguard.tools import peers
+from pytest_kvguard.tools import engines, peers
+from pytest_kvguard.tools.engines import EngineMaker
 
-EngineMaker = Callable[[Case, RunSettings], Engine]
 # Each column, with the checks whose findings it shows.
 _CHECK_COLUMNS = {
     "geometry": ("geometry",),
@@ -46,18 +40,8 @@ class _Tally:
 
 def print_table(names: list[str], device: str, runner: str, is_quick: bool = False) -> bool:
     """`prove`, on real engines."""
-    runtime = Runtime(Path(tempfile.mkdtemp(prefix="kvguard-")), RunSettings(device=device))
-
-    def make_engine(case: Case, settings: RunSettings) -> Engine:
-        runtime.settings = settings
-        return engine_for(case, runtime)
-
-    try:
+    with engines.maker(device) as make_engine:
         return prove(names, make_engine, device, runner, is_quick)
-    finally:
-        runtime.close()
-        runtime.servers.stop()
-        shutil.rmtree(runtime.folder, ignore_errors=True)
 
 
 def prove(

@@ -84,7 +84,7 @@ def hits_inside_blocks(builder: WorkloadBuilder) -> None:
 
 
 def conversation(builder: WorkloadBuilder) -> None:
-    """Each turn adds a block to the last. Then one goes on from an earlier turn, which may have been let go."""
+    """Each turn adds a block to the last. Then one goes on from an earlier turn, which may be gone."""
     block, turns = builder.sizes.block_size, 4
     builder.needs_length((turns + 1) * (block + 2))
     for turn in range(turns):

@@ -121,6 +121,9 @@ class FakeEngine:
         taken, self.ledger_findings = self.ledger_findings, []
         return taken
 
+    def take_new_lines(self) -> list[str]:
+        return []
+
     def prefill(self, completions: list[Completion]) -> list[Logprobs]:
         return self.reference(completions)
 

@@ -33,6 +33,7 @@ from pytest_kvguard.inside.ledger.operations import (
 from pytest_kvguard.inside.ledger.reads import Context, Reads
 from pytest_kvguard.inside.ledger.requests import Row
 from pytest_kvguard.inside.ledger.shadow import ENTRY
+from pytest_kvguard.inside.ledger.situations import Situations
 from pytest_kvguard.inside.ledger.states import States
 from pytest_kvguard.inside.ledger.writes import Writes
 
@@ -55,6 +56,7 @@ class Ledger:
         self._loads = Loads(cache, self._contents, book) if book else None
         self._states = States(cache.breaches, book or Book())
         self._drafts = Drafts(cache, self._writes, self._reads, self._contents)
+        self.situations = Situations(cache)
         self._rows: list[Row] = []  # of the last step
 
     @property
@@ -72,10 +74,12 @@ class Ledger:
     def preempt(self, request_id: str) -> None:
         if request := self._requests.live.get(request_id):
             self._chains.note_preemption(request)
+            self.situations.note("preempted", request)
             request.restart()
 
     def finish(self, request_id: str) -> None:
-        self._requests.live.pop(request_id, None)
+        if request := self._requests.live.pop(request_id, None):
+            self.situations.note("ended", request)
 
     def fail_loads(self, blocks: Ints) -> None:
         """A connector has reported that these hold nothing. Tell it before the ends that this brings."""
@@ -85,6 +89,7 @@ class Ledger:
             if any(np.isin(each, blocks).any() for each in held):
                 spoilt.append(request.number)
                 request.has_failed_load = True
+                self.situations.note("spoilt", request)
                 request.history.generated.clear()  # vLLM discards what was sampled
                 request.restart()
         for shadow in self._cache.shadows.values():
@@ -113,6 +118,7 @@ class Ledger:
             for read in _those(Read, operations):
                 self._compare(self._reads.contexts(read, rows), looks.get(read.group))
             self._use_states(_those(StateUse, operations), rows, tokens)
+            self.situations.step(rows)
         return self._breaches.take()
 
     def draft(self, operations: Sequence[DraftPass]) -> list[Finding]:

@@ -57,3 +57,4 @@ class WorkerReport(BaseModel):
     unfollowed_drafter: str | None = None
     layers: list[str] = []  # those with a cache
     has_some_experts: bool = False  # and leaves the rest to other ranks
+    situations: set[str] = set()

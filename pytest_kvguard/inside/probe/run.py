@@ -52,6 +52,7 @@ class Run:
             unfollowed_drafter=survey.unfollowed_drafter or self.unseen_drafter,
             layers=[layer for followed in survey.followed for layer in followed.layers],
             has_some_experts=survey.has_some_experts,
+            situations=self.ledger.situations.seen if self.ledger else set(),
         )
 
     def _checked_by_kv_group(self, survey: Survey) -> dict[int, int]:

@@ -1,0 +1,32 @@
+"""Groups findings by their cause, as far as they show it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pytest_kvguard.domain.findings import Finding, errors
+from pytest_kvguard.domain.settings import KnownFailure
+
+# A finding of an earlier check is nearer to the cause than what follows from it.
+_NEAREST_FIRST = ("geometry", "ledger", "engine", "workload", "logprobs")
+
+
+@dataclass(frozen=True)
+class Cause:
+    name: str
+    is_known: bool
+
+
+def of(finding: Finding, known: Sequence[KnownFailure], backend: str) -> Cause:
+    if bug := next((bug for bug in known if bug.explains(finding)), None):
+        return Cause(bug.link, is_known=True)
+    parts = [finding.rule, *finding.facts]
+    if finding.check == "engine":  # what was raised, less the numbers and names that differ each time
+        parts.append(re.sub(r"'[^']*'|0x\w+|\d+", "_", finding.message.partition("\n")[0])[:120])
+    elif finding.check == "logprobs":
+        parts.append(backend)
+    return Cause(", ".join(parts), is_known=False)
+
+
+def nearest(findings: Sequence[Finding]) -> Finding | None:
+    return min(errors(findings), key=lambda finding: _NEAREST_FIRST.index(finding.check), default=None)

@@ -1,0 +1,131 @@
+"""Small changes to a schedule."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from pytest_kvguard.domain.errors import SetupError
+from pytest_kvguard.domain.schedule import Adapter, Request, Sizes, Workload
+from pytest_kvguard.workloads import demands
+from pytest_kvguard.workloads.builder import WorkloadBuilder
+
+_TRIES = 20
+Change = Callable[[Workload, WorkloadBuilder], Workload]
+
+
+def is_valid(workload: Workload, sizes: Sizes) -> bool:
+    try:
+        demands.require_valid(workload, sizes, ())
+        demands.require_possible(workload, sizes)
+    except SetupError:
+        return False
+    return True
+
+
+def varied(
+    workload: Workload, sizes: Sizes, name: str, times: int = 1, of_features: bool = False
+) -> Workload:
+    """A change that makes it invalid is drawn again."""
+    builder = WorkloadBuilder(f"variation {name}", sizes, 0)
+    changes = [_other_feature, _another_wave, _upkeep] if of_features else _CHANGES
+    for _ in range(times):
+        tried = (builder.random.choice(changes)(workload, builder) for _ in range(_TRIES))
+        workload = next((each for each in tried if each != workload and is_valid(each, sizes)), workload)
+    return dataclasses.replace(workload, name=f"fuzz {name}")
+
+
+def _with(workload: Workload, old: Request, **fields: Any) -> Workload:
+    requests = [dataclasses.replace(each, **fields) if each is old else each for each in workload.requests]
+    return dataclasses.replace(workload, requests=requests)
+
+
+def _any_with_prompt(workload: Workload, builder: WorkloadBuilder) -> Request:
+    return builder.random.choice([each for each in workload.requests if each.prompt] or workload.requests)
+
+
+def _other_length(workload: Workload, builder: WorkloadBuilder) -> Workload:
+    rng, block, request = builder.random, builder.sizes.block_size, _any_with_prompt(workload, builder)
+    change = rng.choice([-1, 1]) * rng.choice([rng.randint(1, 3), block, block, 2 * block, 3 * block])
+    length = min(max(len(request.prompt) + change, 1), builder.sizes.max_model_len - request.max_tokens - 1)
+    return _with(workload, request, prompt=[*request.prompt, *builder.tokens(length)][:length])
+
+
+def _other_timing(workload: Workload, builder: WorkloadBuilder) -> Workload:
+    rng, request = builder.random, _any_with_prompt(workload, builder)
+    choices: list[dict[str, Any]] = [
+        {"step": max(request.step + rng.choice([-1, 1]), 0)},
+        {
+            "max_tokens": rng.choice(
+                [1, request.max_tokens + 1, request.max_tokens + builder.sizes.drafts + 4]
+            )
+        },
+        {"abort_after": rng.choice([None, 0, rng.randrange(request.max_tokens)])},
+        {"priority": rng.randint(-4, 4) if builder.sizes.priorities else 0},
+    ]
+    return _with(workload, request, **rng.choice(choices))
+
+
+def _other_feature(workload: Workload, builder: WorkloadBuilder) -> Workload:
+    rng, sizes, request = builder.random, builder.sizes, builder.random.choice(workload.requests)
+    choices: list[dict[str, Any]] = [
+        {"salt": rng.choice([None, "one", "two"])},
+        {"n": rng.randint(1, 2) if all(each.earlier != request.name for each in workload.requests) else 1},
+        {"prompt_logprobs": not request.prompt_logprobs},
+        {"follows": None, "continues": request.earlier, "prompt": request.prompt or builder.tokens(2)},
+    ]
+    if "lora" in sizes.features:  # two names, each with two sets of weights
+        choices += [{"adapter": Adapter(rng.choice("ab"), rng.randint(0, 1), sizes.adapter_rank)}] * 6
+    if "embeddings" in sizes.features:
+        choices += [{"embedded": not request.embedded}] * 3
+    if sizes.has_connector:
+        choices += [{"fails_to_load": not request.fails_to_load}] * 3
+    if sizes.image:
+        choices += [{"prompt": [*sizes.image.tokens(rng.randrange(3)), *request.prompt]}] * 3
+    return _with(workload, request, **rng.choice(choices))
+
+
+def _another_request(workload: Workload, builder: WorkloadBuilder) -> Workload:
+    """It shares a part of an earlier one's prompt."""
+    rng, model = builder.random, _any_with_prompt(workload, builder)
+    shared = list(model.prompt[: rng.choice([0, len(model.prompt), rng.randint(0, len(model.prompt))])])
+    new = dataclasses.replace(
+        model,
+        name=f"r{len(workload.requests)}-{rng.randrange(100)}",
+        prompt=shared + builder.tokens(rng.choice([1, 2, builder.sizes.block_size])),
+        step=model.step + rng.randint(0, 3),
+    )
+    return dataclasses.replace(workload, requests=[*workload.requests, new])
+
+
+def _another_wave(workload: Workload, builder: WorkloadBuilder) -> Workload:
+    """A prompt comes again, perhaps after another has pushed it out of the pool."""
+    rng, sizes, model = builder.random, builder.sizes, _any_with_prompt(workload, builder)
+    wave = workload.waves[-1] + 1
+    filler = Request(
+        name=f"filler-{wave}", prompt=builder.tokens(sizes.max_model_len - 2), max_tokens=1, wave=wave
+    )
+    again = dataclasses.replace(model, name=f"again-{wave}", wave=wave + 1, step=0)
+    more = [filler, again] if rng.random() < (0.8 if sizes.has_connector else 0.2) else [again]
+    longer = dataclasses.replace(workload, requests=[*workload.requests, *more])
+    changed = _other_feature(dataclasses.replace(workload, requests=[again]), builder).requests[0]
+    return _with(longer, again, **vars(changed)) if rng.random() < 0.5 else longer
+
+
+def _one_fewer(workload: Workload, builder: WorkloadBuilder) -> Workload:
+    dropped = builder.random.choice(workload.requests).name
+    requests = [each for each in workload.requests if dropped not in (each.name, each.earlier)]
+    return dataclasses.replace(workload, requests=requests)
+
+
+def _upkeep(workload: Workload, builder: WorkloadBuilder) -> Workload:
+    rng, wave = builder.random, builder.random.choice(workload.waves)
+    if "sleep" in builder.sizes.features:
+        return dataclasses.replace(workload, sleep_before={wave: rng.randint(1, 2)})
+    return dataclasses.replace(workload, reset_before=[wave] if rng.random() < 0.2 else [])
+
+
+_CHANGES: list[Change] = [
+    *[_other_length] * 8,
+    *[_other_timing] * 3,
+    *(_other_feature, _another_request, _another_wave, _one_fewer, _upkeep),
+]
