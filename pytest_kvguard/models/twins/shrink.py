@@ -163,7 +163,9 @@ def _attention(real: Config) -> Config:
         kv_heads = {key: 2 * count for key, count in kv_heads.items()}  # or its blocks double with its states
     widest = math.lcm(*kv_heads.values()) if kv_heads else 2
     is_grouped = max(counts.values(), default=heads) < heads
-    new_heads = min(2 * widest if is_grouped else widest, heads)
+    # Two ranks that share the only KV head need two query heads each, or vLLM's merge refuses their strides.
+    sharing = 4 if set(counts.values()) == {1} else 2
+    new_heads = min(sharing * widest if is_grouped else widest, heads)
     head_size = _first(real, _HEAD_SIZES) or width // heads
     # A class may derive its head size from the width, whatever the config says.
     new_width = new_heads * head_size if width // heads == head_size else min(width, _HIDDEN)
