@@ -118,7 +118,8 @@ def default_step_tokens(spec: EngineSpec, model: ModelSpec) -> int:
     """Small steps, so that prompts of any length are cut into chunks."""
     if not model.is_small:
         return 512
-    if (spec.named_length or tiny.LENGTH) < 512:
+    takes_whole_images = model.is_sent_images(spec.engine) and model.config.get("use_bidirectional_attention")
+    if (spec.named_length or tiny.LENGTH) < 512 and not takes_whole_images:
         return 32
     return _HYBRID_STEP if model.has_state else 128
 

@@ -143,8 +143,7 @@ class LiveEngine:
         return new
 
     def take_new_lines(self) -> list[str]:
-        lines: list[str] = self.run_function("scheduler", tracing.take_new_lines)[0]
-        return lines
+        return self.call(lambda engine: engine.take_new_lines())
 
     def prefill(self, completions: list[Completion]) -> list[Logprobs]:
         return self.call(lambda engine: engine.prefill(completions))

@@ -19,7 +19,17 @@ def is_valid(workload: Workload, sizes: Sizes) -> bool:
         demands.require_possible(workload, sizes)
     except SetupError:
         return False
-    return True
+    return _streams_leave_room(workload, sizes)
+
+
+def _streams_leave_room(workload: Workload, sizes: Sizes) -> bool:
+    """A stream keeps its seat and its blocks to the end of the workload."""
+    streamed = {each.continues for each in workload.requests} - {None}
+    parts = [each for each in workload.requests if each.continues or each.name in streamed]
+    held = sum(sizes.blocks_for(len(each.prompt) + each.max_tokens + sizes.drafts) for each in parts)
+    longest = max(len(each.prompt) + each.max_tokens for each in workload.requests) + 2 * sizes.block_size
+    has_room = held + sizes.blocks_for(longest) <= sizes.usable_blocks and len(streamed) < sizes.max_num_seqs
+    return not streamed or has_room
 
 
 def varied(

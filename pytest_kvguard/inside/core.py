@@ -45,6 +45,9 @@ class Core:
     def can_empty_store(self) -> bool:
         return bool(self._call("can_empty_store"))
 
+    def take_new_lines(self) -> list[str]:
+        return list(self._call("take_new_lines"))
+
     def run_function(self, packed: str) -> str:
         return str(self._call("run_function", packed))
 

@@ -111,6 +111,9 @@ class EngineService:
     def failed_handshake(self) -> Raised | None:
         return self._workers.failed_handshake()
 
+    def take_new_lines(self) -> list[str]:
+        return Core(self._llm).take_new_lines()
+
     def prefill(self, completions: list[Completion]) -> list[Logprobs]:
         return self._driver.prefill(completions)
 

@@ -66,7 +66,7 @@ def save() -> None:
         _coverage.save()
 
 
-def take_new_lines(_scheduler: object) -> list[str]:
+def take_new_lines() -> list[str]:
     """Each goes by its text and that of the line before, which outlast an edit elsewhere in the file."""
     global _coverage
     vllm = installation.vllm_folder().resolve()

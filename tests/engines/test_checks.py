@@ -8,7 +8,6 @@ import pytest
 
 from pytest_kvguard.matrix import suite
 from pytest_kvguard.matrix.expand import expand
-from pytest_kvguard.models import families
 from pytest_kvguard.support import installation
 
 MLA = [
@@ -62,7 +61,8 @@ def test_pull_requests_own_paths_replay_and_pad_and_its_known_crash_is_named(kvg
         case.id
         for case in cases
         if case.engine.keys() & {"attention_config", "compilation_config"}
-        and not families.TINY[case.model].is_twin
+        and (case.length, case.kv_cache_dtype) == ("reduced:521", "auto")
+        and case.model in ("tiny-gqa", "tiny-mqa", "tiny-mla")
     ]
     ran = kvguard("--kvguard-suite=pull-request", *(f"--kvguard-case={each}" for each in ids))
     *healthy, crashing = ran.cases.values()

@@ -325,3 +325,7 @@ def test_a_run_stops_once_before_any_engine_and_names_every_lack(kvguard, h100, 
     assert ran.status == pytest.ExitCode.USAGE_ERROR
     assert [ran.text.count(f"  {need}: ") for need in ("nvcc", "FlashInfer's cubins", "data")] == [1, 1, 1]
     assert not (ran.folder / "cases").exists()
+
+
+def test_an_options_value_is_not_taken_for_the_suite(h100):
+    assert doctor("--kvguard-backend", "TRITON_ATTN", "-k", "gqa").says("This machine can run smoke.")

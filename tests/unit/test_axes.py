@@ -67,6 +67,7 @@ MISBUILT = [
     ("engine", {"engine": {"scheduling_policy": "priority"}}, built_as(engine={})),
     ("engine", {"engine": {"async_scheduling": True}}, built_as(engine={"async_scheduling": False})),
     ("engine", {"engine": {"num_gpu_blocks_override": 300}}, built_as(engine={})),
+    ("scale", {"scale": "production"}, built_as(scale="small")),
     ("eager", {}, NoGraphs),
     ("eager", {"eager": True}, built_as(OnRealGpu, eager=False)),
 ]

@@ -7,12 +7,13 @@ import pytest
 
 from pytest_kvguard.accuracy.baseline import Baseline
 from pytest_kvguard.checks.selection import Pick
+from pytest_kvguard.fuzz.corpus import Entry
 from pytest_kvguard.fuzz.finds import Find
 from pytest_kvguard.report.record import Report
 from pytest_kvguard.support import files
 
 SAMPLES = Path(__file__).parents[1] / "formats"
-FORMATS = {"report": Report, "baseline": Baseline, "find": Find, "pick": Pick}
+FORMATS = {"report": Report, "baseline": Baseline, "corpus": Entry, "find": Find, "pick": Pick}
 
 
 def holds(loaded, stored):

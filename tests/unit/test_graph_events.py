@@ -4,6 +4,7 @@ import pytest
 import torch
 from fakes import OnRealGpu, examined, rules
 
+from pytest_kvguard.engine.fake import FakeEngine
 from pytest_kvguard.inside.probe import graphs
 from pytest_kvguard.matrix import waivers
 
@@ -24,6 +25,17 @@ BRIEF = {"workloads": ("one-token-prompts",)}
 def test_graphs_that_are_due_must_be_replayed(behaviour, table, broken):
     record = examined(type("Engine", (OnRealGpu,), behaviour), **BRIEF, **table)
     assert (rules(record), record.coverage.gaps) == (broken, [])
+
+
+def test_the_virtual_gpu_owes_graphs_too():
+    class TurnsThemOff(FakeEngine):
+        def start(self):
+            resolved = super().start()
+            self.ranks[0][-1].graphs = False
+            return resolved
+
+    assert rules(examined(TurnsThemOff, **BRIEF)) == ["eager-as-asked"]
+    assert rules(examined(TurnsThemOff, **BRIEF, eager=True)) == []
 
 
 class NeverPads(OnRealGpu):

@@ -51,7 +51,7 @@ def test_flash_attention_takes_its_own_schedule():
         (lambda: flash_schedule([70, 5], (9, 5)), "made for a batch of 2"),
         (lambda: flash_schedule().zero_(), "never filled in"),
         (lambda: flash_schedule().long(), "must be int32"),
-        (lambda: flash_schedule(causal=False), "shape of scheduler_metadata"),
+        (lambda: flash_schedule(causal=False), "the schedule has another layout"),
         (lambda: torch.cat([flash_schedule(), ints([0])]), "shape of scheduler_metadata"),
     ],
 )

@@ -411,3 +411,17 @@ def test_a_stale_input_of_a_graph_is_named_with_both_values():
     (finding,) = ledger_with(a=TOKENS[:2]).step(batch, [stale, *operations])
     assert (finding.rule, finding.facts) == ("replay-reads-step", ("decode.seq_lens",))
     assert "finds 1 at [0]. This step's has 2" in finding.message
+
+
+def test_situations_tell_whose_slots_a_hit_reads_but_no_names_or_counts():
+    def seen(writer, reader, has_ended):
+        ledger = ledger_with(**{writer: TOKENS[:9], reader: TOKENS[:10]})
+        assert ledger.step(*step((writer, TOKENS[:9], 0, [1, 2, 3]))) == []
+        if has_ended:
+            ledger.finish(writer)
+        assert ledger.step(*step((reader, TOKENS[8:10], 8, [1, 2, 4]))) == []
+        return ledger.situations.seen
+
+    assert seen("a", "b", True) == seen("c", "d", True)
+    assert "starts and hits and ends its prompt, on slots of one that is ended" in seen("a", "b", True)
+    assert "starts and hits and ends its prompt, on slots of one that is running" in seen("a", "b", False)

@@ -193,7 +193,7 @@ def test_shipped_suites_expand(name, runners):
 
 def test_the_gpu_suites_hold_all_eleven_backends_on_the_virtual_gpu():
     cases = expand(suite.load("h100").tables + suite.load("b200").tables)
-    assert len({case.backend for case in cases if not case.needs_real_gpu}) == 11
+    assert len({case.backend for case in cases if not case.needs_real_gpu} - {"auto"}) == 11
 
 
 def test_an_lm_eval_config_is_crossed_with_the_axes(tmp_path):

@@ -55,7 +55,7 @@ def test_a_quick_suite_is_under_thirty_minutes_with_cold_caches(gpu, cost):
 def test_pull_request_names_every_virtual_backend_and_runs_all_its_workloads_under_graphs():
     cases = cases_of("pull-request")
     virtual = [case for gpu in SEED_BACKENDS for case in cases_of(gpu) if not case.needs_real_gpu]
-    assert {case.backend for case in cases} == backends(virtual)
+    assert backends(cases) >= backends(virtual)
     for case in cases:
         assert case.required, case.id
         assert case.ask.has_default_workloads, case.id

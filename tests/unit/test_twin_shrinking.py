@@ -45,7 +45,7 @@ def test_heads_keep_their_size_and_their_grouping(kv_heads, group, size, width):
     twin = twin_of(num_attention_heads=heads, num_key_value_heads=kv_heads, **stated)
     assert twin.get("head_dim", twin["hidden_size"] // twin["num_attention_heads"]) == size
     assert twin["num_key_value_heads"] == min(kv_heads, 2)
-    assert twin["num_attention_heads"] == twin["num_key_value_heads"] * min(group, 2)
+    assert twin["num_attention_heads"] == twin["num_key_value_heads"] * min(group, 4 if kv_heads == 1 else 2)
 
 
 @given(st.lists(st.sampled_from(["full", "sliding", "linear"]), min_size=2, max_size=60))

@@ -15,6 +15,7 @@ from pytest_kvguard.engine.fake.scheduler import Scheduler
 from pytest_kvguard.workloads.general import GENERAL
 
 OF_TWO_REQUESTS = {"chunked-prefill", "several-chunks", "draining-batch", "preemption"}
+UNASKED = {"speculation", "window-edges"}  # by a case with no drafter and no window
 NO_CACHING = {"engine": {"enable_prefix_caching": False}}
 
 
@@ -71,8 +72,8 @@ class IgnoresParents(Scheduler):
 def test_each_length_runs_every_workload_that_needs_no_drafter(length):
     record = ledger(length=length)
     assert (rules(record), record.coverage.gaps) == ([], [])
-    assert of_workloads(record.coverage.examined) == set(GENERAL) - {"speculation"}
-    assert of_workloads(record.coverage.inapplicable) == {"speculation"}
+    assert of_workloads(record.coverage.examined) == set(GENERAL) - UNASKED
+    assert of_workloads(record.coverage.inapplicable) == UNASKED
 
 
 @pytest.mark.parametrize(
@@ -114,7 +115,7 @@ def test_an_engine_that_does_other_than_was_asked_is_caught(attributes, table, b
 def test_only_what_was_asked_rules_a_workload_out(table, ruled_out):
     record = ledger(**table)
     assert (rules(record), record.coverage.gaps) == ([], [])
-    assert of_workloads(record.coverage.inapplicable) == {"speculation", *ruled_out}
+    assert of_workloads(record.coverage.inapplicable) == UNASKED | ruled_out
 
 
 class StepsHoldAnyPrompt(FakeEngine):
@@ -145,7 +146,7 @@ class SeatsOne(FakeEngine):
             {"workloads": ("one-token-prompts", "full-length"), "token_budget": 99},
             {"full-length"},
         ),
-        (FakeEngine, {"token_budget": 1}, set(GENERAL) - {"speculation"}),
+        (FakeEngine, {"token_budget": 1}, set(GENERAL) - UNASKED),
     ],
 )
 def test_any_other_workload_that_cannot_run_is_a_gap(engine, table, gaps):

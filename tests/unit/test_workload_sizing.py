@@ -64,14 +64,56 @@ def test_a_workload_that_fits_raises_no_false_alarm(sizes, scheduler_class, is_f
             continue
         demands.require_valid(workload, sizes, events.EVENTS)
         demands.require_possible(workload, sizes)
-        scheduler = scheduler_class(sizes)
-        scheduler.run(workload)
-        trace = Trace(
-            list(scheduler.completions.values()), scheduler.steps, STEP_LIMIT, ending=scheduler.ending
-        )
-        assert events.check(workload, trace, sizes) + hits.check(workload, trace, sizes) == []
+        assert served(workload, sizes, scheduler_class=scheduler_class) == []
         ran += 1
     assert ran >= 3
+
+
+@settings(max_examples=25)
+@given(
+    st.sampled_from([16, 64, 128]),
+    st.sampled_from([1100, 2048, 4200]),
+    st.sampled_from([1, 128, 512]),
+    st.sampled_from([None, "ngram", "mtp"]),
+)
+def test_each_workload_fits_an_engine_of_productions_size_and_meets_its_aim(
+    block, length, threshold, drafter
+):
+    speculation = {"drafter": drafter, "drafts": 3 * bool(drafter), "prompt_lookup": 3}
+    sizes = Sizes(block, block, length, 2000, 136, 2304, 512, decode_threshold=threshold, **speculation)
+    for name in set(general.AT_SCALE) - {"speculation"}:
+        assert served(general.build(name, sizes, 0), sizes) == []
+
+
+@pytest.mark.parametrize(("seats", "fits"), [(12, True), (8, False)])
+def test_contexts_overflow_the_workspace_or_the_workload_says_why_not(seats, fits):
+    sizes = Sizes(32, 32, 256, 200, seats, 96, 512, context_workspace=2048)
+    if fits:
+        assert served(general.build("context-chunks", sizes, 0), sizes) == []
+    else:
+        with pytest.raises(MisfitError, match="to overflow 2048 tokens"):
+            general.build("context-chunks", sizes, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "smaller"),
+    [
+        ("large-step", {"step_tokens": 2000}),
+        ("many-requests", {"max_num_seqs": 100}),
+        ("unequal-contexts", {"max_num_seqs": 1}),
+    ],
+)
+def test_a_scheduler_that_takes_less_than_it_was_given_misses_the_aim(name, smaller):
+    sizes = Sizes(16, 16, 2048, 2000, 136, 2304, 512)
+    (finding,) = served(general.build(name, sizes, 0), sizes, dataclasses.replace(sizes, **smaller))
+    assert (finding.rule, name in finding.message) == ("event-happened", True)
+
+
+def served(workload, sizes, schedulers_sizes=None, scheduler_class=Scheduler):
+    scheduler = scheduler_class(schedulers_sizes or sizes)
+    scheduler.run(workload)
+    trace = Trace(list(scheduler.completions.values()), scheduler.steps, STEP_LIMIT, ending=scheduler.ending)
+    return events.check(workload, trace, sizes) + hits.check(workload, trace, sizes)
 
 
 @pytest.mark.parametrize("block", [16, 32, 64])

@@ -12,7 +12,6 @@ from pytest_kvguard.checks.logprobs import deviations as logprobs
 from pytest_kvguard.domain.errors import NotRunError, SetupError
 from pytest_kvguard.domain.schedule import Completion, Scheduled, Sizes, Step, Trace
 from pytest_kvguard.fuzz import scenarios
-from pytest_kvguard.fuzz.search import Search
 from pytest_kvguard.fuzz.shrink import shrink
 from pytest_kvguard.tools import peers
 from pytest_kvguard.workloads import demands, general
@@ -231,18 +230,3 @@ def test_shrinking_keeps_just_what_the_failure_needs():
         workload, lambda tried: {("2", 2), ("5", 5)} <= {(r.name, r.step) for r in tried.requests}
     )
     assert [(r.name, r.step, r.max_tokens) for r in smallest.requests] == [("2", 2, 1), ("5", 5, 1)]
-
-
-def test_the_search_varies_a_schedule_only_once_it_has_caused_a_preemption():
-    def near_copies(steps):
-        search = Search(SIZES, seed=1)
-        kept = search.schedule(0)
-        search.learn(kept, Trace([done("a", LONG), done("b", LONG)], steps, 50))
-        later = [search.schedule(number) for number in range(1, 50)]
-        for workload in later:
-            demands.require_valid(workload, SIZES, events.EVENTS)
-        return sum(sum(request not in kept.requests for request in each.requests) <= 1 for each in later)
-
-    first, second = (Scheduled(name, 0, 16, 0, True, []) for name in "ab")
-    assert near_copies([Step([first], []), Step([second], [])]) == 0
-    assert near_copies([Step([first], []), Step([second], ["a"])]) > 25

@@ -99,6 +99,9 @@ class SchedulerProbe:
     def can_empty_store(self) -> bool:
         return _can_reset(self._scheduler.connector)
 
+    def take_new_lines(self) -> list[str]:
+        return tracing.take_new_lines()
+
     def run_function(self, packed: str) -> str:
         return functions.run(self._scheduler, packed)
 

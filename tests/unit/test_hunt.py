@@ -1,0 +1,163 @@
+"""The fuzzer's search, and `kvguard hunt` on fake engines."""
+
+import json
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pytest_kvguard.checks import events
+from pytest_kvguard.domain.ask import RunSettings
+from pytest_kvguard.domain.dependencies import RELOADED_ADAPTER
+from pytest_kvguard.domain.errors import RefusedError, SetupError
+from pytest_kvguard.domain.findings import Finding
+from pytest_kvguard.domain.schedule import Request, Sizes, Workload
+from pytest_kvguard.engine.fake import FakeEngine
+from pytest_kvguard.fuzz import causes, configurations, finds, scenarios, variations
+from pytest_kvguard.fuzz.corpus import Corpus
+from pytest_kvguard.fuzz.search import Search
+from pytest_kvguard.fuzz.shrink import shrink, shrink_settings
+from pytest_kvguard.matrix.case import Case
+from pytest_kvguard.matrix.suite import MatrixTable
+from pytest_kvguard.tools import cli
+from pytest_kvguard.tools.hunt import Hunt, known_bugs
+from pytest_kvguard.workloads import demands
+
+SIZES = Sizes(16, 16, 256, 20, 8, 64, 512)
+FEATURES = st.frozensets(st.sampled_from(["lora", "embeddings", "sleep", "connector"]))
+
+
+@settings(max_examples=40)
+@given(st.integers(0, 1 << 20), FEATURES)
+def test_a_schedule_stays_valid_however_it_is_varied(seed, features):
+    sizes = Sizes(16, 16, 256, 20, 8, 64, 512, features=features)
+    workload = scenarios.schedule(sizes, str(seed))
+    for turn in range(6):
+        workload = variations.varied(workload, sizes, f"{seed}.{turn}", of_features=turn % 2)
+        demands.require_valid(workload, sizes, events.EVENTS)
+        demands.require_possible(workload, sizes)
+
+
+@given(st.integers(0, 1 << 20))
+def test_every_drawn_engine_is_one_that_a_suite_could_name(seed):
+    rng = random.Random(seed)
+    drawn = configurations.varied(configurations.draw(rng), rng)
+    assert MatrixTable(**drawn).named_axes()["model"] == [Case(**drawn).spec.model]
+
+
+def test_the_search_varies_most_the_schedule_whose_sign_is_rarest():
+    search = Search(SIZES, seed=1)
+    common, rare = (scenarios.schedule(SIZES, name) for name in "ab")
+    for _ in range(500):
+        search.learn(common, ["every step"])
+    search.learn(rare, ["a new line"])
+    later = [search.schedule(number) for number in range(40)]
+
+    def near(kept):
+        return sum(
+            any(request in kept.requests for request in each.requests if request.prompt) for each in later
+        )
+
+    assert near(rare) > 15 > 3 > near(common)
+
+
+def test_prompts_shrink_to_the_block_that_matters():
+    workload = Workload("w", [Request(name="long", prompt=list(range(3, 203)), salt="s", n=2)])
+    (smallest,) = shrink(workload, lambda tried: len(tried.requests[0].prompt) > 32).requests
+    assert (len(smallest.prompt), smallest.salt, smallest.n) == (33, None, 1)
+
+
+def test_settings_shrink_to_those_that_matter():
+    drawn = {"model": "tiny-gqa", "speculation": "ngram", "eager": False, "engine": {"a": 1, "b": 2, "c": 3}}
+    smallest = shrink_settings(drawn, lambda tried: "b" in tried["engine"] and not tried["eager"])
+    assert smallest == {"model": "tiny-gqa", "speculation": "none", "eager": False, "engine": {"b": 2}}
+
+
+def test_crashes_that_differ_only_in_numbers_and_names_have_one_cause():
+    def cause(message):
+        return causes.of(Finding(check="engine", rule="no-crash", message=message), [], "auto")
+
+    assert cause("KeyError: 'r1-ab' in block 7\nhere") == cause("KeyError: 'r22' in block 130\nthere")
+    assert cause("KeyError: 'r1'") != cause("IndexError: 'r1'")
+
+
+def test_no_known_bug_of_a_hunt_excuses_a_whole_rule():
+    assert known_bugs()
+    assert all(bug.facts or bug.message for bug in known_bugs())
+
+
+class Telling(FakeEngine):
+    """Each length of a workload's first prompt runs a line of its own."""
+
+    lines = ()
+
+    def run(self, workload, mode):
+        self.lines = [f"line {len(workload.requests[0].prompt) % 8}"]
+        return super().run(workload, mode)
+
+    def take_new_lines(self):
+        return self.lines
+
+
+def breaking(facts):
+    class Breaks(Telling):
+        def run(self, workload, mode):
+            has_long_prompt = any(len(request.prompt) > 40 for request in workload.requests)
+            if has_long_prompt and self.spec.engine.get("scheduling_policy") == "priority":
+                finding = Finding(check="ledger", rule="cache-hit-holds-chain", facts=facts, message="Wrong.")
+                self.ledger_findings.append(finding)
+            return super().run(workload, mode)
+
+    return Breaks
+
+
+def hunted(folder, engine, monkeypatch):
+    monkeypatch.setattr("pytest_kvguard.tools.hunt._LONGEST_ENGINE_SECONDS", 0.05)
+    hunt = Hunt(folder, lambda case, _settings: engine(case), RunSettings(seed=1), ["tiny-gqa"])
+    hunt.run(1.5)
+    return hunt
+
+
+def test_a_corpus_lasts_and_gains_only_what_is_new(tmp_path, monkeypatch):
+    hunt = hunted(tmp_path, Telling, monkeypatch)
+    first = Corpus(tmp_path)
+    assert (hunt.found, first.signs) == ({}, {f"line {number}" for number in range(8)})
+    entry = first.entries[0]
+    assert entry.requests in [list(each.requests) for each in first.schedules_for(entry.case)]
+    hunted(tmp_path, Telling, monkeypatch)
+    assert Corpus(tmp_path).entries == first.entries
+
+
+@pytest.mark.parametrize(("facts", "is_known"), [(("never-seen",), False), ((RELOADED_ADAPTER,), True)])
+def test_finds_of_one_cause_are_saved_once_and_shrunk(tmp_path, monkeypatch, facts, is_known):
+    hunt = hunted(tmp_path, breaking(facts), monkeypatch)
+    ((cause, engines),) = hunt.found.items()
+    assert (cause.is_known, engines > 1) == (is_known, True)
+    (path,) = (tmp_path / "finds").iterdir()
+    find = finds.load(path)
+    assert (len(find.requests), find.case["engine"]) == (1, {"scheduling_policy": "priority"})
+    assert 40 < len(find.requests[0].prompt) <= 56
+    assert str(path) in hunt.summary()
+
+
+def test_engines_that_are_of_no_use_are_counted_with_their_reason(tmp_path, monkeypatch):
+    class Refuses(FakeEngine):
+        def start(self):
+            raise RefusedError("block_size not supported")
+
+    hunt = hunted(tmp_path, Refuses, monkeypatch)
+    assert (hunt.schedules, list(hunt.unusable)) == (0, ["block_size not supported"])
+
+
+def test_a_damaged_entry_is_named_and_kept(tmp_path):
+    (tmp_path / "corpus").mkdir()
+    (tmp_path / "corpus/torn.json").write_text(json.dumps({"schema": 2}))
+    with pytest.raises(SetupError, match=r"torn\.json: its format is schema 2"):
+        Corpus(tmp_path)
+    assert (tmp_path / "corpus/torn.json").exists()
+
+
+def test_a_model_with_real_weights_is_refused(tmp_path, capsys):
+    assert cli.main(["hunt", str(tmp_path), "--model", "Qwen/Qwen3-0.6B"]) == 2
+    assert "Try twin:NAME" in capsys.readouterr().err
