@@ -78,11 +78,15 @@ def schedule(sizes: Sizes, seed: str) -> Workload:
             allowed_token_ids=allowed,
             abort_after=rng.randrange(new_tokens) if rng.random() < 0.1 else None,
         )
+    first_wave = list(builder.requests)
+    if sizes.has_connector and rng.random() < 0.7:  # so that only the store has them
+        builder.add("filler", builder.tokens(longest - 2), 1, wave=1)
     # Reading every request back shows whatever was left wrongly in the prefix cache.
     builder.requests += [
-        Request(name=f"{request.name}-again", prompt=[], max_tokens=1, wave=1, follows=request.name)
-        for request in rng.sample(builder.requests, len(builder.requests))
+        Request(name=f"{request.name}-again", prompt=[], max_tokens=1, wave=2, follows=request.name)
+        for request in rng.sample(first_wave, len(first_wave))
     ]
+    workload = builder.finish()
     if sizes.features.isdisjoint(_NEED_VARIATIONS):
-        return builder.finish()
-    return variations.varied(builder.finish(), sizes, seed, rng.randint(1, 5), of_features=True)
+        return workload
+    return variations.with_features(workload, sizes, seed)

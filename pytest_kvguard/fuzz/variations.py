@@ -32,16 +32,23 @@ def _streams_leave_room(workload: Workload, sizes: Sizes) -> bool:
     return not streamed or has_room
 
 
-def varied(
-    workload: Workload, sizes: Sizes, name: str, times: int = 1, of_features: bool = False
-) -> Workload:
-    """A change that makes it invalid is drawn again."""
+def varied(workload: Workload, sizes: Sizes, name: str) -> Workload:
     builder = WorkloadBuilder(f"variation {name}", sizes, 0)
-    changes = [_other_feature, _another_wave, _upkeep] if of_features else _CHANGES
-    for _ in range(times):
-        tried = (builder.random.choice(changes)(workload, builder) for _ in range(_TRIES))
-        workload = next((each for each in tried if each != workload and is_valid(each, sizes)), workload)
-    return dataclasses.replace(workload, name=f"fuzz {name}")
+    return dataclasses.replace(_changed(workload, builder, _CHANGES), name=f"fuzz {name}")
+
+
+def with_features(workload: Workload, sizes: Sizes, seed: str) -> Workload:
+    """About half of its requests come to use a feature, and most of those one that the engine was given."""
+    builder = WorkloadBuilder(f"features {seed}", sizes, 0)
+    for _ in range(builder.random.randint(1, 2 * len(workload.requests))):
+        workload = _changed(workload, builder, [_other_feature])
+    return _changed(workload, builder, [_upkeep]) if builder.random.random() < 0.3 else workload
+
+
+def _changed(workload: Workload, builder: WorkloadBuilder, changes: list[Change]) -> Workload:
+    """A change that makes it invalid is drawn again."""
+    tried = (builder.random.choice(changes)(workload, builder) for _ in range(_TRIES))
+    return next((each for each in tried if each != workload and is_valid(each, builder.sizes)), workload)
 
 
 def _with(workload: Workload, old: Request, **fields: Any) -> Workload:
@@ -84,11 +91,11 @@ def _other_feature(workload: Workload, builder: WorkloadBuilder) -> Workload:
         {"follows": None, "continues": request.earlier, "prompt": request.prompt or builder.tokens(2)},
     ]
     if "lora" in sizes.features:  # two names, each with two sets of weights
-        choices += [{"adapter": Adapter(rng.choice("ab"), rng.randint(0, 1), sizes.adapter_rank)}] * 6
+        choices += [{"adapter": Adapter(rng.choice("aaab"), rng.randint(0, 1), sizes.adapter_rank)}] * 16
     if "embeddings" in sizes.features:
         choices += [{"embedded": not request.embedded}] * 3
     if sizes.has_connector:
-        choices += [{"fails_to_load": not request.fails_to_load}] * 3
+        choices += [{"fails_to_load": not request.fails_to_load}] * 6
     if sizes.image:
         choices += [{"prompt": [*sizes.image.tokens(rng.randrange(3)), *request.prompt]}] * 3
     return _with(workload, request, **rng.choice(choices))

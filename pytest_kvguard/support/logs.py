@@ -34,9 +34,9 @@ def tail(log: Path, lines: int = 25) -> str:
 def trim(log: int) -> None:
     """Keeps the head and the end of a log that is over the limit. All its writers must be appending."""
     with contextlib.suppress(OSError):  # a full disk
-        size = os.fstat(log).st_size
-        if size > LIMIT_BYTES:
-            end = os.pread(log, END_BYTES, size - END_BYTES)
+        if os.fstat(log).st_size > LIMIT_BYTES:
+            os.utime(log)  # waits for a write that is under way, whose end the cut would otherwise take
+            end = os.pread(log, END_BYTES, os.fstat(log).st_size - END_BYTES)
             os.ftruncate(log, HEAD_BYTES)
             os.write(log, _CUT + end)
 

@@ -32,8 +32,8 @@ from pytest_kvguard.session.examiner import Examiner
 from pytest_kvguard.support import installation
 from pytest_kvguard.tools.engines import EngineMaker
 
-_ENGINE_SECONDS = 8.0  # since it last showed something new
-_LONGEST_ENGINE_SECONDS = 40.0
+_ENGINE_SECONDS = 5.0  # since it last showed something new
+_LONGEST_ENGINE_SECONDS = 15.0
 _RECENT_ENTRIES = 200
 _TRIES_WITH_A_NEW_ENGINE = 12
 _ANY_REQUEST = Workload("start", [Request(name="any", prompt=[3, 4, 5], max_tokens=2)])

@@ -34,7 +34,7 @@ def test_a_schedule_stays_valid_however_it_is_varied(seed, features):
     sizes = Sizes(16, 16, 256, 20, 8, 64, 512, features=features)
     workload = scenarios.schedule(sizes, str(seed))
     for turn in range(6):
-        workload = variations.varied(workload, sizes, f"{seed}.{turn}", of_features=turn % 2)
+        workload = variations.varied(workload, sizes, f"{seed}.{turn}")
         demands.require_valid(workload, sizes, events.EVENTS)
         demands.require_possible(workload, sizes)
 

@@ -104,6 +104,7 @@ class Scheduler:
     def _step(self) -> bool:
         """Gives whether anything happened."""
         budget, shares, preempted = self.sizes.step_tokens, [], []
+        failed_before = len(self.ending.failed_loads)
         for running in list(self._running):
             while budget and running in self._running:
                 if share := self._schedule(running, budget, is_admitted=False):
@@ -122,7 +123,7 @@ class Scheduler:
         self.steps.append(Step([share for _, share in shares], preempted))
         for running, share in shares:
             self._advance(running, share)
-        return bool(shares or preempted)
+        return bool(shares or preempted or len(self.ending.failed_loads) > failed_before)
 
     def _admit(self, waiting: _Running, budget: int) -> Scheduled | None:
         """As in vLLM, the whole prompt must fit the pool, though it takes its blocks chunk by chunk."""
