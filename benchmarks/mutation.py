@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from editing import harmless, mutants, score
-from editing.copies import CRASHED, SURVIVED, UNREACHED, Copy, Ending
+from editing.copies import CRASHED, SURVIVED, UNREACHED, Copy, Ending, require_whole_and_green
 from editing.mutants import Mutant
 
 from pytest_kvguard.reach import areas
@@ -131,8 +131,7 @@ def main() -> None:
     )
     parser.add_argument("-n", type=int, default=1, help="runs at once")
     arguments = parser.parse_args()
-    if record.load(arguments.reached).is_red:
-        raise SystemExit("The suite is red with no edit, so a red mutant would prove nothing.")
+    require_whole_and_green(arguments.reached)
     if arguments.harmless:
         rewrite_harmlessly(arguments)
     else:

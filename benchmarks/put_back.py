@@ -10,7 +10,7 @@ import argparse
 import tomllib
 from pathlib import Path
 
-from editing.copies import SURVIVED, Copy, Ending
+from editing.copies import SURVIVED, Copy, Ending, require_whole_and_green
 
 from pytest_kvguard.reach.measured import DATA_FILE, Measured
 from pytest_kvguard.reach.statements import first_lines
@@ -39,6 +39,10 @@ def main() -> None:
     parser.add_argument("--copy", type=Path, default=installation.cache_folder() / "put-back", metavar="DIR")
     arguments = parser.parse_args()
     copy, is_any_missed = Copy(arguments.copy, "regressions"), False
+    if arguments.reached:
+        require_whole_and_green(arguments.reached)
+    if (unedited := copy.run({}, [], ["-k", " or ".join(arguments.bugs or BUGS)])).outcome != SURVIVED:
+        raise SystemExit(f"{unedited.case} is red with no edit.")
     print("| Bug | Its own test | `pull-request` |", "|---|---|---|", sep="\n")
     for name in arguments.bugs or BUGS:
         file, old = installation.vllm_folder() / BUGS[name]["file"], BUGS[name]["old"].encode()

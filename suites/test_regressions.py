@@ -25,8 +25,8 @@ def tokens(count, seed=0):
     return random.Random(f"{count} {seed}").choices(range(10, 512), k=count)
 
 
-def served(kv_engine, *requests):
-    return kv_engine.run(Workload("regression", requests)).findings
+def served(kv_engine, *requests, events=()):
+    return kv_engine.run(Workload("regression", requests, events)).findings
 
 
 @case(
@@ -231,7 +231,8 @@ def test_30887_nan_outside_the_window_stays_there(kv_engine):
 )
 def test_47728_a_window_keeps_the_blocks_that_rejected_drafts_need_again(kv_engine):
     """https://github.com/vllm-project/vllm/pull/47728"""
-    kv_engine.fail_on(served(kv_engine, Request(name="long", prompt=tokens(45), max_tokens=32)))
+    long = Request(name="long", prompt=tokens(45), max_tokens=32)
+    kv_engine.fail_on(served(kv_engine, long, events=["draft-rejected"]))
 
 
 @case(**SPARSE, length="reduced:521", scale="production", eager=True)
@@ -260,7 +261,7 @@ def test_mla_prefill_keeps_its_context_beside_a_shorter_prompt(kv_engine):
     length="reduced:256",
     eager=True,
     engine={
-        "max_num_seqs": 12,
+        "max_num_seqs": 13,
         "max_num_batched_tokens": 256,
         "attention_config": {"mla_prefill_backend": "TRTLLM_RAGGED"},
     },
@@ -276,14 +277,14 @@ class TestTrtllmRaggedPrefill:
 
     def test_49294_a_chunk_of_context_adds_nothing_to_a_row_that_has_none_in_it(self, kv_engine):
         """https://github.com/vllm-project/vllm/pull/49294. Set beside itself, so as not to fail by 52796."""
-        short = self.stem[:32] + tokens(4)
+        short, long = self.stem[:32] + tokens(8), self.stem[:192] + tokens(8)
         requests = [
             Request(name="stem", prompt=self.stem),
-            Request(name="long", prompt=self.stem[:192] + tokens(4), wave=1, min_hit=192),
-            *(Request(name=f"short-{index}", prompt=short, wave=1, min_hit=32) for index in range(11)),
+            *(Request(name=f"long-{index}", prompt=long, wave=1, min_hit=192) for index in range(11)),
+            *(Request(name=f"short-{index}", prompt=short, wave=1, min_hit=32) for index in range(2)),
             Request(name="alone", prompt=short, wave=2, min_hit=32),
         ]
-        *_, beside, alone = kv_engine.run(Workload("chunks", requests)).completions
+        *_, beside, alone = kv_engine.run(Workload("chunks", requests, ["context-chunks"])).completions
         best = alone.tokens[0]
         assert beside.logprobs[0].get(best) == pytest.approx(alone.logprobs[0][best], abs=0.1)
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_kvguard.domain.findings import errors
+from pytest_kvguard.reach import areas, sources
 from pytest_kvguard.report import record
 from pytest_kvguard.report.text import first_line
 from pytest_kvguard.support import installation
@@ -31,6 +32,17 @@ class Ending:
     case: str = ""  # the red one
     why: str = ""
     seconds: float = 0
+    is_doubtful: bool = False  # an error or a hang, which the machine may have caused
+
+
+def require_whole_and_green(reached: Path) -> None:
+    """Of the output of `kvguard reach`."""
+    vllm, report = installation.vllm_folder().resolve(), record.load(reached)
+    sources.require_same(
+        reached, vllm, [file for each in areas.files_by_area(vllm).values() for file in each]
+    )
+    if report.is_red or report.deselected or report.shard:
+        raise SystemExit(f"{reached} must be of a whole suite that was green: {report.totals}.")
 
 
 class Copy:
@@ -61,7 +73,10 @@ class Copy:
             ).returncode
         if status not in (0, 1):
             raise SystemExit(f"pytest ended with status {status}. See {log.name}.")
-        return _ending(record.load(report), round(time.monotonic() - started, 1))
+        ending = _ending(record.load(report), round(time.monotonic() - started, 1))
+        if edits and ending.is_doubtful and self.run({}, [ending.case]).outcome != SURVIVED:
+            raise SystemExit(f"{ending.case} is red with no edit too. See {log.name}.")
+        return ending
 
     @contextlib.contextmanager
     def _edited(self, edits: Mapping[str, bytes]) -> Iterator[None]:
@@ -87,8 +102,10 @@ def _ending(report: record.Report, seconds: float) -> Ending:
     if red is None and report.is_red:
         raise SystemExit(f"A run is red, and none of its cases is: {' '.join(report.problems)}")
     if red is None:
-        return Ending(SURVIVED, len(report.cases), seconds=seconds)
+        ran = [case for case in report.cases if case.outcome in ("passed", "known-failure")]
+        return Ending(SURVIVED, len(ran), seconds=seconds)
     found = [each for each in errors(red.findings) if each.check != "engine"]
     if found and red.outcome == "failed":
         return Ending(FOUND, len(report.cases), red.id, found[0].heading, seconds)
-    return Ending(CRASHED, len(report.cases), red.id, first_line(red.reason)[:200], seconds)
+    is_doubtful = all(each.rule != "no-crash" for each in red.findings)
+    return Ending(CRASHED, len(report.cases), red.id, first_line(red.reason)[:200], seconds, is_doubtful)

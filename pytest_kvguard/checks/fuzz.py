@@ -5,7 +5,7 @@ import shlex
 import time
 from collections.abc import Iterator
 
-from pytest_kvguard.checks import ledger
+from pytest_kvguard.checks import ledger, standing_bugs
 from pytest_kvguard.checks.examination import Examination, Run
 from pytest_kvguard.domain.ask import Ask
 from pytest_kvguard.domain.findings import Finding, errors
@@ -30,6 +30,7 @@ def run(examination: Examination, ask: Ask, result: Result) -> None:
     """Stops at the first find, unless that is of a known bug."""
     deadline = time.monotonic() + ask.fuzz.seconds
     known = [bug for bug in ask.known_failures if bug.applies_to(installation.vllm_release())]
+    known += standing_bugs.in_this_release()
     search = Search(examination.sizes, examination.spec.engine.get("seed"))
     schedules = 0
     for tried, mode, _ in attempts(examination, search):

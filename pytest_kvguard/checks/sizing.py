@@ -30,6 +30,7 @@ _KNOWN_CONNECTORS = (
 )
 _LOAD_EVENTS = ("load", "failed-load", "abort-while-loading")
 _ADAPTER_RANK = 8
+_ADAPTS_EMBEDDINGS = "enable_lora_embedding_modules"
 # These change when a request is let in, in ways that the workloads do not allow for.
 _ADMISSION_ARGUMENTS = ("scheduler_cls", "watermark")
 
@@ -112,6 +113,11 @@ def require_features(name: str, spec: EngineSpec, sizes: Sizes) -> None:
     is_turned_off = not sizes.prefix_caching and not _is_asked_off(spec, "enable_prefix_caching")
     if is_turned_off and name in general.OF_HITS:
         raise MisfitError(Lack.PREFIX_CACHING, "prefix caching, which vLLM turned off for this model")
+    adapts_head = "lm_head" in str(spec.engine.get("lora_target_modules")) or spec.engine.get(
+        _ADAPTS_EMBEDDINGS
+    )
+    if name == general.OF_PROMPT_LOGPROBS and (adapts_head or spec.engine.get("kv_sharing_fast_prefill")):
+        raise MisfitError(Lack.PROMPT_LOGPROBS, "prompt logprobs, which vLLM lacks with these arguments")
 
 
 def default_step_tokens(spec: EngineSpec, model: ModelSpec) -> int:
@@ -132,6 +138,8 @@ def _has_longer_steps_than_asked(spec: EngineSpec, model: ModelSpec, sizes: Size
 
 def is_ruled_out(name: str, misfit: MisfitError, spec: EngineSpec, model: ModelSpec, sizes: Sizes) -> bool:
     """Whether the case itself asks for an engine that lacks what the workload needs."""
+    if name in general.OF_SIZE:  # without them, a case would be of production's scale only in name
+        return False
     needs_room_for_a_step = name in general.OF_CHUNKS and misfit.lack in (Lack.LENGTH, Lack.POOL)
     if needs_room_for_a_step and _has_longer_steps_than_asked(spec, model, sizes):
         return False
@@ -142,6 +150,8 @@ def is_ruled_out(name: str, misfit: MisfitError, spec: EngineSpec, model: ModelS
         case Lack.DRAFTER:
             return not spec.speculative_config
         case Lack.WINDOW:  # geometry holds each group's window to the model's
+            return True
+        case Lack.PROMPT_LOGPROBS | Lack.MATCH_UNIT:  # only what was asked can take these away
             return True
         case Lack.PREFIX_CACHING:
             return _is_asked_off(spec, "enable_prefix_caching")

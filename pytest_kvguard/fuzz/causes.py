@@ -28,5 +28,7 @@ def of(finding: Finding, known: Sequence[KnownFailure], backend: str) -> Cause:
     return Cause(", ".join(parts), is_known=False)
 
 
-def nearest(findings: Sequence[Finding]) -> Finding | None:
-    return min(errors(findings), key=lambda finding: _NEAREST_FIRST.index(finding.check), default=None)
+def nearest(findings: Sequence[Finding]) -> list[Finding]:
+    """The errors of the first check that has any."""
+    by_check = ([each for each in errors(findings) if each.check == check] for check in _NEAREST_FIRST)
+    return next(filter(None, by_check), [])

@@ -15,6 +15,11 @@ class Changes:
     statements: dict[Path, set[int]]  # of the package's Python files, by their first lines
     other_files: list[str]  # from the checkout's root: deleted, outside the package, or not Python
 
+    @property
+    def touch_kernels(self) -> bool:
+        """Or anything else of the product that cannot be traced."""
+        return any(name.startswith(("csrc/", "cmake/", "vllm/")) for name in self.other_files)
+
 
 def since(ref: str, vllm: Path) -> Changes:
     if not _git(vllm, "ls-files", "__init__.py", must_work=False):

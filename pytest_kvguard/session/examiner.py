@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_kvguard import checks
-from pytest_kvguard.checks import features, geometry
+from pytest_kvguard.checks import features, geometry, standing_bugs
 from pytest_kvguard.checks.examination import Examination, Run, timed
 from pytest_kvguard.domain import subjects, verdict
 from pytest_kvguard.domain.ask import Ask, RunSettings
@@ -21,7 +21,7 @@ from pytest_kvguard.domain.snapshot import Snapshot, State
 from pytest_kvguard.domain.spec import EngineSpec
 from pytest_kvguard.domain.tally import Tally
 from pytest_kvguard.domain.verdict import Verdict
-from pytest_kvguard.matrix import axes, standing_bugs
+from pytest_kvguard.matrix import axes
 from pytest_kvguard.models import store, twins
 from pytest_kvguard.models.twins import manifest
 from pytest_kvguard.support import installation

@@ -5,6 +5,7 @@ from typing import Any
 import pytest
 from pydantic import BaseModel
 
+from pytest_kvguard.checks import standing_bugs
 from pytest_kvguard.domain import verdict
 from pytest_kvguard.domain.ask import Ask
 from pytest_kvguard.domain.errors import NotRunError, SetupError
@@ -12,7 +13,6 @@ from pytest_kvguard.domain.findings import FindingsError
 from pytest_kvguard.domain.record import CaseRecord
 from pytest_kvguard.domain.settings import KnownFailure
 from pytest_kvguard.domain.verdict import Outcome, Verdict
-from pytest_kvguard.matrix import standing_bugs
 from pytest_kvguard.support import installation
 
 ATTRIBUTE = "kvguard"

@@ -181,7 +181,7 @@ def _hunt(arguments: argparse.Namespace) -> int:
         finally:
             print(hunt.summary())
     if not hunt.schedules and not hunt.found:
-        raise SetupError("No engine ran a schedule, so nothing was checked.")
+        raise SetupError("The ledger judged no schedule, so nothing was checked.")
     return int(any(not cause.is_known for cause in hunt.found))
 
 

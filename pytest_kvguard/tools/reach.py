@@ -1,6 +1,5 @@
 """`kvguard reach`."""
 
-import hashlib
 import os
 import subprocess
 import sys
@@ -9,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_kvguard.domain.errors import SetupError
-from pytest_kvguard.reach import areas, changes, measured
+from pytest_kvguard.reach import areas, changes, measured, sources
 from pytest_kvguard.reach.measured import DATA_FILE, Measured
 from pytest_kvguard.reach.summary import Summary
 from pytest_kvguard.report import folder, record
@@ -18,7 +17,6 @@ from pytest_kvguard.report.text import printable
 from pytest_kvguard.support import files, installation, tracing
 
 PAGE = "reach.md"
-_DIGEST_FILE = "reach.sha256"  # of the source that the lines are numbered by
 
 
 class Reach:
@@ -27,19 +25,17 @@ class Reach:
     def __init__(self, output: Path, ref: str | None) -> None:
         self._output, self._vllm = output.absolute(), installation.vllm_folder().resolve()
         self._areas = areas.files_by_area(self._vllm)
-        sources = b"".join(file.read_bytes() for each in self._areas.values() for file in each)
-        self._digest = hashlib.sha256(sources).hexdigest()
         self._changes = changes.since(ref, self._vllm) if ref is not None else None
+        self._traced = [file for each in self._areas.values() for file in each]
+        self._traced += self._changes.statements if self._changes else []
 
     def run_suite(self, suite: str, pytest_options: Sequence[str]) -> bool:
         """Whether it was green."""
         self._forget_earlier_run()
-        traced = [file for each in self._areas.values() for file in each]
-        traced += self._changes.statements if self._changes else []
         with tempfile.TemporaryDirectory(prefix="kvguard-reach-") as scratch:
             plan = Path(scratch, "plan.json")
             wanted = tracing.Tracing(
-                data_file=Path(scratch, "lines"), files=list(map(os.path.realpath, traced))
+                data_file=Path(scratch, "lines"), files=list(map(os.path.realpath, self._traced))
             )
             plan.write_text(wanted.model_dump_json(), encoding="utf-8")
             # -P: pytest must find the same vLLM as its engines, and not one in the working directory.
@@ -57,8 +53,7 @@ class Reach:
         for each in folders:
             if not (each / DATA_FILE).is_file():
                 raise SetupError(f"{each} has no {DATA_FILE}. Name a folder that `kvguard reach` wrote.")
-            if files.read_text(each / _DIGEST_FILE).strip() != self._digest:
-                raise SetupError(f"{each} was measured on other code than {self._vllm} now holds.")
+            sources.require_same(each, self._vllm, self._traced)
         if [each.absolute() for each in folders] == [self._output]:
             return not record.load(self._output).is_red
         merged = merge_into(self._output, list(folders))
@@ -78,13 +73,14 @@ class Reach:
             text += ["", *about_changes]
         files.write_atomically(self._output / PAGE, "\n".join(["# Reach", "", *text, *summary.by_file(), ""]))
         print(printable("\n".join(["", *text, "", f"Each file's lines: {self._output / PAGE}"])))
-        return share.percent
+        is_unseen = self._changes and self._changes.touch_kernels and not share.statements
+        return 0 if is_unseen else share.percent
 
     def _keep(self, parts: Sequence[Path]) -> None:
         measured.combine(parts, self._output / DATA_FILE, self._vllm)
-        files.write_atomically(self._output / _DIGEST_FILE, self._digest + "\n")
+        sources.record(self._output, self._vllm, self._traced)
 
     def _forget_earlier_run(self) -> None:
         folder.require_writable(self._output)
-        for name in (DATA_FILE, _DIGEST_FILE, PAGE):
+        for name in (DATA_FILE, sources.FILE, PAGE):
             (self._output / name).unlink(missing_ok=True)

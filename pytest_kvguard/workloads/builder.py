@@ -21,6 +21,8 @@ class Lack(enum.Enum):
     CHUNKED_PREFILL = enum.auto()
     DRAFTER = enum.auto()
     WINDOW = enum.auto()
+    PROMPT_LOGPROBS = enum.auto()
+    MATCH_UNIT = enum.auto()  # of less than a block
     FEATURE = enum.auto()  # which an engine argument turns on
     ROOM = enum.auto()  # in a step or a block
 

@@ -66,8 +66,10 @@ ON_DEMAND: dict[str, Callable[[WorkloadBuilder], None]] = {
 AT_SCALE = ("large-step", "many-requests", "unequal-contexts", "long-context", "speculation")
 ALL = GENERAL | ON_DEMAND
 FOR_GRAPHS = "draining-batch"
+OF_PROMPT_LOGPROBS = "scored-prompt"
+OF_SIZE = ("large-step", "many-requests")
 OF_CHUNKS = ("chunked-prefill", "several-chunks")
-OF_HITS = ("prefix-hits", "shared-blocks", "eviction", "unequal-contexts")
+OF_HITS = ("prefix-hits", "shared-blocks", "eviction", "unequal-contexts", "hits-inside-blocks")
 
 
 def build(name: str, sizes: Sizes, seed: int, is_frugal: bool = False) -> Workload:

@@ -71,7 +71,8 @@ def shared_blocks(builder: WorkloadBuilder) -> None:
 def hits_inside_blocks(builder: WorkloadBuilder) -> None:
     """Requests that go on from one part of a block must each write to a copy of it."""
     sizes, block, unit = builder.sizes, builder.sizes.block_size, builder.sizes.match_unit
-    builder.needs(0 < unit < block, Lack.FEATURE, "a prefix_match_unit that is less than a block")
+    builder.needs(0 < unit < block, Lack.MATCH_UNIT, "a prefix_match_unit that is less than a block")
+    builder.needs(sizes.prefix_caching, Lack.PREFIX_CACHING, "prefix caching")
     shared = builder.tokens((1 + spare_blocks(sizes)) * block + unit)
     first = shared + builder.tokens(min(unit, 3))
     builder.add("first", first, 3)

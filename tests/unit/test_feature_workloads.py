@@ -7,7 +7,7 @@ import pytest
 from fakes import examined, rules
 
 from pytest_kvguard import Adapter, Request, Workload
-from pytest_kvguard.checks import events
+from pytest_kvguard.checks import events, standing_bugs
 from pytest_kvguard.domain import verdict
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.schedule import Sizes
@@ -15,7 +15,6 @@ from pytest_kvguard.engine.fake import FakeEngine
 from pytest_kvguard.engine.fake.scheduler import Scheduler
 from pytest_kvguard.inside import request_ids
 from pytest_kvguard.inside.probe import block_accounts, scheduler_probe
-from pytest_kvguard.matrix import standing_bugs
 from pytest_kvguard.workloads import demands
 
 LORA, OFFLOADING = {"enable_lora": True}, {"kv_offloading_size": 1}

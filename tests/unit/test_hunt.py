@@ -21,7 +21,8 @@ from pytest_kvguard.fuzz.shrink import shrink, shrink_settings
 from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.matrix.suite import MatrixTable
 from pytest_kvguard.tools import cli
-from pytest_kvguard.tools.hunt import Hunt, known_bugs
+from pytest_kvguard.tools.hunt import Hunt
+from pytest_kvguard.tools.hunt.bench import known_bugs
 from pytest_kvguard.workloads import demands
 
 SIZES = Sizes(16, 16, 256, 20, 8, 64, 512)
@@ -114,6 +115,8 @@ def breaking(facts):
 
 def hunted(folder, engine, monkeypatch):
     monkeypatch.setattr("pytest_kvguard.tools.hunt._LONGEST_ENGINE_SECONDS", 0.05)
+    # The fake engine neither drafts nor fails a load, which a hunt would report.
+    monkeypatch.setattr(configurations, "_FEATURES", [configurations._caching, configurations._adapters])
     hunt = Hunt(folder, lambda case, _settings: engine(case), RunSettings(seed=1), ["tiny-gqa"])
     hunt.run(1.5)
     return hunt
@@ -147,7 +150,33 @@ def test_engines_that_are_of_no_use_are_counted_with_their_reason(tmp_path, monk
             raise RefusedError("block_size not supported")
 
     hunt = hunted(tmp_path, Refuses, monkeypatch)
-    assert (hunt.schedules, list(hunt.unusable)) == (0, ["block_size not supported"])
+    assert (hunt.schedules, list(hunt.given_up)) == (0, ["block_size not supported"])
+
+
+def test_a_schedule_that_the_ledger_missed_does_not_count(tmp_path, monkeypatch):
+    class Unseen(FakeEngine):
+        def run(self, workload, mode):
+            trace = super().run(workload, mode)
+            trace.activity.checked.clear()
+            return trace
+
+    hunt = hunted(tmp_path, Unseen, monkeypatch)
+    assert hunt.schedules == 0
+    assert all("the ledger saw _ of _ steps" in reason for reason in hunt.given_up)
+
+
+def test_wrong_logprobs_are_found_with_no_new_sign(tmp_path, monkeypatch):
+    class Wrong(FakeEngine):
+        def reference(self, completions, *how):
+            return [[{token: -9.0} for token in done.tokens] for done in completions]
+
+    assert any("matches-reference" in cause.name for cause in hunted(tmp_path, Wrong, monkeypatch).found)
+
+
+def test_a_folder_that_cannot_be_written_ends_the_hunt(tmp_path, monkeypatch):
+    (tmp_path / "corpus").touch()
+    with pytest.raises(SetupError, match="Cannot write"):
+        hunted(tmp_path, Telling, monkeypatch)
 
 
 def test_a_damaged_entry_is_named_and_kept(tmp_path):

@@ -222,3 +222,25 @@ def test_a_demand_that_no_engine_could_meet_is_not_blamed_on_vllm(min_hit, field
     workload = Workload("mine", [Request(name="a", prompt=list(range(3, 40)), min_hit=min_hit)], **fields)
     with pytest.raises(SetupError, match=message):
         started().examination.run(workload)
+
+
+@pytest.mark.parametrize(
+    ("length", "gaps"),
+    [("full", set()), *((short, {"large-step", "many-requests"}) for short in ("reduced:521", "autofit"))],
+)
+def test_productions_sizes_are_owed_whatever_the_length(length, gaps):
+    record = ledger(scale="production", length=length)
+    assert (rules(record), of_workloads(record.coverage.gaps)) == ([], gaps)
+
+
+@pytest.mark.parametrize(
+    ("engine", "name"),
+    [
+        ({"kv_sharing_fast_prefill": True}, "scored-prompt"),
+        ({"enable_lora": True, "lora_target_modules": ["lm_head"]}, "scored-prompt"),
+        ({"prefix_match_unit": 16}, "hits-inside-blocks"),
+        ({"prefix_match_unit": 8, "enable_prefix_caching": False}, "hits-inside-blocks"),
+    ],
+)
+def test_an_argument_that_leaves_a_workload_nothing_to_show_rules_it_out(engine, name):
+    assert name in of_workloads(ledger(block_size=16, engine=engine).coverage.inapplicable)

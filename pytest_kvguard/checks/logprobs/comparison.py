@@ -128,8 +128,10 @@ def _noise(examination: Examination, is_cold: bool, run: Run, result: Result) ->
         return noise
     if examination.model.has_measured_tolerance:
         return 0
-    rounded = examination.engine.reference(run.completions, examination.built.resolved.dtype)
-    return deviations.largest_difference(run.references, rounded)
+    prompts = _scored_prompts(run)
+    exact = [*run.references, *(examination.engine.reference(prompts) if prompts else [])]
+    rounded = examination.engine.reference([*run.completions, *prompts], examination.built.resolved.dtype)
+    return deviations.largest_difference(exact, rounded)
 
 
 def _prefill_noise(examination: Examination) -> float:

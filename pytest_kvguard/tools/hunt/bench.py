@@ -1,0 +1,74 @@
+"""Starts a hunt's engines, and says what a schedule shows on one."""
+
+import contextlib
+from collections.abc import Iterator
+
+from pytest_kvguard.checks import standing_bugs
+from pytest_kvguard.checks.examination import Examination, Run
+from pytest_kvguard.checks.logprobs import comparison
+from pytest_kvguard.domain.ask import Ask, RunSettings
+from pytest_kvguard.domain.errors import NotRunError, RefusedError, SetupError
+from pytest_kvguard.domain.findings import EngineDownError, Finding
+from pytest_kvguard.domain.result import Result
+from pytest_kvguard.domain.schedule import Workload
+from pytest_kvguard.domain.settings import KnownFailure
+from pytest_kvguard.fuzz import causes, variations
+from pytest_kvguard.fuzz.causes import Cause
+from pytest_kvguard.fuzz.shrink import Settings
+from pytest_kvguard.matrix import suite
+from pytest_kvguard.matrix.case import Case
+from pytest_kvguard.session.examiner import Examiner
+from pytest_kvguard.support import installation
+from pytest_kvguard.tools.engines import EngineMaker
+
+OF_NO_USE = (NotRunError, RefusedError, SetupError)  # what an engine raises when vLLM is not to blame
+Shown = dict[Cause, Finding]
+
+
+def known_bugs() -> list[KnownFailure]:
+    """A suite's known failure counts here only if it names more than a rule, as its case is not this one."""
+    listed = [bug for table in suite.load("nightly").tables for bug in table.known_failure]
+    release = installation.vllm_release()
+    precise = [bug for bug in listed if (bug.facts or bug.message) and bug.applies_to(release)]
+    return [*standing_bugs.in_this_release(), *precise]
+
+
+class Bench:
+    def __init__(self, make_engine: EngineMaker, settings: RunSettings) -> None:
+        self._make_engine, self._settings, self._known = make_engine, settings, known_bugs()
+
+    @contextlib.contextmanager
+    def examiner(self, settings: Settings) -> Iterator[Examiner]:
+        """If it goes down as it starts, its record says how."""
+        case = Case(**settings)
+        examiner = Examiner(case.spec, [case.ask], self._make_engine(case, self._settings), self._settings)
+        with contextlib.closing(examiner):
+            with contextlib.suppress(EngineDownError):
+                examiner.start()
+            yield examiner
+
+    def causes_of(self, findings: list[Finding], settings: Settings) -> Shown:
+        nearest = causes.nearest(findings)
+        return {causes.of(each, self._known, settings["backend"]): each for each in reversed(nearest)}
+
+    def on_new_engine(self, settings: Settings, workload: Workload) -> Shown:
+        with contextlib.suppress(*OF_NO_USE), self.examiner(settings) as examiner:
+            at_start = self.causes_of(examiner.record.findings, settings)
+            return at_start | (self.on(examiner, settings, workload) if examiner.has_started else {})
+        return {}
+
+    def on(self, examiner: Examiner, settings: Settings, workload: Workload, compares: bool = True) -> Shown:
+        examination = examiner.examination
+        if examination.engine.crash or not variations.is_valid(workload, examination.sizes):
+            return {}
+        tried, result = examination.run(workload), Result()
+        if compares and not tried.findings:
+            compare(examination, tried, result)
+        return self.causes_of(tried.findings + result.findings, settings)
+
+
+def compare(examination: Examination, tried: Run, result: Result) -> None:
+    try:
+        comparison.compare(examination, Ask(), tried, result)
+    except EngineDownError as error:
+        result.findings.append(error.finding)
