@@ -194,6 +194,22 @@ def test_51565_a_prompt_of_one_token_starts_from_no_state(kv_engine):
     kv_engine.fail_on(kv_engine.run("one-token-prompts").findings)
 
 
+ISSUE_52520 = "https://github.com/vllm-project/vllm/issues/52520"
+
+
+@case(
+    model="tiny-short-conv",
+    length="autofit:1280",
+    eager=True,
+    required="if-present",
+    known_failure=[{"rule": "request-finishes", "vllm": "==0.35.*", "link": ISSUE_52520}],
+)
+def test_52520_a_lone_request_is_not_preempted_for_ever(kv_engine):
+    """It runs out of state blocks in its last chunk, and with prompt logprobs gets no hit to go on from."""
+    request = Request(name="lone", prompt=tokens(1217), max_tokens=1, prompt_logprobs=True)
+    kv_engine.fail_on(served(kv_engine, request))
+
+
 @case(model="tiny-mamba2", length="reduced", runner="v2", eager=True, required="if-present")
 class TestMamba2:
     def test_29387_no_state_is_hit_in_the_step_that_makes_it(self, kv_engine, kv_snapshot):

@@ -166,6 +166,8 @@ def test_the_regressions_are_green_and_the_live_bugs_are_named(kvguard):
         "test_49980_a_prompt_of_two_chunks_is_served": "each chunk of 64 positions",
         "test_42125_a_reloaded_adapter_gets_no_hit_on_its_old_keys": "before its adapter was reloaded",
         "test_49250_a_failed_synchronous_load_is_computed_again": "has not gone back",
+        "test_52520_a_lone_request_is_not_preempted_for_ever": "had 0 outputs",
+        "test_decodes_replay_a_graph_that_was_captured_for_any_batch": "the schedule has another layout",
     }
     assert known.keys() == evidence.keys()
     for test, case in known.items():
