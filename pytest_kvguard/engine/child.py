@@ -24,6 +24,7 @@ _IMPORT_SECONDS = 600
 _EXIT_SECONDS = 30
 _LOOK_SECONDS = 1.0
 _DUMP_SECONDS = 1.0
+_DUMP_TRIES = 4
 _BUSY_TIMEOUTS = 12  # an endless loop is busy too
 
 
@@ -154,9 +155,13 @@ class Child(Generic[Calls]):
     def _dump_stacks(self) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGCONT)  # a stopped process cannot answer
-            for number in logs.STACK_SIGNALS:
-                os.killpg(self.pid, number)
-                time.sleep(_DUMP_SECONDS)
+            in_python, in_native_code = logs.STACK_SIGNALS
+            # Python leaves a signal that comes just before a blocking call unanswered until the next one.
+            for _ in range(_DUMP_TRIES):
+                os.killpg(self.pid, in_python)
+                time.sleep(_DUMP_SECONDS / _DUMP_TRIES)
+            os.killpg(self.pid, in_native_code)
+            time.sleep(_DUMP_SECONDS)
 
     def kill(self) -> None:
         if not self._closed:

@@ -60,7 +60,8 @@ def dump_stacks_on_signal() -> None:
 
     def dump(*_: object) -> None:
         faulthandler.unregister(in_native_code)
-        signal.signal(in_native_code, signal.SIG_IGN)
+        for number in STACK_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
         faulthandler.dump_traceback(file)
 
     if threading.current_thread() is threading.main_thread():

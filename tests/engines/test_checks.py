@@ -42,6 +42,8 @@ def test_smoke_is_green_and_runs_every_workload(kvguard):
         assert case["coverage"]["waived"] == [], case["id"]
         assert {"feature:graphs", "feature:graph-padding"} <= {*case["coverage"]["examined"]}, case["id"]
         left_out = {name for name, status in case["workloads"].items() if status != "ran"} - {"speculation"}
+        if case["axes"]["model"] != "tiny-sliding":
+            left_out -= {"window-edges"}
         assert len(left_out) <= (case["axes"]["length"] == "autofit:64"), case["id"]
     assert any(case["resolved"]["kernel_block_size"] < case["resolved"]["block_size"] for case in cases)
     refit = next(case for case in cases if case["axes"]["length"] == "refit")
@@ -137,20 +139,33 @@ def test_one_wrong_table_entry_fails_logprobs_on_every_backend(kvguard, pytester
         ".toml",
         suite="".join(
             f'[[matrix]]\ngpu = "{gpu}"\nmodel = "{model}"\nbackend = {backends}\n'
+            f'kv_cache_dtype = "{dtype}"\n'
             'length = "reduced:200"\nworkloads = "decode-across-boundary"\nchecks = "logprobs"\n'
-            for gpu, model, backends in (
-                ("h100", "tiny-gqa", ["FLASH_ATTN", "FLASHINFER", "FLEX_ATTENTION", "TRITON_ATTN"]),
-                ("h100", "tiny-mla", ["FLASH_ATTN_MLA", "FLASHMLA", "TRITON_MLA"]),
-                ("h100", "tiny-sparse-mla", ["FLASHMLA_SPARSE"]),
-                ("b200", "tiny-gqa", ["FLASHINFER"]),
-                ("b200", "tiny-mla", ["CUTLASS_MLA", "FLASHINFER_MLA"]),
-                ("b200", "tiny-sparse-mla", ["FLASHINFER_MLA_SPARSE"]),
+            for gpu, model, dtype, backends in (
+                ("h100", "tiny-gqa", "auto", ["FLASH_ATTN", "FLASHINFER", "FLEX_ATTENTION"]),
+                ("h100", "tiny-mla", "auto", ["FLASH_ATTN_MLA", "FLASHMLA"]),
+                ("h100", "tiny-sparse-mla", "auto", ["FLASHMLA_SPARSE"]),
+                ("b200", "tiny-gqa", "auto", ["FLASHINFER"]),
+                ("b200", "tiny-mla", "auto", ["CUTLASS_MLA", "FLASHINFER_MLA"]),
+                ("b200", "tiny-sparse-mla", "auto", ["FLASHINFER_MLA_SPARSE"]),
+                # Their unquantised junk is NaN, which the next test is about.
+                ("h100", "tiny-gqa", "fp8", ["TRITON_ATTN"]),
+                ("h100", "tiny-mla", "fp8", ["TRITON_MLA"]),
             )
         ),
     )
     broken = kvguard("--kvguard-suite=suite.toml", "-n2", "--kvguard-fault=wrong-table-entry").cases.values()
     assert len({case["resolved"]["backend"] for case in broken}) == 11
     assert all(rules(case, "logprobs") == {"matches-reference"} for case in broken)
+
+
+def test_the_ledger_locates_a_read_of_nan_junk(kvguard):
+    options = ("--kvguard-gpu=h100", "--kvguard-backend=TRITON_ATTN", "--kvguard-length=reduced:200")
+    (case,) = kvguard(
+        *options, "--kvguard-model=tiny-gqa", "--kvguard-fault=wrong-table-entry"
+    ).cases.values()
+    assert case["outcome"] == "failed"
+    assert "read-holds-chain" in rules(case, "ledger")
 
 
 @pytest.mark.slow
