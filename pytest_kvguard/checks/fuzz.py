@@ -59,8 +59,10 @@ def attempts(examination: Examination, search: Search) -> Iterator[tuple[Run, Mo
         mode: Mode = "dry" if is_dry else "ledger"
         tried, signs = examination.run(workload, mode), set()
         if tried.trace:
-            signs = tried.trace.activity.situations | set(engine.take_new_lines())
-            search.learn(workload, signs)
+            situations, lines = tried.trace.activity.situations, sorted(engine.take_new_lines())
+            # One line stands for all that came with it, or the first schedule's thousands drown the rest.
+            search.learn(workload, [*sorted(situations), *lines[:1]])
+            signs = {*situations, *lines}
         yield tried, mode, signs
         if engine.crash:
             return

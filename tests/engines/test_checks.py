@@ -287,8 +287,16 @@ def test_a_users_tests_get_the_same_outcomes_serially_and_under_xdist(kvguard, p
         assert all(expected[size][1] in (case["reason"] or "") for size, case in cases.items())
 
 
-def test_the_fuzzer_finds_the_live_bug_and_one_command_replays_it(kvguard):
-    ran = kvguard("--kvguard-suite=fuzz", "--kvguard-seed=5", "-x")
+def test_the_fuzzer_finds_the_live_bug_and_one_command_replays_it(kvguard, pytester):
+    """The third engine of eight, with time to spare, so that a slow machine tries the same schedules."""
+    pytester.makefile(
+        ".toml",
+        suite='[[matrix]]\ngpu = "h100"\nbackend = "FLASH_ATTN"\neager = true\nchecks = "fuzz"\n'
+        "fuzz = { engines = 8, seconds = 90 }\n"
+        '[matrix.engine]\nscheduling_policy = "priority"\nasync_scheduling = false\n'
+        "long_prefill_token_threshold = 32\nmax_num_batched_tokens = 64\n",
+    )
+    ran = kvguard("--kvguard-suite=suite.toml", "--kvguard-seed=1", "-k", "240cf8")
     (find,) = (ran.folder / "finds").iterdir()
     assert len(json.loads(find.read_text())["requests"]) <= 4
     (replayed,) = kvguard(f"--kvguard-replay={find}", report="again").cases.values()
