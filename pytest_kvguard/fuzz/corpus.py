@@ -25,15 +25,14 @@ class Corpus:
         self.entries = [files.parse(Entry, files.read_text(path), path) for path in paths]
         self.signs = {sign for entry in self.entries for sign in entry.signs}
 
-    def offer(self, settings: dict[str, Any], workload: Workload, signs: Iterable[str]) -> bool:
-        """Whether it showed anything new, and so was kept."""
+    def offer(self, settings: dict[str, Any], workload: Workload, signs: Iterable[str]) -> None:
+        """It is kept if it showed anything new."""
         if not (new := sorted(set(signs) - self.signs)):
-            return False
+            return
         entry = Entry(signs=new, **finds.fields(settings, workload))
         entry.write(self._folder / f"{hashlib.sha256(repr(new).encode()).hexdigest()[:16]}.json")
         self.entries.append(entry)
         self.signs.update(new)
-        return True
 
     def schedules_for(self, settings: dict[str, Any]) -> list[Workload]:
         return [entry.workload("fuzz, from the corpus") for entry in self.entries if entry.case == settings]

@@ -33,10 +33,6 @@ class Find(Scenario):
     finding: str
 
 
-def settings_of(spec: EngineSpec) -> dict[str, Any]:
-    return {**spec.axes, "engine": spec.engine, "env": spec.env}
-
-
 def fields(settings: dict[str, Any], workload: Workload) -> dict[str, Any]:
     """Those of a `Scenario`."""
     return {
@@ -51,7 +47,8 @@ def fields(settings: dict[str, Any], workload: Workload) -> dict[str, Any]:
 
 def save(folder: Path, spec: EngineSpec, workload: Workload, finding: Finding) -> Path:
     path = folder / f"{'-'.join([spec.id, finding.rule, *finding.facts])}.json"
-    Find(finding=str(finding), **fields(settings_of(spec), workload)).write(path)
+    settings = {**spec.axes, "engine": spec.engine, "env": spec.env}
+    Find(finding=str(finding), **fields(settings, workload)).write(path)
     return path
 
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from pytest_kvguard.domain import images
 from pytest_kvguard.domain.schedule import Request, Workload
+from pytest_kvguard.fuzz import variations
 
 Thing = TypeVar("Thing")
 Settings = dict[str, Any]  # the keys of a [[matrix]] table
@@ -53,8 +54,8 @@ def _simpler_schedules(workload: Workload, block_size: int) -> Iterator[Workload
         yield dataclasses.replace(workload, reset_before=(), sleep_before={})
     requests = list(workload.requests)
     for dropped in reversed(requests):
-        if rest := [request for request in requests if dropped.name not in (request.name, request.earlier)]:
-            yield dataclasses.replace(workload, requests=rest)
+        if (rest := variations.without(workload, dropped)).requests:
+            yield rest
     for index, request in enumerate(requests):
         for simpler in _simpler_requests(request, block_size):
             yield dataclasses.replace(workload, requests=[*requests[:index], simpler, *requests[index + 1 :]])

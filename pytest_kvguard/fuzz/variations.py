@@ -45,6 +45,12 @@ def with_features(workload: Workload, sizes: Sizes, seed: str) -> Workload:
     return _changed(workload, builder, [_upkeep]) if builder.random.random() < 0.3 else workload
 
 
+def without(workload: Workload, dropped: Request) -> Workload:
+    """Or those that go on from it."""
+    requests = [each for each in workload.requests if dropped.name not in (each.name, each.earlier)]
+    return dataclasses.replace(workload, requests=requests)
+
+
 def _changed(workload: Workload, builder: WorkloadBuilder, changes: list[Change]) -> Workload:
     """A change that makes it invalid is drawn again."""
     tried = (builder.random.choice(changes)(workload, builder) for _ in range(_TRIES))
@@ -129,9 +135,7 @@ def _another_wave(workload: Workload, builder: WorkloadBuilder) -> Workload:
 
 
 def _one_fewer(workload: Workload, builder: WorkloadBuilder) -> Workload:
-    dropped = builder.random.choice(workload.requests).name
-    requests = [each for each in workload.requests if dropped not in (each.name, each.earlier)]
-    return dataclasses.replace(workload, requests=requests)
+    return without(workload, builder.random.choice(workload.requests))
 
 
 def _upkeep(workload: Workload, builder: WorkloadBuilder) -> Workload:
