@@ -16,7 +16,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from editing import harmless, mutants, score
+from editing import harmless, mutants, order, score
 from editing.copies import CRASHED, SURVIVED, UNREACHED, Copy, Ending, require_whole_and_green
 from editing.mutants import Mutant
 
@@ -52,8 +52,10 @@ def draw(reached: Path, seed: int, count: int) -> dict[Mutant, list[str]]:
     drawn: dict[Mutant, list[str]] = {}
     contexts_in = functools.cache(measured.contexts_by_statement)
     for mutant in population:
-        contexts = contexts_in(VLLM / mutant.file).get(mutant.statement, set())
-        drawn[mutant] = [case for case in cases if case in contexts or ON_IMPORT in contexts]
+        reaching = contexts_in(VLLM / mutant.file)
+        contexts = reaching.get(mutant.statement, set())
+        own = [case for case in cases if case in contexts or ON_IMPORT in contexts]
+        drawn[mutant] = order.most_different_first(own, reaching, mutant.function_lines)
         if sum(map(bool, drawn.values())) == count:
             break
     return drawn
@@ -72,13 +74,18 @@ def mutate(arguments: argparse.Namespace) -> None:
     reached: Path = arguments.reached
     drawn = draw(reached, arguments.seed, arguments.count)
     # Results count only for the run of the suite that chose their cases.
-    log = (
-        reached / f"mutants-{(reached / DATA_FILE).stat().st_mtime_ns}-{arguments.most_cases or 'all'}.jsonl"
-    )
+    log = reached / f"mutants-{(reached / DATA_FILE).stat().st_mtime_ns}.jsonl"
     log.touch()
     done = {entry["id"]: Ending(**entry["ending"]) for entry in map(json.loads, log.read_text().splitlines())}
     done |= {mutant.id: Ending(UNREACHED) for mutant, cases in drawn.items() if not cases}
-    waiting = [mutant for mutant in drawn if mutant.id not in done]
+    labels = score.labels()
+
+    def cases_left(mutant: Mutant) -> list[str]:
+        earlier = done.get(mutant.id, Ending(SURVIVED))
+        is_settled = earlier.outcome != SURVIVED or (mutant.id in labels and mutant.id in done)
+        return [] if is_settled else drawn[mutant][earlier.cases_run : arguments.most_cases]
+
+    waiting = list(filter(cases_left, drawn))
     copies: queue.SimpleQueue[Copy] = queue.SimpleQueue()
     for number in range(arguments.n if waiting else 0):
         copy = Copy(arguments.copies / str(number), arguments.suite)
@@ -90,10 +97,10 @@ def mutate(arguments: argparse.Namespace) -> None:
         copy = copies.get()
         try:
             edited = mutant.applied_to((VLLM / mutant.file).read_bytes())
-            ending = copy.run({mutant.file: edited}, drawn[mutant][: arguments.most_cases])
+            ending = copy.run({mutant.file: edited}, cases_left(mutant))
         finally:
             copies.put(copy)
-        done[mutant.id] = ending
+        ending = done[mutant.id] = ending.after(done.get(mutant.id))
         with log.open("a") as file:
             print(json.dumps({"id": mutant.id, "ending": dataclasses.asdict(ending)}), file=file)
         print(f"{mutant.id} {mutant}\n  {ending.outcome}, {ending.cases_run} cases. {ending.why}", flush=True)
@@ -105,7 +112,7 @@ def mutate(arguments: argparse.Namespace) -> None:
         pool.shutdown(cancel_futures=True)
     print(score.table({mutant: done[mutant.id] for mutant in drawn}))
     if arguments.most_cases:
-        print(f"Each mutant met {arguments.most_cases} cases at most, so this is not the suite's score.")
+        print(f"A mutant met about {arguments.most_cases} cases at most, so the suite's score may be higher.")
 
 
 def rewrite_harmlessly(arguments: argparse.Namespace) -> None:
@@ -124,7 +131,9 @@ def main() -> None:
     parser.add_argument("--suite", default="pull-request")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=100, help="of mutants that some case reaches")
-    parser.add_argument("--most-cases", type=int, metavar="N", help="for each mutant, to tune more quickly")
+    parser.add_argument(
+        "--most-cases", type=int, metavar="N", help="for each mutant; a later run goes on from there"
+    )
     parser.add_argument("--harmless", action="store_true", help="make harmless edits instead")
     parser.add_argument(
         "--copies", type=Path, default=installation.cache_folder() / "mutation", metavar="DIR"

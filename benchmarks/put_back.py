@@ -38,7 +38,8 @@ def main() -> None:
     parser.add_argument("--reached", type=Path, metavar="DIR")
     parser.add_argument("--copy", type=Path, default=installation.cache_folder() / "put-back", metavar="DIR")
     arguments = parser.parse_args()
-    copy, is_any_missed = Copy(arguments.copy, "regressions"), False
+    copy, is_any_missed = Copy(arguments.copy / "own", "regressions"), False
+    general_copy = Copy(arguments.copy / "general", "pull-request")
     if arguments.reached:
         require_whole_and_green(arguments.reached)
     if (unedited := copy.run({}, [], ["-k", " or ".join(arguments.bugs or BUGS)])).outcome != SURVIVED:
@@ -49,11 +50,10 @@ def main() -> None:
         if file.read_bytes().count(old) != 1:
             raise SystemExit(f"{file} does not hold the text of {name} exactly once.")
         edits = {BUGS[name]["file"]: file.read_bytes().replace(old, BUGS[name]["new"].encode())}
-        copy.suite = "regressions"
         own, general = copy.run(edits, [], ["-k", name]), ""
         if arguments.reached:
-            copy.suite, cases = "pull-request", cases_reaching(arguments.reached, file, old)
-            general = cell(copy.run(edits, cases)) if cases else "**not reached**"
+            cases = cases_reaching(arguments.reached, file, old)
+            general = cell(general_copy.run(edits, cases)) if cases else "**not reached**"
         print(f"| {name} | {cell(own)} | {general} |", flush=True)
         is_any_missed |= own.outcome == SURVIVED
     raise SystemExit(is_any_missed)

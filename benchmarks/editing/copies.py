@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pytest_kvguard.domain.findings import errors
@@ -34,6 +34,14 @@ class Ending:
     seconds: float = 0
     is_doubtful: bool = False  # an error or a hang, which the machine may have caused
 
+    def after(self, earlier: "Ending | None") -> "Ending":
+        """Counting the cases that the same edit had survived before."""
+        if earlier is None:
+            return self
+        return replace(
+            self, cases_run=earlier.cases_run + self.cases_run, seconds=earlier.seconds + self.seconds
+        )
+
 
 def require_whole_and_green(reached: Path) -> None:
     """Of the output of `kvguard reach`."""
@@ -49,7 +57,7 @@ class Copy:
     """Of the installed vLLM, made of links. An edited file takes its link's place."""
 
     def __init__(self, folder: Path, suite: str) -> None:
-        self._folder, self.suite = folder.absolute(), suite
+        self._folder, self._suite = folder.absolute(), suite
         self._original, self._package = installation.vllm_folder(), self._folder / "vllm"
         shutil.rmtree(self._package, ignore_errors=True)
         shutil.copytree(self._original, self._package, copy_function=os.symlink)
@@ -61,7 +69,7 @@ class Copy:
         started, report = time.monotonic(), self._folder / "report"
         command = [sys.executable, "-P", "-m", "pytest", "-p", "kvguard", "-p", "no:cacheprovider", *options]
         command += [
-            f"--kvguard-suite={self.suite}",
+            f"--kvguard-suite={self._suite}",
             "--kvguard-device=virtual",
             f"--kvguard-report={report}",
         ]
@@ -102,8 +110,7 @@ def _ending(report: record.Report, seconds: float) -> Ending:
     if red is None and report.is_red:
         raise SystemExit(f"A run is red, and none of its cases is: {' '.join(report.problems)}")
     if red is None:
-        ran = [case for case in report.cases if case.outcome in ("passed", "known-failure")]
-        return Ending(SURVIVED, len(ran), seconds=seconds)
+        return Ending(SURVIVED, len(report.cases), seconds=seconds)
     found = [each for each in errors(red.findings) if each.check != "engine"]
     if found and red.outcome == "failed":
         return Ending(FOUND, len(report.cases), red.id, found[0].heading, seconds)

@@ -27,6 +27,7 @@ Edit = tuple[str, ast.expr | ast.stmt, ast.expr | ast.stmt]  # its kind, a node,
 class Mutant:
     file: str  # under vllm/
     function: str
+    function_lines: range
     kind: str
     line: int
     statement: int  # the line on which that starts
@@ -54,6 +55,7 @@ def of_file(name: str, source: bytes, only_kernels: bool = False) -> list[Mutant
     for function in ast.walk(ast.parse(source)):
         if not isinstance(function, ast.FunctionDef) or (only_kernels and not is_kernel(function)):
             continue
+        lines = range(function.lineno, (function.end_lineno or 0) + 1)
         for kind, old, new in (edit for node in _acting(function.body) for edit in _edits(node)):
             if isinstance(old, ast.expr) and old.lineno != old.end_lineno:
                 continue
@@ -61,7 +63,7 @@ def of_file(name: str, source: bytes, only_kernels: bool = False) -> list[Mutant
             end = offsets[(old.end_lineno or 0) - 1] + (old.end_col_offset or 0)
             after = f"({ast.unparse(new)})" if isinstance(new, ast.expr) else ast.unparse(new)
             place = (old.lineno, starts[old.lineno], start, end)
-            mutant = Mutant(name, function.name, kind, *place, source[start:end].decode(), after)
+            mutant = Mutant(name, function.name, lines, kind, *place, source[start:end].decode(), after)
             mutants[mutant.id] = mutant  # an inner function comes later, and so gives its name
     return list(mutants.values())
 

@@ -11,9 +11,14 @@ from editing.mutants import KINDS, Mutant
 LABELS = Path(__file__).with_name("harmless.toml")
 
 
+def labels() -> dict[str, str]:
+    """Why each harmless survivor is so, by its id."""
+    return tomllib.loads(LABELS.read_text(encoding="utf-8"))
+
+
 def table(endings: Mapping[Mutant, Ending]) -> str:
     """A survivor with no label counts as a miss."""
-    reasons = tomllib.loads(LABELS.read_text(encoding="utf-8"))
+    reasons = labels()
     survivors = [mutant for mutant, ending in endings.items() if ending.outcome == SURVIVED]
     missed = [mutant for mutant in survivors if mutant.id not in reasons]
     counts = Counter((ending.outcome, mutant.kind) for mutant, ending in endings.items())

@@ -11,6 +11,7 @@ from pytest_kvguard.domain.schedule import (
     MANY_REQUESTS,
     PREFILLER,
     Completion,
+    Request,
     Scheduled,
     Sizes,
     Trace,
@@ -25,6 +26,8 @@ EVENTS = (
     "reload", "sleep",
     "context-chunks", "hit-inside-block", "large-step", "many-requests", "unequal-contexts",
 )  # fmt: skip
+PREEMPTED_ALONE, NEAR_FULL_LENGTH = "preempted-alone", "near-full-length"
+WITH_STATES, SCORES_PROMPT = "with-states", "scores-prompt"
 
 
 def check(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
@@ -35,10 +38,10 @@ def check(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
 
 
 def _check_one(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
-    def finding(rule: str, message: str) -> list[Finding]:
-        return [Finding(check="workload", rule=rule, message=message, workload=workload.name)]
+    def finding(rule: str, message: str, facts: tuple[str, ...] = ()) -> list[Finding]:
+        return [Finding(check="workload", rule=rule, message=message, facts=facts, workload=workload.name)]
 
-    asked = {request.name: request.max_tokens for request in workload.samples}
+    asked = {request.name: request for request in workload.samples}
     due_to_load = {each.name for each in workload.requests if each.handed_over and not each.fails_to_load}
     scheduled = {share.request for step in trace.steps for share in step.scheduled}
     for done in trace.completions:
@@ -50,6 +53,7 @@ def _check_one(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
                 f"{described} {progress} after {trace.step_limit} steps. "
                 f"max_model_len is {sizes.max_model_len}, "
                 f"and the pool has {sizes.usable_blocks} usable blocks of {sizes.block_size}.",
+                _stall_facts(asked[done.name], done, trace, sizes),
             )
         if done.name in trace.ending.failed_loads and done.name in due_to_load:
             return finding(
@@ -65,7 +69,7 @@ def _check_one(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
             )
         if done.failed and not must_fail:
             return finding("request-finishes", f"{described} was ended with an error.")
-        wanted = 0 if must_fail else min(asked[done.name], sizes.max_model_len - len(done.prompt))
+        wanted = 0 if must_fail else min(asked[done.name].outputs, sizes.max_model_len - len(done.prompt))
         if done.finished and len(done.tokens) != wanted:
             return finding(
                 "request-finishes", f"{described} ended with {len(done.tokens)} of {wanted} tokens."
@@ -80,6 +84,20 @@ def _check_one(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
             "so it tested nothing there.",
         )
     return []
+
+
+def _stall_facts(request: Request, done: Completion, trace: Trace, sizes: Sizes) -> tuple[str, ...]:
+    steps = trace.steps
+    facts = {
+        "never-scheduled": all(share.request != done.name for step in steps for share in step.scheduled),
+        PREEMPTED_ALONE: sum(list(step.preempted) == [done.name] and not step.scheduled for step in steps)
+        > 1,
+        NEAR_FULL_LENGTH: sizes.max_model_len - len(done.prompt) <= sizes.block_size,
+        WITH_STATES: sizes.state_groups,
+        SCORES_PROMPT: request.prompt_logprobs,
+        "load-failed": done.name in trace.ending.failed_loads,
+    }
+    return tuple(fact for fact, holds in facts.items() if holds)
 
 
 def observed(trace: Trace, sizes: Sizes, workload: Workload | None = None) -> set[str]:

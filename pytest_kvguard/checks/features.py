@@ -8,7 +8,7 @@ from typing import Any
 from pytest_kvguard.domain import subjects
 from pytest_kvguard.domain.result import Result
 from pytest_kvguard.domain.spec import EngineSpec
-from pytest_kvguard.domain.steps import Activity
+from pytest_kvguard.domain.steps import FAST_PREFILL, SPLIT_PREFILL, Activity
 from pytest_kvguard.models import families
 
 
@@ -137,11 +137,20 @@ FEATURES = (
     ),
     Feature("host-cache", ("attention_config.hisparse_config",), "nothing follows keys held on the host"),
     Feature(
-        "prefill-context-parallel", ("prefill_context_parallel_size",), "nothing follows its split", off=1
+        SPLIT_PREFILL,
+        ("prefill_context_parallel_size",),
+        "no prefill was split between ranks",
+        lambda activity: activity.steps_with[SPLIT_PREFILL],
+        off=1,
     ),
     Feature("indexer-context-parallel", ("attention_config.indexer_decode_cp",), "nothing follows its split"),
     Feature("micro-batches", ("enable_dbo", "ubatch_size"), "nothing proves that a step was split"),
-    Feature("fast-prefill", ("kv_sharing_fast_prefill",), "nothing proves that a layer skipped tokens"),
+    Feature(
+        FAST_PREFILL,
+        ("kv_sharing_fast_prefill",),
+        "no layer skipped the tokens of a prefill",
+        lambda activity: activity.steps_with[FAST_PREFILL],
+    ),
     Feature("non-causal", ("attention_config.use_non_causal",), "the checks expect causal attention"),
 )
 NAMES = (*(feature.name for feature in FEATURES), GRAPHS, GRAPH_PADDING, DRAFTER_STEPS)

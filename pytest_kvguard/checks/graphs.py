@@ -48,7 +48,7 @@ def _owes_whole_graphs(examination: Examination) -> bool:
     spec = examination.spec
     mode = spec.compilation.get("cudagraph_mode", "FULL")
     is_plain = set(spec.engine) <= {"attention_config", "compilation_config"} and not spec.speculative_config
-    has_chunks = examination.model.config.get("attention_chunk_size")  # whose builder allows no whole graph
+    has_chunks = examination.model.has_chunks  # whose builder allows no whole graph
     return is_plain and not has_chunks and examination.model.is_small and "FULL" in str(mode).upper()
 
 

@@ -80,6 +80,7 @@ def sizes(spec: EngineSpec, model: ModelSpec, built: Built) -> Sizes:
         match_unit=asked.get("prefix_match_unit") or 0,
         decode_threshold=max((builder.decode_threshold for builder in builders), default=0),
         context_workspace=max((builder.context_workspace for builder in builders), default=0),
+        replays_states=bool(asked.get("use_replayssm")),
     )
 
 

@@ -4,6 +4,7 @@ Unlike a suite's known failure, one of these is never owed. So only a finding th
 stand here: a wrong logprob could have any cause, unless it carries the fact of such a finding.
 """
 
+from pytest_kvguard.checks import events
 from pytest_kvguard.domain.dependencies import AFTER_FAILED_LOAD, LAST_TOKEN_AFTER_CHUNK, RELOADED_ADAPTER
 from pytest_kvguard.domain.settings import KnownFailure
 from pytest_kvguard.support import installation
@@ -52,6 +53,13 @@ _BUGS = (
         facts=(LAST_TOKEN_AFTER_CHUNK,),
         vllm=">=0.24,<0.35",
         link="https://github.com/vllm-project/vllm/blob/v0.24.0/vllm/v1/spec_decode/llm_base_proposer.py#L982",
+    ),
+    # A hybrid's last chunk needs more state blocks than its length was fitted for.
+    KnownFailure(
+        rule="request-finishes",
+        facts=(events.PREEMPTED_ALONE, events.NEAR_FULL_LENGTH, events.WITH_STATES, events.SCORES_PROMPT),
+        vllm="==0.35.*",
+        link="https://github.com/vllm-project/vllm/issues/52520",
     ),
     # It files keys under their tokens alone.
     KnownFailure(

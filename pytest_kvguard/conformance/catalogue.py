@@ -131,6 +131,7 @@ def _flash_attention() -> list[Trial]:
     third = Trial("flash_attn_3", "flash_attention:paged").on(_HOPPER).given(version=3)
     fp8 = third.given(dtype=_FP8, out_dtype="bfloat16")
     mla = Trial("flash_attn_3", "flash_attention:mla").on(_HOPPER)
+    masked = Trial("flash_attn_4", "flash_attention:masked").on(_BLACKWELL).current()
     return [
         *_flash_attention_version(2, *every),
         second.refused("pages-of-8", page=8),
@@ -157,6 +158,8 @@ def _flash_attention() -> list[Trial]:
         .on(_BLACKWELL)
         .current()
         .legal("sparse-mla", version=4),
+        masked.legal("mask-of-bits"),
+        masked.legal("mask-of-bits-from-an-offset", first_key=70),
     ]
 
 
@@ -168,7 +171,17 @@ def _flashinfer() -> list[Trial]:
     planned_prefill = Trial("paged_prefill_wrapper", "flashinfer:paged_wrapper").given(decodes=False)
     planned_decode = Trial("paged_decode_wrapper", "flashinfer:paged_wrapper").given(decodes=True)
     planned_ragged = Trial("ragged_prefill_wrapper", "flashinfer:ragged_wrapper").given(for_mla=False)
+    spans = Trial("span_prefill_wrapper", "flashinfer:span_wrapper").current()
+    sized = Trial("sized_decode_wrapper", "flashinfer:sized_wrapper").on(_BLACKWELL).current()
     return [
+        sized.legal("drafts-that-see-each-other", mask_type="dense"),
+        sized.legal("window", mask_type="causal", window_left=39),
+        sized.given(mask_type="causal", window_left=39).refused(
+            "window-that-is-not-causal", mask_type="dense"
+        ),
+        spans.legal("bf16"),
+        spans.legal("window", window_left=39),
+        spans.refused("planned-as-causal", causal=True),
         context.legal("bf16"),
         context.legal("fp16-pages-of-64", dtype="float16", page=64),
         context.legal("window", window_left=39),
@@ -275,6 +288,43 @@ def _mla() -> list[Trial]:
     ]
 
 
+def _sparse_mla() -> list[Trial]:
+    hopper = Trial("mla_wrapper", "sparse_mla:hopper").on(_HOPPER).current()
+    blackwell = Trial("sparse_mla_wrapper", "sparse_mla:blackwell").on(_BLACKWELL).current()
+    packed = Trial("trtllm_mla", "sparse_mla:packed").on(_BLACKWELL_RTX).current()
+    return [
+        hopper.legal("bf16"),
+        hopper.legal("fp8-cache", cache_dtype=_FP8),
+        hopper.legal("work-cut-short-on-the-device", cut_to=199),
+        hopper.refused("tokens-not-as-planned", tokens=4),
+        blackwell.legal("fp8"),
+        blackwell.refused("top-k-not-as-planned", top_k=384),
+        Trial("trtllm_mla", "sparse_mla:with_log_totals").on(_BLACKWELL).current().legal("sparse-with-lse"),
+        packed.legal("sparse-deepseek-fp8"),
+        packed.refused("sparse-with-a-value-scale", value_scale=0.5),
+    ]
+
+
+def _other_libraries() -> list[Trial]:
+    decode, prefill = (
+        Trial("tokenspeed_mla", f"tokenspeed:{call}").on(_BLACKWELL).current()
+        for call in ("decode", "prefill")
+    )
+    b12x = Trial("b12x", "b12x:paged").on(_BLACKWELL_RTX).current().given(mode="decode")
+    return [
+        decode.legal("fp8"),
+        decode.legal("drafts-on-the-second-of-two-ranks", each=3, rank=1),
+        decode.given(rank=1).refused("ranks-without-totals", has_totals=False),
+        decode.refused("pages-of-48", page=48),
+        prefill.legal("prefill", causal=True),
+        prefill.legal("context", causal=False),
+        b12x.legal("decode"),
+        b12x.legal("fp8-decode", cache_dtype=_FP8),
+        b12x.legal("prefill-in-a-window", mode="extend", window_left=39),
+        b12x.refused("table-wider-than-planned", missing_columns=1),
+    ]
+
+
 def _indexer() -> list[Trial]:
     def kernel(name: str, call: str) -> Trial:
         return Trial(name, f"indexer:{call}").on(_HOPPER, _BLACKWELL)
@@ -331,6 +381,10 @@ def _model_ops() -> list[Trial]:
         kernel("vocab_parallel_embedding").current().legal("second-rank"),
         kernel("per_token_group_quant_fp8").on(_HOPPER, _BLACKWELL).legal("ue8m0"),
         kernel("static_scaled_fp8_quant").on(_HOPPER, _BLACKWELL).legal("one-scale"),
+        kernel("rms_norm").legal("one-weight"),
+        kernel("rms_norm").current().legal("a-weight-for-each-layer", rows=(2,)),
+        kernel("rotary_embedding").legal("halves", is_neox=True),
+        kernel("rotary_embedding").legal("interleaved", is_neox=False),
         kernel("hadacore_transform").legal("bf16"),
         fused_q.legal("halves", interleaved=False),
         fused_q.legal("interleaved", interleaved=True),
@@ -383,6 +437,8 @@ TRIALS = (
     *_flash_attention(),
     *_flashinfer(),
     *_mla(),
+    *_sparse_mla(),
+    *_other_libraries(),
     *_indexer(),
     *_model_ops(),
     *_experts(),

@@ -13,6 +13,7 @@ _FLASHINFER_CALLS = (
     "flashinfer:",
     "mla:trtllm",
     "model_ops:concat_mla_k",
+    "sparse_mla:",
     "states:delta_rule",
     "states:gemma",
 )

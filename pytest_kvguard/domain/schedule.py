@@ -43,11 +43,17 @@ class Request:
     min_load: int = 0  # prompt tokens that must come from a connector
     fails_to_load: bool = False  # its first load is spoilt, and reported to the scheduler as failed
     handed_over: bool = False  # the prefiller computes its prompt, and this engine loads that
+    # Output tokens, after which it ends as at an end-of-text token: the scheduler cannot see that coming.
+    stop_after: int | None = None
 
     @property
     def earlier(self) -> str | None:
         """The request whose tokens go in front of `prompt`."""
         return self.follows or self.continues
+
+    @property
+    def outputs(self) -> int:
+        return min(self.stop_after or self.max_tokens, self.max_tokens)
 
     def samples(self) -> list["Request"]:
         """One for each of its completions."""
@@ -186,6 +192,7 @@ class Sizes:
     match_unit: int = 0  # a hit may end at any multiple of it, inside a block
     decode_threshold: int = 1  # the longest query that a backend takes for a decode
     context_workspace: int = 0  # the cached tokens that MLA's prefill gathers at once
+    replays_states: bool = False  # so that a draft's state takes no block
 
     @property
     def chunk_alignment(self) -> int:
@@ -209,5 +216,6 @@ class Sizes:
         """In all groups together, before any window has given blocks back."""
         block_sizes = self.group_block_sizes or [self.block_size] * self.groups
         # A state group holds the state that it runs, and at most the one before that and a checkpoint.
-        states = min(math.ceil(tokens / (self.state_block_size or max(tokens, 1))), 3) + self.drafts
+        states = min(math.ceil(tokens / (self.state_block_size or max(tokens, 1))), 3)
+        states += 0 if self.replays_states else self.drafts
         return sum(math.ceil(tokens / block_size) for block_size in block_sizes) + self.state_groups * states

@@ -4,6 +4,8 @@ import collections
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+FAST_PREFILL, SPLIT_PREFILL = "fast-prefill", "prefill-context-parallel"
+
 
 @dataclass(frozen=True)
 class Scheduled:
@@ -54,6 +56,8 @@ class Activity:
     has_only_pieces: bool = False  # some rank captured no whole graph
     unseen_tokens: int = 0  # that came out of steps which the ledger missed, on the rank with the most
     cascade_steps: int = 0  # in which attention read a prefix once for all requests
+    # By feature, on the rank with the most.
+    steps_with: collections.Counter[str] = field(default_factory=collections.Counter)
     split_steps: int = 0  # in which the ledger compared a context-parallel share, on the rank with the fewest
     drafter_steps: int = 0  # in which the ledger compared a drafter's passes
     unfollowed_drafter: str | None = None  # why it could not, if there is a drafter
@@ -77,6 +81,7 @@ class Activity:
             replayed_steps=self.replayed_steps + other.replayed_steps,
             padded_steps=self.padded_steps + other.padded_steps,
             cascade_steps=self.cascade_steps + other.cascade_steps,
+            steps_with=self.steps_with + other.steps_with,
             split_steps=self.split_steps + other.split_steps,
             drafter_steps=self.drafter_steps + other.drafter_steps,
             unfollowed_drafter=self.unfollowed_drafter or other.unfollowed_drafter,

@@ -105,13 +105,13 @@ def breaks_graphs(spec: EngineSpec) -> bool:
 def _needs_dynamo(spec: EngineSpec) -> bool:
     """Python clears an image's deep features after each step, and a breakable graph's replay runs none.
 
-    With chunked-local attention, vLLM keeps graphs only if they are compiled.
+    A fast prefill picks its tokens in Python too. With chunks, vLLM keeps graphs only if they are compiled.
     """
     may_break_them_itself = spec.env.get("VLLM_BATCH_INVARIANT", "0") != "0"
     if spec.eager or may_break_them_itself:
         return False
     model = families.describe(spec.model)
-    if model.config.get("attention_chunk_size"):
+    if model.has_chunks or spec.engine.get("kv_sharing_fast_prefill"):
         return True
     return model.is_sent_images(spec.engine) and vision.has_deep_features(model.twin_of)
 

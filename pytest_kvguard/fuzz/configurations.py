@@ -11,14 +11,17 @@ from pytest_kvguard.models import families
 from pytest_kvguard.models.spec import ModelSpec
 
 # Each is several times as quick as the rest, and has the same scheduler.
-MODELS = (*["tiny-gqa"] * 4, *["tiny-sliding"] * 3, *["tiny-mamba2"] * 2, *families.TINY)
+_QUICK = (*["tiny-gqa"] * 4, *["tiny-sliding"] * 3, *["tiny-mamba2"] * 2)
+MODELS = (*_QUICK, *(name for name in families.TINY if name != "tiny-many-heads"))  # which takes too long
 _FEATURE_CHANCE = 0.25
 _STORE_BYTES = (400_000, 2_000_000, 50_000_000)
 
 
 def _drafter(rng: random.Random, model: ModelSpec) -> Settings:
     own = ["mtp"] * 3 if model.config.get("num_nextn_predict_layers") else []
-    generated = [] if model.is_twin or model.has_latent_cache else ["eagle", "eagle3", "draft_model"]
+    generated = (
+        [] if model.is_twin or model.has_latent_cache else ["eagle", "eagle3", "dflash", "draft_model"]
+    )
     return {"speculation": rng.choice(["ngram", "ngram_gpu", *own, *generated])}
 
 
@@ -78,7 +81,9 @@ def varied(settings: Settings, rng: random.Random) -> Settings:
     """With one feature more or another pool."""
     if rng.random() < 0.5:
         return _with_pool(settings, rng)
-    return _with(settings, rng.choice(_FEATURES)(rng, families.describe(settings["model"])))
+    changes = rng.choice(_FEATURES)(rng, families.describe(settings["model"]))
+    needs_own_pool = "speculation" in changes or "kv_transfer_config" in changes.get("engine", {})
+    return _with_pool(_with(settings, changes), rng) if needs_own_pool else _with(settings, changes)
 
 
 def _backends(model: ModelSpec) -> list[str]:
@@ -95,7 +100,7 @@ def _with(settings: Settings, changes: Settings) -> Settings:
 
 def _with_pool(settings: Settings, rng: random.Random) -> Settings:
     model = families.describe(settings["model"])
-    block = 64 if model.has_latent_cache or model.has_state or "attention_chunk_size" in model.config else 16
+    block = 64 if model.has_latent_cache or model.has_state or model.has_chunks else 16
     has_drafter = settings.get("speculation", "none") != "none"
     pool = scenarios.small_pool(rng, model, block, rng.randrange(1 << 20), has_drafter)
     if model.has_state:  # vLLM works its block size out

@@ -13,8 +13,8 @@ Settings = dict[str, Any]  # the keys of a [[matrix]] table
 
 _PLAIN = Request(name="", prompt=[], max_tokens=1)
 _OPTIONAL = (
-    "abort_after", "allowed_token_ids", "max_tokens", "step", "priority", "adapter", "salt", "embedded", "n",
-    "prompt_logprobs", "fails_to_load",
+    "abort_after", "stop_after", "allowed_token_ids", "max_tokens", "step", "priority", "adapter",
+    "salt", "embedded", "n", "prompt_logprobs", "fails_to_load",
 )  # fmt: skip
 _PLAIN_AXES = {"speculation": "none", "kv_cache_dtype": "auto", "eager": True}
 

@@ -82,6 +82,7 @@ def _other_timing(workload: Workload, builder: WorkloadBuilder) -> Workload:
                 [1, request.max_tokens + 1, request.max_tokens + builder.sizes.drafts + 4]
             )
         },
+        {"stop_after": rng.randint(1, request.max_tokens), "allowed_token_ids": request.prompt[-1:] or [3]},
         {"abort_after": rng.choice([None, 0, rng.randrange(request.max_tokens)])},
         {"priority": rng.randint(-4, 4) if builder.sizes.priorities else 0},
     ]

@@ -127,5 +127,18 @@ class Client:
             detokenize=not self._config.skip_tokenizer_init,
             allowed_token_ids=list(request.allowed_token_ids) if request.allowed_token_ids else None,
             **sampling,
+            **_stopping(request),
             **more,
         )
+
+
+def _stopping(request: Request) -> dict[str, Any]:
+    """It is allowed only one token, so it stops at that, or at so many of it."""
+    from vllm import sampling_params
+
+    if request.stop_after is None:
+        return {}
+    if request.stop_after == 1:
+        return {"stop_token_ids": list(request.allowed_token_ids or ())}
+    detection = need(sampling_params, "RepetitionDetectionParams")
+    return {"repetition_detection": detection(max_pattern_size=1, min_count=request.stop_after)}

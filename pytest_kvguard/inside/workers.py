@@ -1,5 +1,6 @@
 """The calls from an engine's own process to the probe in each of its workers."""
 
+import collections
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -92,6 +93,7 @@ def combine(reports: Sequence[WorkerReport], replicas: int = 1) -> tuple[list[St
     for report in reports:
         activity.unfollowed |= report.unfollowed
         activity.situations |= report.situations
+        activity.steps_with |= collections.Counter(report.steps_with)
         for group, count in report.checked.items():
             activity.checked[group] = min(count, activity.checked.get(group, count))
     activity.unseen_tokens = max(report.unseen_tokens for report in reports)

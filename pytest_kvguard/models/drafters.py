@@ -1,4 +1,4 @@
-"""EAGLE heads and draft models, generated to suit a tiny model or a twin.
+"""EAGLE and DFlash heads and draft models, generated to suit a tiny model or a twin.
 
 Their logits are all zero, so they always draft token 0, and a workload decides which drafts are accepted.
 """
@@ -12,7 +12,7 @@ from pytest_kvguard.models import tiny, weights
 from pytest_kvguard.models.spec import ModelSpec
 from pytest_kvguard.models.twins import shrink
 
-METHODS = ("eagle", "eagle3", "draft_model")
+METHODS = ("eagle", "eagle3", "dflash", "draft_model")
 _METHOD_KEY = "kvguard_drafter"
 _SPREAD = 0.05
 
@@ -24,7 +24,7 @@ def is_generated(spec: EngineSpec, target: ModelSpec) -> bool:
 
 
 def describe(method: str, target_config: dict[str, Any]) -> ModelSpec:
-    """It is a Llama, as most published ones are whatever their target. Its pages are the target's size."""
+    """It is a Llama or a Qwen3, as most published ones are whatever their target, with its size of page."""
     target = shrink.text_part(target_config)
     shared = ["hidden_size", "vocab_size"]
     if "head_dim" in target and not target.get("kv_lora_rank"):
@@ -34,11 +34,17 @@ def describe(method: str, target_config: dict[str, Any]) -> ModelSpec:
         **{key: target[key] for key in shared if target.get(key)},
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],
-        "num_hidden_layers": 2 if method == "draft_model" else 1,
+        "num_hidden_layers": 1 if method in ("eagle", "eagle3") else 2,
         _METHOD_KEY: method,
     }
-    if method == "eagle":
+    if method in ("eagle", "dflash"):
         config["logit_scale"] = 0.0  # it has no head of its own
+    if method == "dflash":
+        config |= {"model_type": "qwen3", "architectures": ["DFlashDraftModel"]}
+        config["dflash_config"] = {
+            "mask_token_id": 3,
+            "target_layer_ids": [0, target["num_hidden_layers"] - 1],
+        }
     if method == "eagle3":
         config["draft_vocab_size"] = config["vocab_size"]
         layers = {"eagle_aux_hidden_state_layer_ids": [1, target["num_hidden_layers"]]}
@@ -54,6 +60,11 @@ def generate(config: dict[str, Any]) -> weights.Weights:
     head = {name.removeprefix("model."): values for name, values in llama.items()}
     # It takes two of the target's layers, or else the last and an embedding.
     head["fc.weight"] = np.random.RandomState(0).normal(0, _SPREAD, (hidden, 2 * hidden)).astype(np.float32)
+    if method == "dflash":
+        del head["lm_head.weight"], head["embed_tokens.weight"]
+        norms = [f"layers.{layer}.self_attn.{part}_norm.weight" for layer in range(2) for part in "qk"]
+        head |= {name: np.ones(config["head_dim"], np.float32) for name in norms}
+        return head | {"hidden_norm.weight": head["norm.weight"].copy()}
     if method == "eagle":
         del head["lm_head.weight"], head["norm.weight"], head["layers.0.input_layernorm.weight"]
         return head

@@ -82,6 +82,10 @@ class ModelSpec:
         return bool(self.config.get("kv_lora_rank"))
 
     @property
+    def has_chunks(self) -> bool:
+        return bool(self.config.get("attention_chunk_size"))
+
+    @property
     def has_one_group(self) -> bool:
         """Known to have, that is."""
         return self.is_generated and not self.is_twin and len(set(self.config.get("layer_types", ()))) <= 1

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_kvguard.models import salience
+from pytest_kvguard.models import salience, tiny
 from pytest_kvguard.models.salience import Weights as Weights
 
 _SEED = 34969
@@ -89,7 +89,7 @@ def _make_sparse(weights: Weights, config: dict[str, Any], random: np.random.Ran
     weights["lm_head.weight"] *= 0.5
     for name, values in weights.items():
         if name.endswith("o_proj.weight"):
-            values *= 0.5
+            values *= 0.5 * (tiny.MLA["num_attention_heads"] / config["num_attention_heads"]) ** 0.5
         elif name.endswith("down_proj.weight"):
             values *= 0.25
     salience.align_indexer(weights, config, random)

@@ -31,6 +31,7 @@ _USE_NO_CHANGED_ENTRY = {
     # The drafter copies every seat's temperature and seed. An entry changes only when its seat changes hands,
     # and drafts for the request that left are thrown away.
     "vllm.v1.worker.gpu.spec_decode.speculator:_copy_request_inputs": "",
+    "vllm.v1.worker.gpu.spec_decode.dflash.speculator:prepare_dflash_inputs": "",
     # The host then takes rejected drafts off these counts. The device works out those rows for itself.
     "vllm.v1.worker.gpu_model_runner:_prepare_inputs": "cpu_values = self.input_batch.num_computed_tokens",
 }

@@ -52,6 +52,8 @@ def stand_in_for_driver() -> None:
     replace("vllm.utils.vmm_driver:vmm_unavailable_reason", returns())
     replace("vllm.utils.extensible_tensor:torch", _TorchWithGpuDevices(), everywhere=False)
     replace("vllm.v1.attention.ops.cp_common:symm_mem_available", False)  # so ranks use plain collectives
+    shared_memory = need(torch.cuda.get_device_properties(0), "shared_memory_per_block_optin")
+    replace("vllm._custom_ops:get_max_shared_memory_per_block_device_attribute", returns(shared_memory))
     # A fresh interpreter would have no GPU, and would import vLLM all over again.
     in_process = launches.on_host(lambda inspect: inspect())
     replace("vllm.model_executor.models.registry:_run_in_subprocess", in_process)

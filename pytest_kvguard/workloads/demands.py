@@ -6,7 +6,7 @@ from pytest_kvguard.domain import images
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.schedule import Request, Sizes, Workload
 
-_NOT_IN_STREAMS = "n, embeddings, image, prompt_logprobs, hand-over or abort"
+_NOT_IN_STREAMS = "n, embeddings, image, prompt_logprobs, hand-over, stop or abort"
 
 
 def require_valid(workload: Workload, sizes: Sizes, events: Collection[str]) -> None:
@@ -40,6 +40,8 @@ def _problems(request: Request, sizes: Sizes) -> dict[str, object]:
         f"has a token outside 0 to {sizes.vocabulary - 1}": any(
             not 0 <= token < sizes.vocabulary for token in tokens
         ),
+        "needs a stop_after of 1 or more, and then just one allowed token": request.stop_after is not None
+        and (request.stop_after < 1 or len(request.allowed_token_ids or ()) != 1),
         "has an empty salt": request.salt == "",
         "has an adapter, which needs enable_lora": request.adapter and "lora" not in sizes.features,
         "is embedded, which needs enable_prompt_embeds": request.embedded
@@ -90,7 +92,7 @@ def _problems_with_others(
 def _can_stream(request: Request) -> bool:
     is_text = not (request.embedded or images.are_in(request.prompt))
     is_plain = request.n == 1 and not (request.handed_over or request.prompt_logprobs)
-    return is_text and is_plain and request.abort_after is None
+    return is_text and is_plain and request.abort_after is None and request.stop_after is None
 
 
 def require_possible(workload: Workload, sizes: Sizes) -> None:
@@ -109,7 +111,7 @@ def require_possible(workload: Workload, sizes: Sizes) -> None:
         prompt = lengths.get(request.earlier, 0) + len(request.prompt) - bool(request.continues)
         if request.continues and prompt + request.max_tokens > sizes.max_model_len:
             raise SetupError(f"The request {request.name!r} takes its stream past max_model_len.")
-        lengths[request.name] = min(prompt + request.max_tokens, sizes.max_model_len)
+        lengths[request.name] = min(prompt + request.outputs, sizes.max_model_len)
         own_images = len(sizes.image.seeds(request.prompt)) if sizes.image else 0
         image_counts[request.name] = image_counts.get(request.earlier, 0) + own_images
         if image_counts[request.name] > images.IN_A_PROMPT:

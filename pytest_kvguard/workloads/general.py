@@ -30,6 +30,7 @@ GENERAL: dict[str, Callable[[WorkloadBuilder], None]] = {
     "shared-blocks": reuse.shared_blocks,
     "window-edges": windows.window_edges,
     "aborts": lifetimes.aborts,
+    "stops": lifetimes.stops,
     "eviction": lifetimes.eviction,
     "preemption": lifetimes.preemption,
     "speculation": batches.speculation,

@@ -1,4 +1,4 @@
-"""Workloads in which blocks change hands: by an abort, an eviction or a preemption."""
+"""Workloads in which blocks change hands: by an abort, a stop, an eviction or a preemption."""
 
 import math
 
@@ -17,6 +17,18 @@ def aborts(builder: WorkloadBuilder) -> None:
     builder.add("while-prefilling", long_prompt, 16, abort_after=0, wave=wave)
     builder.add("successor", long_prompt, wave=wave + 1)
     builder.events += ["abort"]
+
+
+def stops(builder: WorkloadBuilder) -> None:
+    """Each ends unforeseen at a block's edge: with its next step in flight, or inside its accepted drafts."""
+    sizes = builder.sizes
+    same = [sizes.drafted_token] if sizes.drafted_token is not None else builder.tokens(1)
+    run = same * (sizes.prompt_lookup + sizes.drafts)  # for an ngram drafter to find
+    for name, outputs in {"at-once": 1, "later": 3}.items():
+        start = builder.tokens(max(sizes.block_size - outputs - len(run), 1))
+        builder.add(name, start + run, outputs + sizes.drafts + 2, allowed_token_ids=same, stop_after=outputs)
+        builder.add(f"after-{name}", builder.tokens(2), 1, follows=name, wave=1)
+    builder.add("newcomer", builder.tokens(5), 3, step=2)  # it takes a row or a block that has just been left
 
 
 def eviction(builder: WorkloadBuilder) -> None:

@@ -109,6 +109,33 @@ def multiply(left, right, total, LEFT: tl.constexpr, RIGHT: tl.constexpr, TOTAL:
     tl.store(total + tl.arange(0, TOTAL[0]), tl.reshape(product, (TOTAL[0],)))
 
 
+@triton.jit
+def multiply_scaled(left, right, scales, total, FLIPPED: tl.constexpr):
+    rows, depth, halves = tl.arange(0, 16)[:, None], tl.arange(0, 64)[None, :], tl.arange(0, 32)[None, :]
+    plain, packed = tl.load(left + rows * 64 + depth), tl.load(right + rows * 32 + halves)
+    powers = tl.load(scales + rows * 2 + tl.arange(0, 2)[None, :])
+    if FLIPPED:
+        product = tl.trans(tl.dot_scaled(packed, powers, "e2m1", tl.trans(plain), None, "e4m3"))
+    else:
+        product = tl.dot_scaled(plain, None, "e4m3", tl.trans(packed), powers, "e2m1")
+    tl.store(total + rows * 16 + tl.arange(0, 16)[None, :], product)
+
+
+def scaled_products():
+    left = random(16, 64, dtype=torch.float8_e4m3fn)
+    right = (torch.arange(512) * 37 % 256).to(torch.uint8).view(16, 32)
+    scales = (125 + torch.arange(32) % 5).to(torch.uint8).view(16, 2)
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    codes = torch.stack([right & 15, right >> 4], dim=-1).flatten(1).long()
+    values = torch.cat([magnitudes, -magnitudes])[codes] * (scales.float() - 127).exp2().repeat_interleave(
+        32, 1
+    )
+    for is_flipped in (False, True):
+        total = torch.zeros(16, 16)
+        multiply_scaled[(1,)](left, right, scales, total, is_flipped)
+        assert torch.equal(total, left.float() @ values.T)
+
+
 def products():
     for batch, rows, columns, dtype, total_dtype in [
         ((), 16, 64, torch.float32, torch.float32),
@@ -317,4 +344,4 @@ def rare_ops():
     assert cell.item() == -2.5
 
 
-EXAMPLES = [shapes, reductions, products, memory, atomics, control_flow, rare_ops]
+EXAMPLES = [shapes, reductions, products, scaled_products, memory, atomics, control_flow, rare_ops]

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
-from editing import harmless, mutants, score
+from editing import harmless, mutants, order, score
 from editing.copies import CRASHED, FOUND, SURVIVED, UNREACHED, Ending
 
 SOURCE = """\
@@ -65,3 +65,15 @@ def test_only_a_label_takes_a_survivor_out_of_the_score(tmp_path, monkeypatch):
     text = score.table({mutant: Ending(outcome) for mutant, outcome in zip(MUTANTS, outcomes, strict=False)})
     assert all(share in text for share in ("3 of 4 (75.0%)", "2 of 3 (66.7%)", "3 of 5 (60.0%)"))
     assert (MUTANTS[3].id in text, MUTANTS[4].id in text) == (False, True)
+
+
+def test_a_mutant_first_meets_the_cases_that_take_other_ways_through_its_function():
+    reaching = {
+        1: {"a", "b", "c", "d"},
+        2: {"a", "b"},
+        3: {"d"},
+        10: {"b", "c"},
+        11: {"c"},
+        12: {"elsewhere"},
+    }
+    assert order.most_different_first("abcd", reaching, range(1, 5)) == ["b", "d", "c", "a"]

@@ -179,7 +179,7 @@ class Scheduler:
             self._stored.update(hashes)
             if self.sizes.prefix_caching:
                 self._cached.update(zip(hashes, running.blocks[first:], strict=False))
-        done.finished = len(done.tokens) == request.max_tokens
+        done.finished = len(done.tokens) == request.outputs
         if not done.finished and request.abort_after is not None:
             done.aborted = len(done.tokens) >= request.abort_after
         if done.finished or done.aborted:
@@ -190,7 +190,7 @@ class Scheduler:
             token = running.output_at(running.computed)
             running.done.tokens.append(token)
             running.done.logprobs.append({token: LOGPROB})
-            if draft != token or len(running.done.tokens) == running.request.max_tokens:
+            if draft != token or len(running.done.tokens) == running.request.outputs:
                 break
             running.computed += 1
         running.drafts = self._propose(running)

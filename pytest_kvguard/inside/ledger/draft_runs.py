@@ -22,14 +22,34 @@ class _Run:
     is_at_the_end: bool = False  # of the length, where its positions stop advancing
 
 
+def _all_at_once(operation: DraftPass, first: int, tokens: Ints, written: Ints) -> _Run:
+    """Its queries are the sampled token, at `first`, and a mask for each draft."""
+    end = first + len(tokens)
+    lacking = (first + offset for offset, each in enumerate(written[-len(tokens) :]) if each < 0)
+    return _Run(
+        operation,
+        first,
+        tokens[:1],
+        lead=1,
+        start=first + 1,
+        furthest=end - 1,
+        unwritten=next(lacking, None),
+        is_at_the_end=end >= operation.max_model_len,
+    )
+
+
 class DraftRuns:
     def __init__(self, cache: Cache) -> None:
         self._cache, self._breach = cache, cache.breach
         self._runs: dict[int, dict[AttentionGroup, _Run]] = {}  # by request number
 
-    def begin(self, operation: DraftPass, index: int, row: Row) -> None:
+    def begin(self, operation: DraftPass, index: int, row: Row, written: Ints) -> None:
+        """`written` has the position of each of the request's slots, or -1."""
         tokens = operation.tokens[operation.query_start_loc[index] : operation.query_start_loc[index + 1]]
-        run = _Run(operation, row.positions.start, tokens, lead=max(len(tokens) - len(row.positions), 0))
+        if operation.context_slots is None:
+            run = _Run(operation, row.positions.start, tokens, lead=max(len(tokens) - len(row.positions), 0))
+        else:
+            run = _all_at_once(operation, row.positions.start + len(written) - len(tokens), tokens, written)
         self._runs.setdefault(row.request.number, {})[operation.group] = run
 
     def advance(self, operation: DraftPass, index: int, row: Row, written: Ints) -> range:

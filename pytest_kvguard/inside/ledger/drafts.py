@@ -1,7 +1,7 @@
 """Judges a drafter's passes over its own cache.
 
-Its first pass follows the target over the step's tokens, and each later one runs a draft. A wrong slot there
-costs only accepted drafts, so no logprob would show it.
+Its first pass follows the target over the step's tokens, and each later one runs a draft; or else one pass
+does both. A wrong slot there costs only accepted drafts, so no logprob would show it.
 """
 
 import dataclasses
@@ -11,7 +11,15 @@ import numpy as np
 from pytest_kvguard.inside.ledger.cache import Cache
 from pytest_kvguard.inside.ledger.contents import Contents
 from pytest_kvguard.inside.ledger.draft_runs import DraftRuns
-from pytest_kvguard.inside.ledger.operations import AttentionGroup, DraftPass, Ints, Read
+from pytest_kvguard.inside.ledger.operations import (
+    AttentionGroup,
+    Bytes,
+    DraftContext,
+    DraftPass,
+    Ints,
+    Operation,
+    Read,
+)
 from pytest_kvguard.inside.ledger.reads import Context, Reads
 from pytest_kvguard.inside.ledger.requests import Row
 from pytest_kvguard.inside.ledger.shadow import DRAFT, ENTRY
@@ -42,19 +50,36 @@ class Drafts:
         slots, entries, reaches = [], [], []
         for index, row in enumerate(rows):
             own = operation.slot_mapping[starts[index] : starts[index + 1]]
+            if operation.context_slots is not None:
+                own = np.concatenate([_accepted(operation.context_slots, row), own])
             positions = self._positions_written(operation, row, own)
             if operation.number == 0:
                 reach = self._check_first_pass(operation, index, row, positions)
             else:
                 reach = self.runs.advance(operation, index, row, positions[positions >= 0])
             slots.append(own[positions >= 0])
-            entries.append(self._entries(operation, row, positions[positions >= 0]))
+            entries.append(self._entries(row, positions[positions >= 0], are_drafts=operation.number > 0))
             reaches.append(reach)
-        self._store(operation, rows, np.concatenate(slots), np.concatenate(entries))
+        written = np.concatenate(slots), np.concatenate(entries)
+        self._writes.store(operation, *written)
+        if operation.number == 0:
+            self._check_bytes(operation.bytes_left, rows, *written)
         contexts = [self._context(operation, index, row, reaches[index]) for index, row in enumerate(rows)]
         return [context for context in contexts if context and operation.number == 0]
 
-    def _positions_written(self, operation: DraftPass, row: Row, slots: Ints) -> Ints:
+    def judge_context(self, operation: DraftContext, rows: list[Row]) -> None:
+        slots, entries = [], []
+        for row in rows:
+            own = _accepted(operation.context_slots, row)
+            positions = self._positions_written(operation, row, own)
+            self._check_settled(operation, row, positions)
+            slots.append(own[positions >= 0])
+            entries.append(self._entries(row, positions[positions >= 0], are_drafts=False))
+        written = np.concatenate(slots), np.concatenate(entries)
+        self._writes.store(operation, *written)
+        self._check_bytes(operation.bytes_left, rows, *written)
+
+    def _positions_written(self, operation: Operation, row: Row, slots: Ints) -> Ints:
         """The position that each slot stands for, by the scheduler's blocks, or else -1."""
         group = operation.group
         open_positions = group.shard.own(range(row.positions.start, row.positions.stop + _FURTHEST_DRAFT))
@@ -78,10 +103,9 @@ class Drafts:
                 self._breach("drafter-follows-target", "earlier-position", what, operation)
         return positions
 
-    def _check_first_pass(self, operation: DraftPass, index: int, row: Row, positions: Ints) -> range:
+    def _check_settled(self, operation: Operation, row: Row, positions: Ints) -> None:
         """It must write each token that is no draft. Those of rejected drafts it may leave out."""
         request, first = row.request, row.positions.start
-        self.runs.begin(operation, index, row)
         due = operation.group.shard.own(range(first, request.settled))
         offsets = np.flatnonzero(positions >= 0)
         if len(missing := np.setdiff1d(due, positions)):
@@ -93,6 +117,11 @@ class Drafts:
             due, taken = first + shifted[0], positions[shifted[0]]
             what = f"{request.label} writes position {due} to the slot of position {taken}."
             self._breach("drafter-follows-target", "other-slot", what, operation)
+
+    def _check_first_pass(self, operation: DraftPass, index: int, row: Row, positions: Ints) -> range:
+        request, first = row.request, row.positions.start
+        self.runs.begin(operation, index, row, positions)
+        self._check_settled(operation, row, positions)
         length = int(operation.seq_lens[index])
         if length != min(first + len(positions), operation.max_model_len):
             what = f"{request.label} runs {len(positions)} tokens from {first}, with a length of {length}."
@@ -123,7 +152,7 @@ class Drafts:
             ]
         return context
 
-    def _entries(self, operation: DraftPass, row: Row, positions: Ints) -> Ints:
+    def _entries(self, row: Row, positions: Ints, are_drafts: bool) -> Ints:
         entries = np.zeros(len(positions), dtype=ENTRY)
         entries["writer"], entries["position"], entries["step"] = (
             row.request.number,
@@ -131,18 +160,14 @@ class Drafts:
             self._cache.step,
         )
         entries["chain"] = DRAFT
-        if operation.number == 0:
+        if not are_drafts:
             is_run = positions < row.positions.stop
             entries["chain"][is_run] = row.request.chain[positions[is_run]]
         return entries
 
-    def _store(self, operation: DraftPass, rows: list[Row], slots: Ints, entries: Ints) -> None:
-        group = operation.group
-        self._writes.store(operation, slots, entries)
-        if operation.number:
-            return
+    def _check_bytes(self, look: Bytes, rows: list[Row], slots: Ints, entries: Ints) -> None:
+        group = look.group
         # MTP masks its input at position 0, so the zeros of a new block may be just what it writes.
-        look = operation.bytes_left
         must_change = ~np.isin(look.slots_before, slots[entries["position"] == 0])
         look = dataclasses.replace(
             look, slots_before=look.slots_before[must_change], before=look.before[must_change]
@@ -154,6 +179,12 @@ class Drafts:
             [_slots_of(row, group, group.shard.own(each)) for row, each in zip(rows, ahead, strict=True)]
         )
         self._contents.expect_unseen_writes(look, later[later >= 0], _ANY_TOKEN)
+
+
+def _accepted(context_slots: Ints, row: Row) -> Ints:
+    """Rejected drafts come last, and have no slot."""
+    own: Ints = np.trim_zeros(context_slots[row.start : row.start + len(row.positions)] + 1, "b") - 1
+    return own
 
 
 def _slots_of(row: Row, group: AttentionGroup, positions: Ints) -> Ints:

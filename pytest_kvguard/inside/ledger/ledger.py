@@ -21,6 +21,7 @@ from pytest_kvguard.inside.ledger.operations import (
     Batch,
     Bytes,
     Copy,
+    DraftContext,
     DraftPass,
     Ints,
     Operation,
@@ -121,11 +122,14 @@ class Ledger:
             self.situations.step(rows)
         return self._breaches.take()
 
-    def draft(self, operations: Sequence[DraftPass]) -> list[Finding]:
+    def draft(self, operations: Sequence[DraftPass | DraftContext]) -> list[Finding]:
         """One pass of the drafter, after the last step."""
         if self._rows and self._rows[0].owned is not None:
             for operation in operations:
-                self._compare(self._drafts.judge(operation, self._rows), operation.bytes_left)
+                if isinstance(operation, DraftContext):
+                    self._drafts.judge_context(operation, self._rows)
+                else:
+                    self._compare(self._drafts.judge(operation, self._rows), operation.bytes_left)
         return self._breaches.take()
 
     def dummy_step(self, writes: Sequence[Write]) -> list[Finding]:

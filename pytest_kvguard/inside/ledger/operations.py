@@ -136,6 +136,16 @@ class DraftPass(Operation):
     bytes_left: Bytes
     tokens: Ints  # its input
     tokens_ahead: int  # a head on the target's hidden states takes each position's next token
+    # A drafter that runs all its drafts at once first writes the step's tokens here, in the target's order.
+    context_slots: Ints | None = None
+
+
+@dataclass(frozen=True)
+class DraftContext(Operation):
+    """In a step with no drafts, such a drafter still writes the step's tokens."""
+
+    context_slots: Ints
+    bytes_left: Bytes
 
 
 @dataclass(frozen=True)

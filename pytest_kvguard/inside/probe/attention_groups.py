@@ -12,6 +12,8 @@ from pytest_kvguard.inside.probe.states import Views
 from pytest_kvguard.support.patching import need
 
 _DRAFTS_ONE_BY_ONE = ("mtp", "eagle", "eagle3", "draft_model")
+DRAFTS_AT_ONCE = "dflash"
+_OF_SPLIT_PREFILLS = "the ledger does not follow a prefill that is split between ranks"
 
 
 class _UnfollowedError(Exception):
@@ -38,6 +40,7 @@ class Survey:
     followed: list[Followed] = field(default_factory=list)
     unfollowed: dict[int, str] = field(default_factory=dict)  # by KV group, with the reason
     has_some_experts: bool = False
+    splits_prefills: bool = False  # between ranks
     drafting: list[Followed] = field(default_factory=list)  # the drafter's, if it can follow them all
     unfollowed_drafter: str | None = None
 
@@ -46,6 +49,10 @@ def survey(worker: Any, state: State) -> Survey:
     runner, layers = worker.model_runner, groups.layers(worker.vllm_config)
     targets = _target_layers(worker, layers)
     found = Survey(has_some_experts=any(map(_has_some_experts, need(runner, "get_model")().modules())))
+    if getattr(worker.vllm_config.parallel_config, "prefill_context_parallel_size", 1) > 1:
+        found.unfollowed = {group.index: _OF_SPLIT_PREFILLS for group in state.groups}
+        found.splits_prefills, found.unfollowed_drafter = True, _OF_SPLIT_PREFILLS
+        return found
     try:
         found.drafting = _drafters(worker, state, {name: layers[name] for name in layers.keys() - targets})
     except _UnfollowedError as error:
@@ -122,9 +129,14 @@ def _drafters(worker: Any, state: State, layers: dict[str, Any]) -> list[Followe
 
 def _require_followable(speculation: Any, group: Group, attention: Any, served: dict[str, Any]) -> None:
     method = need(speculation, "method")
-    if method not in _DRAFTS_ONE_BY_ONE or getattr(speculation, "parallel_drafting", False):
+    if method == DRAFTS_AT_ONCE:
+        if group.context_parallel > 1:
+            raise _UnfollowedError(
+                f"the ledger does not follow {method} on a cache that is split between ranks"
+            )
+    elif method not in _DRAFTS_ONE_BY_ONE or getattr(speculation, "parallel_drafting", False):
         raise _UnfollowedError(
-            f"the ledger follows only drafters that run one draft after another, unlike {method}"
+            f"the ledger follows only {DRAFTS_AT_ONCE} and drafters that draft one by one, unlike {method}"
         )
     if method == "mtp" and len(served) > 1:
         raise _UnfollowedError("the ledger does not follow a drafter that has another layer for each draft")

@@ -51,6 +51,7 @@ class WorkerReport(BaseModel):
     replayed_steps: int = 0
     padded_steps: int = 0
     cascade_steps: int = 0
+    steps_with: dict[str, int] = {}
     split_steps: int = 0
     idle_steps: int = 0
     drafter_steps: int = 0

@@ -29,6 +29,10 @@ def install(config: ProbeConfig, on_scheduler: Sequence[Callable[[ProbeConfig, A
         if chosen not in watched:
             watched.add(chosen)
             around(chosen, "__init__", create)
+            if "__new__" in vars(chosen):  # which may make one of these in its place
+                subclasses: list[type] = chosen.__subclasses__()
+                for subclass in subclasses:
+                    watch(subclass)
 
     after(need(vllm.config, "SchedulerConfig"), "get_scheduler_cls", watch)
 

@@ -1,15 +1,15 @@
 """Reads a drafter's forward passes, which run while the worker samples."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from pytest_kvguard.inside.ledger.operations import Bytes, DraftPass, Ints
+from pytest_kvguard.inside.ledger.operations import AttentionGroup, Bytes, DraftContext, DraftPass, Ints
 from pytest_kvguard.inside.probe import groups, runners
-from pytest_kvguard.inside.probe.attention_groups import Followed
+from pytest_kvguard.inside.probe.attention_groups import DRAFTS_AT_ONCE, Followed
 from pytest_kvguard.inside.probe.builder_inputs import Addresses, BuilderInputs
 from pytest_kvguard.inside.probe.graphs import Capture, Replay
 from pytest_kvguard.inside.probe.host_copies import host_copy
@@ -18,6 +18,8 @@ from pytest_kvguard.support.patching import need
 
 # Of the first pass: a draft model's, any other drafter's, and that of the first runner.
 _TOKEN_BUFFERS = ("expanded_input_ids", "input_buffers.input_ids", "input_ids")
+_CONTEXT_SLOTS = "_context_slot_mappings"
+_Fingerprints = tuple[Ints, Ints]  # slots, and those of each
 
 
 class UnseenPassError(Exception):
@@ -32,7 +34,7 @@ class _Seen:
     slots: Address
     addresses: Addresses
     values: dict[str, Ints]
-    before: tuple[Ints, Ints]  # slots, and their fingerprints
+    before: _Fingerprints
     final_lengths: Ints
 
 
@@ -56,18 +58,31 @@ class Drafting:
         worker: Any,
         followed: list[Followed],
         inputs: BuilderInputs,
-        judge: Callable[[list[DraftPass]], None],
+        judge: Callable[[Sequence[DraftPass | DraftContext]], None],
         is_sampled: bool,
     ) -> None:
         self._followed, self._inputs, self._judge = followed, inputs, judge
         config, self._is_sampled = worker.vllm_config, is_sampled
         self._max_model_len = need(config, "model_config.max_model_len")
-        self._tokens_ahead = int(need(config, "speculative_config.method") != "draft_model")
-        self._token_buffer = need(runners.drafter(worker.model_runner, config), *_TOKEN_BUFFERS)
+        method, self._drafter = (
+            need(config, "speculative_config.method"),
+            runners.drafter(worker.model_runner, config),
+        )
+        self._tokens_ahead = int(method not in ("draft_model", DRAFTS_AT_ONCE))
+        self._token_buffer = need(self._drafter, *_TOKEN_BUFFERS)
         self.passes = 0
         self.unseen: str | None = None
         self._context: Any = None
         self._running: list[_Seen] = []
+        # Such a drafter writes the step's tokens before its pass begins.
+        self._before_context: dict[AttentionGroup, _Fingerprints] = {}
+        if method == DRAFTS_AT_ONCE and hasattr(self._drafter, _CONTEXT_SLOTS):
+            mappings = host_copy(need(self._drafter, "block_tables.slot_mappings"))
+            self._before_context = {
+                each.group: _look(each, mappings[each.group.kv_group]) for each in followed
+            }
+        elif method == DRAFTS_AT_ONCE:
+            self.unseen = "the probe cannot find the slots to which the drafter writes the step's tokens"
 
     def enter_context(self, context: Any) -> None:
         slots, metadata = need(context, "slot_mapping"), need(context, "attn_metadata")
@@ -108,6 +123,24 @@ class Drafting:
             self._judge([self._operation(seen) for seen in running])
             self.passes += 1
 
+    def close(self) -> None:
+        self.finish()
+        if self._before_context and not (self.passes or self.unseen):
+            self._judge([self._context_alone(followed) for followed in self._followed])
+
+    def _context_slots(self, group: AttentionGroup) -> Ints:
+        row = need(self._drafter, "draft_kv_cache_group_ids").index(group.kv_group)
+        return host_copy(need(self._drafter, _CONTEXT_SLOTS)[row])
+
+    def _context_alone(self, followed: Followed) -> DraftContext:
+        group = followed.group
+        left = self._bytes_left(followed, self._before_context[group])
+        return DraftContext(group, "drafter's pass", self._context_slots(group), left)
+
+    def _bytes_left(self, followed: Followed, before: _Fingerprints) -> Bytes:
+        assert followed.memory is not None
+        return Bytes(followed.group, "drafter's pass", followed.memory, *before, self._is_sampled)
+
     def _whole(self, replay: Replay) -> Capture | None:
         capture = replay.capture
         return capture if capture and capture.is_whole_for(self._followed[0].layers) else None
@@ -122,26 +155,24 @@ class Drafting:
                 name: _values(each) for name, each in {**addresses, "slot_mapping": mappings[layer]}.items()
             }
             values["tokens"] = host_copy(self._token_buffer)
+            if group in self._before_context:
+                values["context_slots"] = self._context_slots(group)
             slots = values["slot_mapping"] if not self.passes else values["slot_mapping"][:0]
-            slots = np.unique(slots[(slots >= 0) & (slots < group.num_blocks * group.block_size)])
-            assert followed.memory is not None
-            before = slots, followed.memory.fingerprints(slots)
+            before = self._before_context.get(group) or _look(followed, slots)
             self._running.append(
                 _Seen(followed, mappings[layer], addresses, values, before, values["seq_lens"])
             )
 
     def _operation(self, seen: _Seen) -> DraftPass:
-        group, memory = seen.followed.group, seen.followed.memory
-        assert memory is not None
         return DraftPass(
-            group,
+            seen.followed.group,
             "drafter's pass",
             **seen.values,
             final_lengths=seen.final_lengths,
             number=self.passes,
             tokens_ahead=self._tokens_ahead,
             max_model_len=self._max_model_len,
-            bytes_left=Bytes(group, "drafter's pass", memory, *seen.before, self._is_sampled),
+            bytes_left=self._bytes_left(seen.followed, seen.before),
         )
 
     @contextlib.contextmanager
@@ -150,6 +181,12 @@ class Drafting:
             yield
         except UnseenPassError as error:
             self.unseen = f"the probe cannot read a pass of the drafter: {error}"
+
+
+def _look(followed: Followed, slots: Ints) -> _Fingerprints:
+    assert followed.memory is not None
+    slots = np.unique(slots[(slots >= 0) & (slots < followed.group.num_blocks * followed.group.block_size)])
+    return slots, followed.memory.fingerprints(slots)
 
 
 def _values(address: Address) -> Ints:

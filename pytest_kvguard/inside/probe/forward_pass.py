@@ -134,6 +134,11 @@ class ForwardPass:
             built.common_prefix and self._pass_of(group) == "target" for group, built in self._built.items()
         )
 
+    @property
+    def has_fast_prefill(self) -> bool:
+        counts = (getattr(built.metadata, "num_logits_indices", None) for built in self._built.values())
+        return any(count is not None and count < self._tokens for count in counts)
+
     def bytes_left(self, followed: Followed, is_sampled: bool) -> list[Bytes]:
         """Call it once the layers have run."""
         if not followed.memory:

@@ -24,6 +24,7 @@ class Run:
     replayed_steps: int = 0
     padded_steps: int = 0
     cascade_steps: int = 0
+    steps_with: collections.Counter[str] = field(default_factory=collections.Counter)
     split_steps: int = 0
     drafter_steps: int = 0
     lacks_notes: bool = False
@@ -47,6 +48,7 @@ class Run:
             replayed_steps=self.replayed_steps,
             padded_steps=self.padded_steps,
             cascade_steps=self.cascade_steps,
+            steps_with=self.steps_with,
             split_steps=self.split_steps,
             drafter_steps=self.drafter_steps,
             unfollowed_drafter=survey.unfollowed_drafter or self.unseen_drafter,

@@ -89,6 +89,8 @@ def _sides(layer: Any, backend: Any, spec: Any) -> list[Side]:
     value_size = getattr(spec, "head_size_v", key_size)
     if hasattr(layer, "kv_lora_rank") or not hasattr(layer, "impl") or not value_size:
         return [[by_slot]]
+    if by_slot.shape[2] == getattr(spec, "num_head_slots", None) == 2:  # all the keys, then all the values
+        return [[half.unflatten(-1, (heads, -1))] for half in by_slot.unbind(2)]
     if by_slot.shape[2] == 2 * heads:
         is_head_major = getattr(spec, "kv_head_major_slots", False)
         halves = (by_slot[:, :, 0::2], by_slot[:, :, 1::2]) if is_head_major else by_slot.chunk(2, dim=2)

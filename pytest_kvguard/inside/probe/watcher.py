@@ -10,7 +10,7 @@ import torch
 
 from pytest_kvguard.domain.findings import Finding
 from pytest_kvguard.domain.snapshot import State
-from pytest_kvguard.domain.steps import Scheduled, Step
+from pytest_kvguard.domain.steps import FAST_PREFILL, SPLIT_PREFILL, Scheduled, Step
 from pytest_kvguard.inside import request_ids
 from pytest_kvguard.inside.ledger.book import Book
 from pytest_kvguard.inside.ledger.ledger import Ledger
@@ -198,7 +198,7 @@ class StepWatcher:
             reply = original(*args, **kwargs)
         finally:
             self._drafting = None
-        drafting.finish()
+        drafting.close()
         run.unseen_drafter = drafting.unseen
         run.drafter_steps += drafting.passes > 0
         return reply
@@ -246,6 +246,9 @@ class StepWatcher:
             output, [each.group for each in self._survey.drafting]
         )
         run.cascade_steps += forward.has_cascade
+        run.steps_with[FAST_PREFILL] += forward.has_fast_prefill
+        if self._survey.splits_prefills and has_run and output.num_scheduled_tokens:  # a row for each part
+            run.steps_with[SPLIT_PREFILL] += len(self.inputs()[0]) > len(output.num_scheduled_tokens)
         run.split_steps += any(each.group.shard.ranks > 1 for each in operations if isinstance(each, Read))
         if operations:
             self._report(ledger.step(self._with_owners(forward.batch, output), operations))

@@ -23,6 +23,7 @@ _MODULES = (
     "image_spans",
     "mqa",
     "narrow_values",
+    "many_heads",
 )
 _MODELS: list[ModelSpec] = [importlib.import_module(f"{__name__}.{module}").MODEL for module in _MODULES]
 TINY = {model.name: model for model in _MODELS}

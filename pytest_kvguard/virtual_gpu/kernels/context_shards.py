@@ -22,6 +22,7 @@ class Shards:
     ranks: int
     rank: int
     totals: list[int]  # each request's tokens on all ranks
+    run: int = 1  # positions are dealt out to the ranks this many at a time
 
     def attend(
         self,
@@ -32,11 +33,12 @@ class Shards:
         scale: float,
         variant: paged.Variant,
     ) -> Tensor:
-        """Causally. The kernels take it that positions are dealt out to the ranks one at a time."""
+        """Causally."""
         log_totals = torch.full(query.shape[:2], -torch.inf, dtype=torch.float32)
         for row, (keys, values), total in zip(rows, contexts, self.totals, strict=True):
             if queries := row.stop - row.start:
-                positions = torch.arange(len(keys)) * self.ranks + self.rank
+                own = torch.arange(len(keys))
+                positions = (own // self.run * self.ranks + self.rank) * self.run + own % self.run
                 visible = positions <= torch.arange(total - queries, total)[:, None]
                 out[row], log_totals[row] = paged.attend(query[row], keys, values, scale, visible, variant)
         return log_totals

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pytest_kvguard.domain.errors import MissingKernelError
 from pytest_kvguard.virtual_gpu import work
-from pytest_kvguard.virtual_gpu.kernels import context_shards, paged, rules, schedules, target
+from pytest_kvguard.virtual_gpu.kernels import bit_masks, context_shards, paged, rules, schedules, target
 from pytest_kvguard.virtual_gpu.kernels.registry import Kernels
 
 KERNEL = "flash_attn_varlen_func"
@@ -235,6 +235,9 @@ def flash_attn_varlen_func(
     cp_tot_seqused_k: Tensor | None = None,
     gather_kv_indices: Tensor | None = None,
     gather_kv_valid_length: Tensor | None = None,
+    mask_mod: Any = None,
+    aux_tensors: Sequence[Tensor] | None = None,
+    aux_tensor_leading_dims: Sequence[int] | None = None,  # only how those are handed to the compiler
     **others: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
     rules.require_one_of(KERNEL, "fa_version", fa_version, _GENERATIONS)
@@ -297,6 +300,7 @@ def flash_attn_varlen_func(
         rows = [slice(token, token + 1) for row in rows for token in range(row.start, row.stop)]
     rules.require(s_aux is None or fa_version > 2, KERNEL, "version 2 takes no s_aux")
     rules.require_shape(KERNEL, [q.shape[1]], s_aux=s_aux)
+    rules.require(mask_mod is None or fa_version == 4, KERNEL, "mask_mod needs version 4")
     rules.refuse_unknown(KERNEL, others)
     if right >= 0 and not causal:
         raise MissingKernelError(f"{KERNEL} with a window to the right")
@@ -310,6 +314,10 @@ def flash_attn_varlen_func(
         assert cp_tot_seqused_k is not None
         shards = context_shards.Shards(cp_world_size, cp_rank, cp_tot_seqused_k.tolist())
         log_totals = shards.attend(q, rows, contexts, out, scale, variant)
+    elif mask_mod is not None:
+        rules.refuse_unknown(f"{KERNEL} with a mask_mod", {"window_size": left >= 0})
+        sight = bit_masks.sight(KERNEL, mask_mod, aux_tensors or (), causal)
+        log_totals = paged.attend_in_sight(q, rows, contexts, out, scale, sight, variant)
     else:
         log_totals = paged.attend_batch(q, rows, contexts, out, scale, causal, left, variant=variant)
     if not return_softmax_lse:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -143,6 +143,9 @@ class _Wrapper:
         )
         rules.require_last_contiguous(kernel, q=q, keys=keys, values=values)
 
+    def _visible(self, _request: int, row: slice, keys: int) -> Tensor | None:
+        return paged.visibility(row.stop - row.start, keys, self._causal, self._window_left)
+
     def _run(
         self,
         q: Tensor,
@@ -161,9 +164,7 @@ class _Wrapper:
         rules.refuse_unknown(kernel, {**others, "lse": lse is not None and not return_lse}, neutral)
         scale = self._sm_scale * (q_scale or 1) * (k_scale or 1)
         variant = paged.Variant(self._logits_soft_cap, self._sinks, v_scale or 1)
-        log_totals = paged.attend_batch(
-            q, self._rows, contexts, out, scale, self._causal, self._window_left, variant=variant
-        )
+        log_totals = paged.attend_in_sight(q, self._rows, contexts, out, scale, self._visible, variant)
         if not return_lse:
             return out
         return out, rules.output(kernel, lse, q.shape[:2], torch.float32).copy_(log_totals * LOG2_E)
@@ -307,6 +308,62 @@ class SinkPrefill(PagedPrefill):
         return super()._run_plan(q, paged_kv_cache, **rest)
 
 
+class SpanPrefill(PagedPrefill):
+    """Causal, but each token also sees a span of keys, such as its image's. It is built when it is made."""
+
+    kernel = "BatchPrefillWithCausalBidirectionalRangesWrapper"
+
+    def __init__(
+        self,
+        *args: Any,
+        q_data_type: torch.dtype = torch.bfloat16,
+        kv_data_type: torch.dtype = torch.bfloat16,
+        o_data_type: torch.dtype | None = None,
+        head_dim_qk: int = 128,
+        head_dim_vo: int = 128,
+        v_sf_swizzled: bool = False,  # vLLM looks for it by name
+        **others: Any,
+    ) -> None:
+        super().__init__(*args, **others, v_sf_swizzled=v_sf_swizzled)
+        self._built: dict[str, Any] = {
+            "q_data_type": q_data_type,
+            "kv_data_type": kv_data_type,
+            "o_data_type": o_data_type or q_data_type,
+            "head_dim_qk": head_dim_qk,
+            "head_dim_vo": head_dim_vo,
+            "causal": False,
+            "window_left": -1,
+        }
+
+    def _plan(self, rows: list[slice], **settings: Any) -> None:
+        for name, built in self._built.items():
+            rules.require_one_of(f"{self.kernel}.plan", name, settings.get(name, built), [built])
+        rules.require(not settings.get("logits_soft_cap"), f"{self.kernel}.plan", "it takes no soft cap")
+        super()._plan(rows, **settings | self._built)
+
+    def _run_plan(  # type: ignore[override]
+        self,
+        q: Tensor,
+        paged_kv_cache: Cache,
+        bidirectional_ranges: Tensor,
+        causal_window_left: int = -1,
+        range_window_left: int = -1,
+        **rest: Any,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        rules.require_indices(f"{self.kernel}.run", bidirectional_ranges=bidirectional_ranges)
+        rules.require_shape(f"{self.kernel}.run", (len(q), 2), bidirectional_ranges=bidirectional_ranges)
+        self._spans, self._windows = bidirectional_ranges, (causal_window_left, range_window_left)
+        return super()._run_plan(q, paged_kv_cache, **rest)
+
+    def _visible(self, _request: int, row: slice, keys: int) -> Tensor:
+        (first, last), (window, span_window) = self._spans[row].T[..., None], self._windows
+        positions = torch.arange(keys)
+        distance = positions[keys - (row.stop - row.start) :, None] - positions
+        in_order = (distance >= 0) & (distance <= (window if window >= 0 else keys))
+        in_span = (first <= positions) & (positions <= last)
+        return in_order.logical_or(in_span & (distance < (span_window if span_window > 0 else keys)))
+
+
 class PagedDecode(_PagedWrapper):
     """With `use_cuda_graph`, a run reads the buffers that the wrapper was made with, and the latest plan."""
 
@@ -375,7 +432,13 @@ def fast_decode_plan(wrapper: PagedDecode, *args: Any, **kwargs: Any) -> None:
     wrapper.plan(*args, **kwargs, o_data_type=wrapper._out_dtype, fills_buffers=False)
 
 
+def _refuse_to_build(module: Any) -> NoReturn:
+    """Where a compiler is installed, FlashInfer would spend minutes on a kernel that cannot run."""
+    raise MissingKernelError(f"FlashInfer's {module.name}")
+
+
 def register(kernels: Kernels) -> None:
+    kernels.replace("flashinfer.jit.core:JitSpec.build_and_load", _refuse_to_build)
     kernels.replace("flashinfer.decode:fast_decode_plan", fast_decode_plan)
     kernels.replace("flashinfer.prefill:trtllm_batch_context_with_kv_cache", trtllm_context)
     kernels.replace("flashinfer.prefill:trtllm_ragged_attention_deepseek", trtllm_ragged)
@@ -385,5 +448,6 @@ def register(kernels: Kernels) -> None:
     kernels.replace("flashinfer:BatchPrefillWithRaggedKVCacheWrapper", RaggedPrefill)
     kernels.replace("flashinfer:BatchPrefillWithPagedKVCacheWrapper", PagedPrefill)
     kernels.replace("flashinfer:BatchAttentionWithAttentionSinkWrapper", SinkPrefill)
+    kernels.replace("flashinfer:BatchPrefillWithCausalBidirectionalRangesWrapper", SpanPrefill)
     kernels.replace("flashinfer:BatchDecodeWithPagedKVCacheWrapper", PagedDecode)
     kernels.replace("flashinfer.utils:get_device_sm_count", returns(target.PROCESSORS))

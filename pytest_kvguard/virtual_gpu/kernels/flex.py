@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import create_block_mask
 
 from pytest_kvguard.domain.errors import MissingKernelError
 from pytest_kvguard.virtual_gpu.kernels import paged, rules
@@ -87,4 +88,6 @@ def flex_attention(
 
 
 def register(kernels: Kernels) -> None:
-    kernels.replace("vllm.v1.attention.backends.flex_attention:flex_attention_compiled", flex_attention)
+    module = "vllm.v1.attention.backends.flex_attention"
+    kernels.replace(f"{module}:flex_attention_compiled", flex_attention)
+    kernels.replace(f"{module}:create_block_mask_compiled", create_block_mask)  # the same, less Inductor

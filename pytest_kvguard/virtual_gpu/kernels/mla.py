@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pytest_kvguard.domain.errors import MissingKernelError
 from pytest_kvguard.support.patching import returns
-from pytest_kvguard.virtual_gpu.kernels import context_shards, paged, rules, target
+from pytest_kvguard.virtual_gpu.kernels import context_shards, fp8, paged, rules, target
 from pytest_kvguard.virtual_gpu.kernels.flashmla import (
     dense_schedule,
     flash_mla_sparse_fwd,
@@ -15,6 +15,7 @@ from pytest_kvguard.virtual_gpu.kernels.flashmla import (
     flash_mla_with_kvcache_fp8,
 )
 from pytest_kvguard.virtual_gpu.kernels.registry import Kernels
+from pytest_kvguard.virtual_gpu.kernels.trtllm import LOG2_E, Attended
 
 KERNEL = "trtllm_batch_decode_with_kv_cache_mla"
 _TILE = 128
@@ -36,7 +37,7 @@ def _require_whole_tiles(kernel: str, table: Tensor, page_size: int) -> None:
 def _pick_backend(asked: str, heads: int, page_size: int, is_sparse: bool, has_counters: bool) -> str:
     """The kernel behind the entry point, once its own limits are met."""
     if asked == "auto" and target.generation(default=10) == 12:
-        raise MissingKernelError(f"{KERNEL} on compute capability 12")
+        raise MissingKernelError(f"dense {KERNEL} on compute capability 12")
     if asked not in ("auto", "trtllm-gen", "cute-dsl"):
         raise MissingKernelError(f"{KERNEL} with the backend {asked}")
     target.require_generation(KERNEL, *((10, 11) if asked == "cute-dsl" else (10,)))
@@ -69,7 +70,47 @@ def _query_rows(query: Tensor, cumulative: Tensor | None, longest: int | None) -
     "max_seq_len sparse_mla_top_k out bmm1_scale bmm2_scale sinks skip_softmax_threshold_scale_factor "
     "enable_pdl backend is_var_seq uses_shared_paged_kv_idx lse return_lse cute_dsl_impl"
 )
-def trtllm_mla(
+def trtllm_mla(*, backend: str = "auto", **arguments: Any) -> Attended:
+    if backend == "auto" and arguments.get("sparse_mla_top_k") and target.generation(default=10) == 12:
+        return _packed_sparse(**arguments)
+    return _datacentre(backend=backend, **arguments)
+
+
+def _packed_sparse(
+    *,
+    query: Tensor,
+    kv_cache: Tensor,
+    qk_nope_head_dim: int,
+    kv_lora_rank: int,
+    qk_rope_head_dim: int,
+    block_tables: Tensor,
+    seq_lens: Tensor | None,
+    max_seq_len: int,
+    sparse_mla_top_k: int,
+    out: Tensor | None = None,
+    bmm1_scale: float = 1.0,
+    bmm2_scale: float = 1.0,
+    kv_scale_format: str = "auto",  # the reference reads any scale
+    **others: Any,
+) -> Tensor:
+    """Compute capability 12 has a kernel of its own, over DeepSeek's fp8 layout."""
+    rules.require_dtype(KERNEL, torch.bfloat16, query=query)
+    rules.require_dtype(KERNEL, torch.uint8, kv_cache=kv_cache)
+    rules.require_dtype(KERNEL, torch.int32, block_tables=block_tables)
+    rules.require_dimensions(KERNEL, 4, query=query)
+    rules.require_shape(KERNEL, (*query.shape[:2], sparse_mla_top_k), block_tables=block_tables)
+    rules.require_one_of(KERNEL, "bmm2_scale", bmm2_scale, [1])
+    if (kv_lora_rank, qk_rope_head_dim, kv_cache.shape[-1]) != (fp8.LATENT, fp8.ROTARY, fp8.DEEPSEEK_BYTES):
+        raise MissingKernelError(f"{KERNEL} with entries of {kv_cache.shape[-1]} bytes")
+    rules.refuse_unknown(KERNEL, {**others, "seq_lens": seq_lens is not None}, _NEUTRAL)
+    out = rules.output(KERNEL, out, (*query.shape[:-1], kv_lora_rank), torch.bfloat16)
+    cache = kv_cache.squeeze(1) if kv_cache.dim() == 4 else kv_cache
+    tokens, slots, flat_out = (each.flatten(0, 1) for each in (query, block_tables, out))
+    paged.attend_chosen(KERNEL, tokens, cache, slots, None, flat_out, bmm1_scale, decode=fp8.unpack_latents)
+    return out
+
+
+def _datacentre(
     *,
     query: Tensor,
     kv_cache: Tensor,
@@ -87,13 +128,14 @@ def trtllm_mla(
     cum_seq_lens_q: Tensor | None = None,
     max_q_len: int | None = None,
     multi_ctas_kv_counter_buffer: Tensor | None = None,
+    lse: Tensor | None = None,
     return_lse: bool = False,
     enable_dcp: bool = False,
     cp_world: int = 1,
     cp_rank: int = 0,
     causal_seqlens_kv_global: Tensor | None = None,
     **others: Any,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Attended:
     rules.require_dimensions(KERNEL, 3, 4, kv_cache=kv_cache)
     page_size, has_counters = kv_cache.shape[-2], multi_ctas_kv_counter_buffer is not None
     if enable_dcp:
@@ -104,7 +146,8 @@ def trtllm_mla(
     else:  # the other kernels' log-sum-exps have another base
         is_whole = (cp_world, cp_rank) == (1, 0) and causal_seqlens_kv_global is None
         rules.require(is_whole, KERNEL, "context parallelism needs enable_dcp")
-        others["return_lse"] = return_lse
+        others["return_lse"] = return_lse and not sparse_mla_top_k
+    others["lse"] = lse is not None and not (return_lse and sparse_mla_top_k)
     picked = _pick_backend(backend, query.shape[-2], page_size, sparse_mla_top_k > 0, has_counters)
     # CuTe DSL takes float16 too, but the output is bfloat16 whichever kernel runs.
     dtypes = (*rules.HALVES, rules.FP8) if picked == "cute-dsl" else (torch.bfloat16, rules.FP8)
@@ -145,10 +188,14 @@ def trtllm_mla(
         counts = torch.zeros(len(tokens), dtype=torch.int32)
         for row, length in zip(rows, lengths, strict=True):
             counts[row] = length
-        paged.attend_chosen(
+        log_totals = paged.attend_chosen(
             KERNEL, tokens, cache, block_tables.flatten(0, -2), counts, flat_out, bmm1_scale, variant
         )
-        return out
+        if not return_lse:
+            return out
+        # A context-parallel rank may hold none of a token's keys, and then neither result is written.
+        flat_out[counts == 0], log_totals[counts == 0] = rules.POISON, rules.POISON
+        return out, rules.output(KERNEL, lse, tokens.shape[:2], torch.float32).copy_(log_totals * LOG2_E)
     latents = paged.read_requests(KERNEL, cache, block_tables, lengths)
     if causal_seqlens_kv_global is None:
         paged.attend_latents(tokens, rows, latents, flat_out, bmm1_scale, variant=variant)

@@ -87,7 +87,36 @@ def hadacore_transform(x: Tensor, inplace: bool) -> Tensor:
     return x.copy_(mixed) if inplace else mixed
 
 
+def rms_norm(out: Tensor, values: Tensor, weight: Tensor | None, epsilon: float) -> None:
+    """A weight of two dimensions has a row for each index of the first axis."""
+    kernel = "rms_norm"
+    rules.require_dtype(kernel, values.dtype, out=out, weight=weight)
+    rules.require_contiguous(kernel, out=out, weight=weight)
+    normed = torch.nn.functional.rms_norm(values.float(), values.shape[-1:], eps=epsilon).to(values.dtype)
+    if weight is not None:
+        normed *= weight.view(*weight.shape[:-1], *[1] * (values.dim() - weight.dim()), -1)
+    out.copy_(normed)
+
+
+def rotary_embedding(
+    positions: Tensor, query: Tensor, key: Tensor | None, size: int, table: Tensor, is_neox: bool, *later: Any
+) -> None:
+    kernel = "rotary_embedding"
+    rules.require_dtype(kernel, torch.int64, positions=positions)
+    rules.require_within(kernel, "the table's length", len(table), (positions.flatten() + 1).tolist())
+    rules.refuse_unknown(kernel, dict(zip(("rope_dim_offset", "inverse"), later, strict=False)))
+    cos, sin = table[positions.flatten()].float()[:, None].chunk(2, dim=-1)
+    for tensor in (query, key):
+        if tensor is not None:
+            turned = tensor.view(positions.numel(), -1, size)[..., : table.shape[-1]]
+            first, second = turned.chunk(2, dim=-1) if is_neox else (turned[..., ::2], turned[..., 1::2])
+            results = first * cos - second * sin, second * cos + first * sin
+            first[:], second[:] = results
+
+
 def register(kernels: Kernels) -> None:
+    kernels.op("_C::rms_norm", rms_norm)
+    kernels.op("_C::rotary_embedding", rotary_embedding)
     kernels.op("_C_cache_ops::concat_mla_q", concat_mla_q)
     kernels.op("_C::vocab_parallel_embedding", vocab_parallel_embedding)
     kernels.op("_C::static_scaled_fp8_quant", static_scaled_fp8_quant)

@@ -11,6 +11,8 @@ from torch import Tensor
 from pytest_kvguard.virtual_gpu.kernels import rules
 
 _QUERIES_AT_ONCE = 128
+# From a request's place in the batch, its tokens and its number of keys, which of those each token sees.
+Sight = Callable[[int, slice, int], Tensor | None]
 # Forks' kernel hooks import these from here.
 require, require_within = rules.require, rules.require_within
 refuse_quantised, refuse_unknown = rules.refuse_quantised, rules.refuse_unknown
@@ -132,12 +134,27 @@ def attend_batch(
     variant: Variant = PLAIN,
 ) -> Tensor:
     """Fills `out` request by request, and gives the log-sum-exp as (tokens, heads)."""
+
+    def sight(_request: int, row: slice, keys: int) -> Tensor | None:
+        visible = visibility(row.stop - row.start, keys, causal, window_left)
+        return visible if mask is None else _also_masked(visible, keys, mask[row])
+
+    return attend_in_sight(query, rows, contexts, out, scale, sight, variant)
+
+
+def attend_in_sight(
+    query: Tensor,
+    rows: list[slice],
+    contexts: Iterable[tuple[Tensor, Tensor]],
+    out: Tensor,
+    scale: float,
+    sight: Sight,
+    variant: Variant = PLAIN,
+) -> Tensor:
     log_totals = torch.full(query.shape[:2], rules.POISON, dtype=torch.float32)
-    for row, (keys, values) in zip(rows, contexts, strict=True):
+    for request, (row, (keys, values)) in enumerate(zip(rows, contexts, strict=True)):
         if row.stop > row.start:
-            visible = visibility(row.stop - row.start, len(keys), causal, window_left)
-            if mask is not None:
-                visible = _also_masked(visible, len(keys), mask[row])
+            visible = sight(request, row, len(keys))
             for tile, seen in _tiles(row.stop - row.start, visible):
                 own = None if visible is None else visible[tile, seen]
                 out[row][tile], log_totals[row][tile] = attend(

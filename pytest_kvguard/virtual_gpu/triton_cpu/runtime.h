@@ -19,6 +19,12 @@ static inline u32 bits_of_f32(f32 value) { return (union { f32 value; u32 bits; 
 static inline u64 bits_of_f64(f64 value) { return (union { f64 value; u64 bits; }){value}.bits; }
 static inline f32 f32_from_bits(u32 bits) { return (union { u32 bits; f32 value; }){bits}.value; }
 static inline f64 f64_from_bits(u64 bits) { return (union { u64 bits; f64 value; }){bits}.value; }
+static inline f32 f32_from_e8m0(u8 bits) {
+  return f32_from_bits(bits == 255 ? 0x7fc00000 : bits ? (u32)bits << 23 : 1 << 22);
+}
+static inline f32 f32_from_e2m1(u8 bits) {
+  return (bits & 8 ? -0.5f : 0.5f) * (0xc8643210 >> (bits & 7) * 4 & 15);  /* each digit is twice a magnitude */
+}
 
 /* Above its address, a pointer holds the number of the extent that it was made from. So it keeps its bounds
  * through any arithmetic, loop or choice. Among the lanes of an access, 0 is one that is masked off. */

@@ -1,5 +1,6 @@
 """FlashAttention 2, 3 and 4."""
 
+import pkgutil
 from typing import Any
 
 from pytest_kvguard.inside.conformance.lab import (
@@ -116,6 +117,30 @@ def ragged(lab: Lab, version: int, causal: bool) -> Outputs:
         fa_version=version,
     )
     return {"out": close(out), "lse": close(lse)}
+
+
+def masked(lab: Lab, first_key: int | None = None) -> Outputs:
+    """A sparse prefill. With `first_key`, the keys are a later chunk of those that the mask is for."""
+    pages, heads, dtype, words = lab.pages(16), 16, "bfloat16", 12
+    rows = [[-1 - (1 << (row + word) % 31) for word in range(words)] for row in range(256)]
+    rows[0][-1] = first_key or 0
+    name = "dense_mask_mod" if first_key is None else "offset_dense_mask_mod"
+    out = lab.call(
+        _KERNEL,
+        q=lab.normal(sum(PREFILLS), heads, 192, dtype=dtype),
+        k=pages.ragged(heads, 192, dtype=dtype),
+        v=pages.ragged(heads, 128, dtype=dtype),
+        cu_seqlens_q=starts(PREFILLS),
+        cu_seqlens_k=starts(LENGTHS),
+        max_seqlen_q=max(PREFILLS),
+        max_seqlen_k=max(LENGTHS),
+        softmax_scale=softmax_scale(192),
+        fa_version=4,
+        mask_mod=pkgutil.resolve_name(f"vllm.model_executor.layers.attention.sparse_mla_mask:{name}"),
+        aux_tensors=[ints([rows] * len(LENGTHS))],
+        aux_tensor_leading_dims=[2],
+    )
+    return {"out": close(out)}
 
 
 def mla(

@@ -242,6 +242,44 @@ def paged_wrapper(
     return {"out": close(out), **_lse_output(lse)}
 
 
+def sized_wrapper(lab: Lab, mask_type: str, window_left: int = -1) -> Outputs:
+    pages, each = lab.pages(16), 4
+    query, out = _query_and_out(lab, len(LENGTHS) * each, "bfloat16")
+    wrapper = lab.call("flashinfer.attention.prims_ts:BatchDecodePagedTSWrapper", kv_layout="HND")
+    sizes = (len(LENGTHS), _HEADS, 2, _SIZE, pages.size, 512)
+    settings = {"max_q_len": each, "q_dtype": query.dtype, "mask_type": mask_type, "window_left": window_left}
+    lab.call(wrapper.plan, query.device, *sizes, **settings)
+    by_request, out = (tensor.unflatten(0, (-1, each)) for tensor in (query, out))
+    tensors = (by_request, _cache(pages, "bfloat16"), ints(LENGTHS), pages.table())
+    lab.call(wrapper.run, *tensors, softmax_scale=_SCALE, out=out)
+    return {"out": close(out)}
+
+
+def span_wrapper(lab: Lab, causal: bool = False, window_left: int = -1) -> Outputs:
+    """The first request's tokens 60 to 159 all see each other."""
+    pages, spans = lab.pages(16), [[-1, -1]] * sum(PREFILLS)
+    spans[11:111] = [[60, 159]] * 100
+    kind = "flashinfer:BatchPrefillWithCausalBidirectionalRangesWrapper"
+    wrapper = lab.call(kind, lab.workspace(), "NHD", head_dim_qk=_SIZE, head_dim_vo=_SIZE)
+    lab.call(
+        wrapper.plan,
+        qo_indptr=starts(PREFILLS, "cpu"),
+        paged_kv_indptr=starts([len(row) for row in pages.owned], "cpu"),
+        paged_kv_indices=ints([number for row in pages.owned for number in row]),
+        paged_kv_last_page_len=ints([(length - 1) % 16 + 1 for length in LENGTHS], device="cpu"),
+        num_qo_heads=_HEADS,
+        num_kv_heads=2,
+        head_dim_qk=_SIZE,
+        page_size=16,
+        causal=causal,
+        sm_scale=_SCALE,
+    )
+    query, out = _query_and_out(lab, sum(PREFILLS), "bfloat16")
+    windows = {"causal_window_left": window_left, "range_window_left": window_left + 1}
+    lab.call(wrapper.run, query, _cache(pages, "bfloat16", layout="NHD"), ints(spans), out=out, **windows)
+    return {"out": close(out)}
+
+
 def replayed_decode_wrapper(lab: Lab) -> Outputs:
     """It is captured on one page a request. Then its buffers are refilled, and it is planned the fast way."""
     pages, requests = lab.pages(16), len(LENGTHS)

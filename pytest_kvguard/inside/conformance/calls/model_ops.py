@@ -31,6 +31,21 @@ def vocab_parallel_embedding(lab: Lab) -> Outputs:
     return {"out": exact(lab.call(f"{_OPS}:vocab_parallel_embedding", tokens, weight, 256, 512, 0, 512, 512))}
 
 
+def rms_norm(lab: Lab, rows: tuple[int, ...] = ()) -> Outputs:
+    values, out = (
+        lab.normal(2, _TOKENS, 4, 64, dtype="bfloat16"),
+        unwritten(2, _TOKENS, 4, 64, dtype="bfloat16"),
+    )
+    lab.call(f"{_OPS}:rms_norm", out, values, lab.normal(*rows, 64, dtype="bfloat16"), 1e-6)
+    return {"out": close(out)}
+
+
+def rotary_embedding(lab: Lab, is_neox: bool) -> Outputs:
+    keys, table = lab.normal(_TOKENS, 128, dtype="bfloat16"), lab.normal(16, 32, dtype="bfloat16")
+    lab.call(f"{_OPS}:rotary_embedding", ints([0, 3, 15, 3, 7], "int64"), keys, None, 64, table, is_neox)
+    return {"keys": close(keys)}
+
+
 def per_token_group_quant_fp8(lab: Lab) -> Outputs:
     values, scales = lab.call(
         "vllm.model_executor.layers.quantization.utils.fp8_utils:per_token_group_quant_fp8",

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from pytest_kvguard.virtual_gpu.triton_cpu.code import Index, Tile, in_array, recipe, uniform
-from pytest_kvguard.virtual_gpu.triton_cpu.elements import F32
+from pytest_kvguard.virtual_gpu.triton_cpu.code import Code, Index, Tile, in_array, recipe, uniform
+from pytest_kvguard.virtual_gpu.triton_cpu.elements import F32, UnsupportedError
 from pytest_kvguard.virtual_gpu.triton_cpu.ir import Op
 from pytest_kvguard.virtual_gpu.triton_cpu.translator import Handler, Translator, element_of
 
@@ -24,6 +24,37 @@ def _dot(translator: Translator, _op: Op, left: Tile, right: Tile, start: Tile) 
                 product = f"{left.at((*matrix, row, step))} * {right.at((*matrix, step, column))}"
                 code.line(f"{total.at((*matrix, row, column))} += ({total.element.c_type}){product};")
     return code.narrowed(total, start.element)
+
+
+def _scaled_dot(translator: Translator, op: Op, left: Tile, right: Tile, start: Tile, *scales: Tile) -> Tile:
+    if "false" in (op.word("lhs_k_pack"), op.word("rhs_k_pack")) or len(start.shape) != 2:
+        raise UnsupportedError("tt.dot_scaled, on a batch or packed along another axis than its depth")
+    given = iter(scales)
+    left_scales, right_scales = (
+        next(given) if has else None for has in op.numbers("operandSegmentSizes")[3:]
+    )
+    left = _descaled(translator.code, left, left_scales, depth_axis=1)
+    return _dot(translator, op, left, _descaled(translator.code, right, right_scales, depth_axis=0), start)
+
+
+def _descaled(code: Code, tile: Tile, scales: Tile | None, depth_axis: int) -> Tile:
+    """Bytes hold two numbers of four bits. A scale that is a byte is a power of two."""
+    is_packed = tile.element.kind == "integer"
+    tile, scales = code.stored(code.widened(tile)), scales and code.stored(code.widened(scales))
+    shape = tuple(size << (is_packed and axis == depth_axis) for axis, size in enumerate(tile.shape))
+
+    def at(index: Index) -> str:
+        depth, other = f"({index[depth_axis]})", index[1 - depth_axis]
+        value = tile.at(index)
+        if is_packed:
+            byte = tile.at((other, f"{depth} / 2") if depth_axis else (f"{depth} / 2", other))
+            value = f"f32_from_e2m1((u8){byte} >> {depth} % 2 * 4)"
+        if scales is None:
+            return value
+        scale = scales.at((other, f"{depth} / {shape[depth_axis] // scales.shape[1]}"))
+        return f"{value} * {f'f32_from_e8m0({scale})' if scales.element.kind == 'integer' else scale}"
+
+    return recipe(shape, F32, at, [tile, scales] if scales else [tile])
 
 
 def _around_axis(translator: Translator, op: Op, operands: Sequence[Tile]) -> list[Tile]:
@@ -86,4 +117,10 @@ def _histogram(translator: Translator, op: Op, values: Tile, mask: Tile | None =
     return counts
 
 
-OPS: dict[str, Handler] = {"tt.dot": _dot, "tt.histogram": _histogram, "tt.reduce": _reduce, "tt.scan": _scan}
+OPS: dict[str, Handler] = {
+    "tt.dot": _dot,
+    "tt.dot_scaled": _scaled_dot,
+    "tt.histogram": _histogram,
+    "tt.reduce": _reduce,
+    "tt.scan": _scan,
+}
