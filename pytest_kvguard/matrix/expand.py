@@ -44,11 +44,13 @@ def expand(
     for table, grid in zip(tables, grids, strict=True):
         for case in _cases(table, grid, runners, seed):
             earlier = cases.setdefault(case.id, case)
-            if earlier is case:
+            if (earlier.spec, earlier.ask) == (case.spec, case.ask):  # as where two included suites meet
                 continue
             # Replacing an axis can make two tables meet, which is not the suite's mistake.
             if not overrides or (earlier.spec.model, earlier.ask.gsm8k) != (case.spec.model, case.ask.gsm8k):
-                raise SetupError(f"The case {case.id} occurs twice. Exclude it from one [[matrix]] table.")
+                raise SetupError(
+                    f"The case {case.id} occurs twice, and differs. Exclude it from one [[matrix]] table."
+                )
             cases[case.id] = _merged(earlier, case)
     return list(cases.values())
 

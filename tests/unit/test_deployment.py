@@ -156,7 +156,7 @@ def test_no_place_reaches_the_engine_or_the_report(place, is_twin, connector, ke
     [
         {"kv_offloading_size": 64, "kv_offloading_backend": "lmcache"},
         {"kv_transfer_config": {"kv_connector": "NixlConnector", "kv_connector_module_path": "mine"}},
-        {"speculative_config": {"method": "dflash", "model": "owner/head", "num_speculative_tokens": 3}},
+        {"speculative_config": {"method": "dspark", "model": "owner/head", "num_speculative_tokens": 3}},
         {"spec_model": "owner/draft", "spec_tokens": 3},
         {"prefix_cache_retention_interval": 32768},
         {"compilation_config": {"pass_config": {"fuse_rope_kvcache": True}}},

@@ -12,7 +12,16 @@ from kernel_calls import BF16, FP8, FP16, ints
 
 from pytest_kvguard.domain.errors import MissingKernelError
 from pytest_kvguard.virtual_gpu import matmul
-from pytest_kvguard.virtual_gpu.kernels import flash_attention, flashinfer, flashmla, mla, model_ops, trtllm
+from pytest_kvguard.virtual_gpu.kernels import (
+    flash_attention,
+    flashinfer,
+    flashmla,
+    mla,
+    model_ops,
+    planned_mla,
+    tokenspeed,
+    trtllm,
+)
 
 GROUPED = [
     calls.flash,
@@ -168,6 +177,13 @@ def test_positional_arguments_reach_the_right_names():
             None,
         ),
         (mla.trtllm_mla, "flashinfer/mla/_core.py", "trtllm_batch_decode_with_kv_cache_mla"),
+        (tokenspeed.decode, "tokenspeed_mla/mla_decode.py", "tokenspeed_mla_decode"),
+        (tokenspeed.prefill, "tokenspeed_mla/mla_prefill.py", "tokenspeed_mla_prefill"),
+        (
+            planned_mla.PlannedMla.plan,
+            "flashinfer/mla/_batch_mla/_wrapper.py",
+            f"{planned_mla.PlannedMla.kernel}.plan",
+        ),
         (trtllm.trtllm_context, "flashinfer/prefill.py", "trtllm_batch_context_with_kv_cache"),
         (trtllm.trtllm_ragged, "flashinfer/prefill.py", "trtllm_ragged_attention_deepseek"),
         (trtllm.trtllm_decode, "flashinfer/decode.py", "trtllm_batch_decode_with_kv_cache"),

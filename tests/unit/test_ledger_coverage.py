@@ -58,15 +58,16 @@ def test_steps_cross_as_they_were_and_unseen_tokens_add_up():
 
 
 @pytest.mark.parametrize(
-    ("group", "spec", "reason"),
+    ("group", "spec", "ranks", "reason"),
     [
-        ({}, {}, None),
-        ({"kind": "SomeManager"}, {}, "SomeManager, is unknown"),
-        ({}, {"compress_ratio": 4}, "compressed"),
-        ({"index": 1}, {}, "no metadata builder for its layer lone"),
+        ({}, {}, 1, None),
+        ({"kind": "SomeManager"}, {}, 1, "SomeManager, is unknown"),
+        ({}, {"compress_ratio": 4}, 1, "compressed"),
+        ({"index": 1}, {}, 1, "no metadata builder for its layer lone"),
+        ({}, {}, 2, "a prefill that is split between ranks"),
     ],
 )
-def test_a_group_that_cannot_be_followed_says_why(monkeypatch, group, spec, reason):
+def test_a_group_that_cannot_be_followed_says_why(monkeypatch, group, spec, ranks, reason):
     state = started().examination.built.snapshot
     state.groups = [state.groups[0].model_copy(update=group)]
     attention = SimpleNamespace(
@@ -81,6 +82,7 @@ def test_a_group_that_cannot_be_followed_says_why(monkeypatch, group, spec, reas
         ),
         vllm_config=SimpleNamespace(
             speculative_config=None,
+            parallel_config=SimpleNamespace(prefill_context_parallel_size=ranks),
             compilation_config=SimpleNamespace(static_forward_context={"layer": None, "lone": None}),
         ),
     )

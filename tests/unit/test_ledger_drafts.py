@@ -8,7 +8,7 @@ from test_ledger import FULL, TOKENS, broken, step
 from test_ledger_bytes import Memory
 
 from pytest_kvguard.inside.ledger.ledger import Ledger
-from pytest_kvguard.inside.ledger.operations import Bytes, DraftPass
+from pytest_kvguard.inside.ledger.operations import Bytes, DraftContext, DraftPass
 
 DRAFTER = dataclasses.replace(FULL, where="the drafter's")
 BLOCKS = [1, 2, 3, 4]
@@ -148,3 +148,62 @@ def test_the_token_after_a_step_is_the_requests_next(ahead, first_chunk, given, 
     assert ledger.draft([operation]) == []
     expected = [("drafter-follows-target", "drafter", *facts)] if facts else []
     assert broken(run(first_chunk, first_chunk + 1)) == expected
+
+
+def findings_of_all_at_once(spoil=None):
+    """Half a prompt with no drafts, its other half, a step whose last draft is rejected, and one more."""
+    ledger, memory, found = Ledger(), Memory(), []
+    ledger.admit("a", TOKENS[:6])
+    steps = [(range(3), 0, None), (range(3, 6), 0, 6), (range(6, 9), 2, 8), (range(8, 11), 2, 11)]
+    for index, (positions, drafts, sampled) in enumerate(steps):
+        tokens = [TOKENS[position] for position in positions]
+        batch, operations = step(("a", tokens, positions.start, BLOCKS), drafts=drafts)
+        found += ledger.step(dataclasses.replace(batch, owned={"a": [BLOCKS]}), operations)
+        context = honest_pass(memory, 0, positions, [])
+        slots = np.where(np.array(positions) < (sampled or positions.stop), context.slot_mapping, -1)
+        operation = DraftContext(DRAFTER, "drafter's pass", slots, context.bytes_left)
+        if sampled:
+            queries = honest_pass(memory, 0, range(sampled, sampled + 3), [TOKENS[sampled], 3, 3])
+            operation = dataclasses.replace(
+                queries, context_slots=slots, tokens_ahead=0, bytes_left=context.bytes_left
+            )
+            slots = np.concatenate([slots, queries.slot_mapping])
+        written = slots[slots >= 0].tolist()
+        if spoil:
+            spoil(index, operation, written)
+        for slot in written:
+            memory.write(slot, [index, slot])
+        found += ledger.draft([operation])
+    return [(rule, *facts) for rule, drafter, *facts in broken(found) if drafter == "drafter"]
+
+
+def test_an_honest_drafter_of_all_drafts_at_once_is_silent():
+    assert findings_of_all_at_once() == []
+
+
+@pytest.mark.parametrize(
+    ("at_step", "field", "index", "value", "expected"),
+    [
+        (0, "context_slots", 1, -1, ("scheduled-token-written", "no-slot")),
+        (0, "context_slots", 1, 40, ("block-is-owned", "written")),
+        (2, "context_slots", 0, -1, ("scheduled-token-written", "no-slot")),
+        (2, "context_slots", 1, -1, ("drafter-follows-target", "other-slot")),
+        (2, "slot_mapping", 2, -1, ("scheduled-token-written", "no-slot")),
+        (2, "seq_lens", 0, 8, ("reads-whole-context", "too-short")),
+        (2, "tokens", 0, 1, ("drafter-follows-target", "token")),
+    ],
+)
+def test_each_rule_fires_for_such_a_drafter(at_step, field, index, value, expected):
+    def spoil(step_index, operation, _written):
+        if step_index == at_step:
+            getattr(operation, field)[index] = value
+
+    assert findings_of_all_at_once(spoil)[0] == expected
+
+
+def test_such_a_drafter_must_write_the_tokens_that_it_names():
+    def spoil(step_index, _operation, written):
+        if step_index == 0:
+            del written[1]
+
+    assert findings_of_all_at_once(spoil)[0] == ("write-changes-bytes", "unchanged")

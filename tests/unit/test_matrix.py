@@ -64,7 +64,7 @@ def test_a_suite_reads_the_same_however_it_was_saved(tmp_path, content):
         (SUITE + "gsm8k = { shots = 2 }", "not among its checks"),
         (SUITE + 'known_failure = { rule = "r", vllm = "soon", link = "l" }', "Invalid specifier"),
         (SUITE.replace("32", "-32"), "not a block size"),
-        (SUITE + SUITE, "occurs twice"),
+        (SUITE + SUITE + 'checks = "ledger"', "occurs twice"),
         ("schema = 2\n" + SUITE, "upgrade kvguard"),
         ("[[matrix]\n", "not valid TOML"),
         ("", "nothing to run"),
@@ -191,9 +191,9 @@ def test_shipped_suites_expand(name, runners):
     assert expand(loaded.tables, runners=runners) or loaded.tests
 
 
-def test_the_gpu_suites_hold_all_eleven_backends_on_the_virtual_gpu():
+def test_the_gpu_suites_hold_all_fifteen_backends_on_the_virtual_gpu():
     cases = expand(suite.load("h100").tables + suite.load("b200").tables)
-    assert len({case.backend for case in cases if not case.needs_real_gpu} - {"auto"}) == 11
+    assert len({case.backend for case in cases if not case.needs_real_gpu} - {"auto"}) == 15
 
 
 def test_an_lm_eval_config_is_crossed_with_the_axes(tmp_path):

@@ -55,6 +55,7 @@ def test_every_workload_fits_the_engine_or_says_why_not(block, blocks, groups, d
     ("request_", "message"),
     [
         ({"prompt": []}, "empty"),
+        ({"prompt": [1], "stop_after": 2}, "just one allowed token"),
         ({"prompt": [1] * 63}, "does not fit"),
         ({"prompt": [512]}, "outside"),
         ({"prompt": [1], "follows": "a"}, "earlier wave"),
@@ -184,6 +185,27 @@ def test_an_event_is_seen_only_when_it_happened(event, happens, twin):
 def test_a_workload_must_finish_and_prove_its_event(ran, aims, rules):
     workload = Workload("w", [Request(name="a", prompt=LONG, max_tokens=1)], aims)
     assert [finding.rule for finding in events.check(workload, ran, SIZES)] == rules
+
+
+@pytest.mark.parametrize(("outputs", "rules"), [(2, []), (3, ["request-finishes"])])
+def test_a_request_that_is_stopped_gives_no_token_more(outputs, rules):
+    request = Request(name="a", prompt=LONG, max_tokens=5, allowed_token_ids=[4], stop_after=2)
+    found = events.check(Workload("w", [request]), trace([done("a", LONG, outputs)], FIRST), SIZES)
+    assert [finding.rule for finding in found] == rules
+
+
+@pytest.mark.parametrize(
+    ("steps", "facts"),
+    [
+        ([], ("never-scheduled",)),
+        ([FIRST, FIRST], ()),
+        ([FIRST, [], FIRST, []], ("preempted-alone",)),
+    ],
+)
+def test_a_stall_says_how_it_came_about(steps, facts):
+    ran = trace([done("a", LONG, 0, finished=False)], *steps, preempted=["a"])
+    (finding,) = events.check(Workload("w", [Request(name="a", prompt=LONG)]), ran, SIZES)
+    assert finding.facts == facts
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,11 @@ def _returns_outputs(worker: Any) -> bool:
     return bool(need(worker, "rank") == ranks - ranks // need(parallel, "pipeline_parallel_size"))
 
 
+def _with_numbers(sample: Callable[..., Any], hidden_states: Any) -> Any:
+    """A dummy step leaves rows unwritten. Whether they hold NaN, which has no greatest logit, is luck."""
+    return sample(hidden_states=hidden_states.nan_to_num(0.0, 0.0, 0.0))
+
+
 class WorkerProbe:
     """Follows one worker. The engine's process reaches it by the methods that `calls` names."""
 
@@ -109,6 +114,9 @@ class WorkerProbe:
             if self._config.is_generated:
                 generated_models.set_cache_scales(self._worker.vllm_config)
             self.watcher.follow_captures()
+            runner = self._worker.model_runner
+            if hasattr(runner, "_dummy_sampler_run"):
+                around(runner, "_dummy_sampler_run", _with_numbers)
 
     def _dummy_step(self) -> None:
         with self._journalling_errors():

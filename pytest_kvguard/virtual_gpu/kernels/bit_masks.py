@@ -26,6 +26,7 @@ def sight(kernel: str, mask_mod: Any, tensors: Sequence[Tensor], causal: bool) -
     def visible(request: int, row: slice, keys: int) -> Tensor:
         rules.require_rows(kernel, request + 1, mask=words)
         queries, first = row.stop - row.start, int(words[request, 0, -1]) if _HAS_OFFSET[name] else 0
+        rules.require(first >= 0, kernel, f"the keys cannot start at bit {first} of the mask's width")
         rules.require_within(kernel, "the mask's height", words.shape[1], [queries])
         rules.require_within(kernel, "the mask's width", words.shape[2] * _WORD, [first + keys])
         bits = torch.arange(first, first + keys)
