@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from pytest_kvguard import Request, Workload
+from pytest_kvguard import Adapter, Request, Workload
 
 case = pytest.mark.kvguard
 pytestmark = case(required=True, narrow=True)
@@ -27,6 +27,10 @@ def tokens(count, seed=0):
 
 def served(kv_engine, *requests, events=()):
     return kv_engine.run(Workload("regression", requests, events)).findings
+
+
+def of_ledger(findings):
+    return [finding for finding in findings if finding.check == "ledger"]
 
 
 @case(
@@ -210,6 +214,57 @@ def test_52520_a_lone_request_is_not_preempted_for_ever(kv_engine):
     kv_engine.fail_on(served(kv_engine, request))
 
 
+def in_035(path):
+    return {"vllm": "==0.35.*", "link": f"https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/{path}"}
+
+
+@case(
+    model="tiny-mamba2",
+    length="reduced",
+    speculation="ngram",
+    eager=True,
+    required="if-present",
+    known_failure={
+        "rule": "state-holds-chain",
+        "message": "'late' runs position 1 ",
+        **in_035("v1/core/sched/scheduler.py#L1404"),
+    },
+)
+def test_a_prompt_of_one_token_leaves_no_padding_in_its_state(kv_engine):
+    """Beside a decode it is padded with placeholder drafts. Having no state yet, it runs as a prefill."""
+    decoding = Request(name="decoding", prompt=tokens(5), max_tokens=12)
+    late = Request(name="late", prompt=tokens(1), max_tokens=3, step=2)
+    kv_engine.fail_on(of_ledger(served(kv_engine, decoding, late)))
+
+
+@case(
+    model="tiny-mamba2",
+    length="autofit:1088",
+    runner="v2",
+    eager=True,
+    engine={
+        "kv_transfer_config": {
+            "kv_connector": "OffloadingConnector",
+            "kv_role": "kv_both",
+            "kv_connector_extra_config": {"cpu_bytes_to_use": 400_000},
+        }
+    },
+    required="if-present",
+    known_failure={
+        "rule": "copy-waits-for-source",
+        "message": "in handle_preemptions",
+        **in_035("v1/worker/gpu/model_runner.py#L1401"),
+    },
+)
+def test_a_block_is_stored_before_it_is_zeroed_for_its_next_owner(kv_engine):
+    requests = [
+        Request(name="decoding", prompt=tokens(1), max_tokens=6, step=2),
+        Request(name="stored", prompt=tokens(488), max_tokens=1, step=3),
+        Request(name="next", prompt=tokens(512), step=3),
+    ]
+    kv_engine.fail_on(served(kv_engine, *requests))
+
+
 @case(model="tiny-mamba2", length="reduced", runner="v2", eager=True, required="if-present")
 class TestMamba2:
     def test_29387_no_state_is_hit_in_the_step_that_makes_it(self, kv_engine, kv_snapshot):
@@ -378,6 +433,28 @@ def test_49250_a_failed_synchronous_load_is_computed_again(kv_engine):
     kv_engine.fail_on(kv_engine.run("failed-load").findings)
 
 
+ADAPTER_IGNORED = {
+    **in_035("distributed/kv_transfer/kv_connector/v1/example_connector.py"),
+    "facts": ["other-adapter"],
+    "vllm": ">=0.24",
+}
+
+
+@case(
+    length="reduced:137",
+    block_size=16,
+    eager=True,
+    engine={"kv_transfer_config": RECOMPUTING, "enable_lora": True, "max_lora_rank": 8},
+    known_failure=[
+        {"rule": rule, **ADAPTER_IGNORED} for rule in ("load-holds-chain", "no-hit-across-weights")
+    ],
+)
+def test_a_connector_loads_no_keys_of_another_adapter(kv_engine):
+    adapted = Request(name="adapted", prompt=tokens(20), max_tokens=1, adapter=Adapter("a"))
+    plain = Request(name="plain", prompt=tokens(20), wave=1)
+    kv_engine.fail_on(of_ledger(served(kv_engine, adapted, plain)))
+
+
 @case(length="reduced:137", block_size=16)
 def test_49449_a_streams_replaced_token_takes_its_blocks_hash_along(kv_engine):
     """https://github.com/vllm-project/vllm/pull/49449"""
@@ -470,8 +547,7 @@ def contest(name, wave, victim, rival, rival_step):
 
 
 def ledger_findings(kv_engine, requests):
-    run = kv_engine.run(Workload("priority-preemption", requests, events=["preemption"]))
-    return [finding for finding in run.findings if finding.check == "ledger"]
+    return of_ledger(kv_engine.run(Workload("priority-preemption", requests, events=["preemption"])).findings)
 
 
 @case(backend="FLASH_ATTN", block_size=16, length="reduced:384")

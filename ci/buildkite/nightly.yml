@@ -77,3 +77,16 @@ steps:
     agents:
       queue: "cpu"
     artifact_paths: "merged/*"
+
+  - label: "kvguard hunt"
+    command:
+      - bash -ec "$${KVGUARD_INSTALL:-}"
+      - if [ -d /cache/bkcache ]; then export KVGUARD_CACHE=$${KVGUARD_CACHE:-/cache/bkcache/kvguard}; fi
+      - corpus=$${KVGUARD_CACHE:-$$HOME/.cache/kvguard}/corpus
+      - mkdir -p hunt "$$corpus"
+      - ln -sfn "$$corpus" hunt/corpus
+      - ci/hunt hunt --minutes 120 --seed "$$BUILDKITE_BUILD_NUMBER"
+    agents:
+      queue: "cpu"
+    timeout_in_minutes: 180
+    artifact_paths: "hunt/finds/*"

@@ -114,3 +114,34 @@ jobs:
         with:
           name: kvguard-nightly-${{ matrix.vllm }}
           path: merged
+
+  hunt:
+    runs-on: ubuntu-latest
+    timeout-minutes: 180
+    steps:
+      - name: Make room for vLLM, which takes most of a hosted runner's disk
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - uses: actions/checkout@v4
+      - uses: astral-sh/setup-uv@v6
+        with:
+          python-version: "3.12"
+          enable-cache: false
+      - uses: actions/cache/restore@v4
+        with:
+          path: hunt/corpus
+          key: kvguard-corpus-${{ github.run_id }}
+          restore-keys: kvguard-corpus-
+      - name: Install your own vLLM
+        run: bash -ec "$KVGUARD_INSTALL"
+      - run: ci/hunt hunt --minutes 120 --seed "$GITHUB_RUN_NUMBER"
+      # actions/cache alone would drop the corpus of a hunt that found something.
+      - uses: actions/cache/save@v4
+        if: always()
+        with:
+          path: hunt/corpus
+          key: kvguard-corpus-${{ github.run_id }}
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: kvguard-finds
+          path: hunt/finds

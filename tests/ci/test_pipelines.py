@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import re
 import subprocess
 from pathlib import Path
@@ -80,7 +81,7 @@ def test_buildkite_resolves_newest_once_for_all_shards(fork):
         done = fork.run("bash", "-ec", "\n".join([agent, no_gpu, script]), **variables)
         assert done.returncode == 0, done.stderr
 
-    resolve, _, _, newest, _ = scripts("buildkite", "nightly")
+    resolve, _, _, newest, *_ = scripts("buildkite", "nightly")
     run(resolve)
     fork.release("4.0")
     job = {"BUILDKITE_PARALLEL_JOB": 2, "BUILDKITE_PARALLEL_JOB_COUNT": 8, "BUILDKITE_BUILD_NUMBER": 5}
@@ -96,6 +97,21 @@ def test_the_nightly_goes_on_where_a_runner_has_one_kind_of_gpu(service):
     checks = [line for line in lines if "ci/prepare-gpu" in line]
     assert checks
     assert all("--device auto --allow-partial" in line for line in checks)
+
+
+def test_github_saves_a_red_hunts_corpus_where_the_next_one_looks():
+    steps = load("github", "nightly")["jobs"]["hunt"]["steps"]
+    restore, save = [step for step in steps if step.get("uses", "").startswith("actions/cache/")]
+    assert save["if"] == "always()"
+    assert save["with"]["path"] == restore["with"]["path"] == "hunt/corpus"
+    assert save["with"]["key"].startswith(restore["with"]["restore-keys"])
+
+
+def test_buildkite_keeps_a_hunts_corpus_outside_the_checkout(tmp_path):
+    *before, _ = scripts("buildkite", "nightly")[-1].replace("$$", "$").splitlines()
+    variables = {"KVGUARD_CACHE": str(tmp_path / "kept"), "PATH": os.environ["PATH"]}
+    subprocess.run(["bash", "-ec", "\n".join(before)], cwd=tmp_path, env=variables, check=True)
+    assert (tmp_path / "hunt/corpus").resolve() == tmp_path / "kept/corpus"
 
 
 def test_a_pull_request_runs_the_same_shipped_suites_on_both_services():

@@ -24,7 +24,9 @@ def test_plain_uv_would_build_the_fork_and_the_sdist(fork, command):
 
 
 @pytest.mark.parametrize(
-    "command", [["ci/run-suite", "smoke"], ["ci/prepare-gpu", "h100"], ["ci/soak", "1"]], ids=" ".join
+    "command",
+    [["ci/run-suite", "smoke"], ["ci/prepare-gpu", "h100"], ["ci/soak", "1"], ["ci/hunt", "hunt"]],
+    ids=" ".join,
 )
 def test_with_no_vllm_installed_a_script_stops_with_the_remedies(fork, command):
     done = fork.run(*command, KVGUARD_SOURCE=fork.kvguard_wheel)
@@ -174,6 +176,13 @@ def test_a_merge_that_stops_early_keeps_the_data_of_an_input_that_is_its_output(
     (fork.folder / "shard-1/report.md").write_text("green")
     assert fork.run("ci/merge-reports", "./shard-1/", "shard-1", "shard-2").returncode == 2
     assert [path.name for path in (fork.folder / "shard-1").iterdir()] == ["report.json"]
+
+
+def test_a_hunt_runs_on_the_vllm_that_a_suite_would(fork):
+    done = fork.run("ci/hunt", "kept", "--seed", "7", KVGUARD_SOURCE=fork.kvguard_wheel, KVGUARD_VLLM="1.0")
+    assert done.returncode == 0, done.stderr
+    (call,) = fork.calls
+    assert (call["vllm"], call["command"][1:]) == ("1.0", ["hunt", "kept", "--seed", "7"])
 
 
 @pytest.mark.parametrize("vllm", ["pinned", "1.0"])

@@ -9,6 +9,7 @@ import inspect
 import os
 import pkgutil
 import sys
+from typing import NoReturn
 
 from pytest_kvguard import virtual_gpu
 
@@ -19,8 +20,9 @@ def _log(line):
 
 
 def _is_reference(stand_in):
-    """The others stand in for the driver."""
-    return "virtual_gpu.kernels" in getattr(stand_in, "__module__", "")
+    """The others stand in for the driver, or only refuse."""
+    only_refuses = getattr(stand_in, "__annotations__", {}).get("return") is NoReturn
+    return "virtual_gpu.kernels" in getattr(stand_in, "__module__", "") and not only_refuses
 
 
 def _watched(reference, real=None):

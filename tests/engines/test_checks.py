@@ -182,6 +182,9 @@ def test_the_regressions_are_green_and_the_live_bugs_are_named(kvguard):
         "test_42125_a_reloaded_adapter_gets_no_hit_on_its_old_keys": "before its adapter was reloaded",
         "test_49250_a_failed_synchronous_load_is_computed_again": "has not gone back",
         "test_52520_a_lone_request_is_not_preempted_for_ever": "had 0 outputs",
+        "test_a_prompt_of_one_token_leaves_no_padding_in_its_state": "holds the state after 4 of its tokens",
+        "test_a_block_is_stored_before_it_is_zeroed_for_its_next_owner": "had not waited",
+        "test_a_connector_loads_no_keys_of_another_adapter": "ran with another adapter",
         "test_decodes_replay_a_graph_that_was_captured_for_any_batch": "the schedule has another layout",
     }
     assert known.keys() == evidence.keys()

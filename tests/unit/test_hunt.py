@@ -22,7 +22,7 @@ from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.matrix.suite import MatrixTable
 from pytest_kvguard.tools import cli
 from pytest_kvguard.tools.hunt import Hunt
-from pytest_kvguard.tools.hunt.bench import known_bugs
+from pytest_kvguard.tools.hunt.bench import Bench, known_bugs
 from pytest_kvguard.workloads import demands
 
 SIZES = Sizes(16, 16, 256, 20, 8, 64, 512)
@@ -86,6 +86,17 @@ def test_crashes_that_differ_only_in_numbers_and_names_have_one_cause():
 def test_no_known_bug_of_a_hunt_excuses_a_whole_rule():
     assert known_bugs()
     assert all(bug.facts or bug.message for bug in known_bugs())
+
+
+@pytest.mark.parametrize(
+    ("connector", "is_known"), [("ExampleConnector", True), ("OffloadingConnector", False)]
+)
+def test_a_bug_of_one_connector_is_new_in_another(connector, is_known):
+    engine = {"kv_transfer_config": {"kv_connector": connector}}
+    drawn = {"model": "tiny-gqa", "backend": "auto", "engine": engine}
+    finding = Finding(check="ledger", rule="load-holds-chain", facts=("other-adapter",), message="")
+    (cause,) = Bench(None, RunSettings()).causes_of([finding], drawn)
+    assert cause.is_known == is_known
 
 
 class Telling(FakeEngine):

@@ -19,10 +19,11 @@ from pytest_kvguard.domain.snapshot import (
 from pytest_kvguard.domain.spec import FITTED_LENGTH, REDUCED_LENGTH, EngineSpec
 from pytest_kvguard.engine import launch
 from pytest_kvguard.matrix.axes import gpu
-from pytest_kvguard.models import precision, tiny
+from pytest_kvguard.models import families, precision, tiny
 
 _LAYERS = ("layers.0.attn", "layers.1.attn")
 _ROW = 256  # items for each token
+_LARGEST_WORKSPACE = 65_536  # tokens
 
 
 def dtype(spec: EngineSpec) -> str:
@@ -62,7 +63,7 @@ def stages(spec: EngineSpec, rank: int) -> list[State]:
             "block_counts": [SizeCopy(label="pool blocks", where="runner.num_blocks", value=blocks)],
             "tables": [Table(where="runner.table", group=0, width=width, tokens_per_column=block)],
             "buffers": [Buffer(where="runner.input_ids", size=step_tokens, holds="batch-tokens")],
-            "groups": [_group(spec, block, width, blocks)],
+            "groups": [_group(spec, block, width, blocks, max_num_seqs)],
         }
     )
     return [created, created.model_copy(update={"stage": snapshot.WARMED_UP}), ready]
@@ -82,7 +83,13 @@ def core(ready: State) -> CoreState:
     )
 
 
-def _group(spec: EngineSpec, block: int, width: int, blocks: int) -> Group:
+def _context_workspace(spec: EngineSpec, block: int, length: int, max_num_seqs: int) -> int:
+    if not families.describe(spec.model).has_latent_cache:
+        return 0
+    return min(max(8 * length, 4 * max_num_seqs * block), _LARGEST_WORKSPACE)
+
+
+def _group(spec: EngineSpec, block: int, width: int, blocks: int, max_num_seqs: int) -> Group:
     is_quantised = precision.is_cache_quantised(spec)
     item_bytes = 1 if is_quantised else 2
     layer_bytes = blocks * block * _ROW * item_bytes
@@ -112,6 +119,7 @@ def _group(spec: EngineSpec, block: int, width: int, blocks: int) -> Group:
         supported_multiples=[16],
         copies=[BlockSizeCopy(label="builder", where="builder.block_size", value=block, unit="kernel-block")],
         buffers=[],
+        context_workspace=_context_workspace(spec, block, width * block, max_num_seqs),
     )
     return Group(
         index=0,

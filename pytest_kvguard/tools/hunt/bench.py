@@ -12,7 +12,7 @@ from pytest_kvguard.domain.findings import EngineDownError, Finding
 from pytest_kvguard.domain.result import Result
 from pytest_kvguard.domain.schedule import Workload
 from pytest_kvguard.domain.settings import KnownFailure
-from pytest_kvguard.fuzz import causes, variations
+from pytest_kvguard.fuzz import causes, known, variations
 from pytest_kvguard.fuzz.causes import Cause
 from pytest_kvguard.fuzz.shrink import Settings
 from pytest_kvguard.matrix import suite
@@ -49,7 +49,9 @@ class Bench:
 
     def causes_of(self, findings: list[Finding], settings: Settings) -> Shown:
         nearest = causes.nearest(findings)
-        return {causes.of(each, self._known, settings["backend"]): each for each in reversed(nearest)}
+        release = installation.vllm_release()
+        bugs = [*self._known, *(bug for bug in known.on_engine(settings) if bug.applies_to(release))]
+        return {causes.of(each, bugs, settings["backend"]): each for each in reversed(nearest)}
 
     def on_new_engine(self, settings: Settings, workload: Workload) -> Shown:
         with contextlib.suppress(*OF_NO_USE), self.examiner(settings) as examiner:

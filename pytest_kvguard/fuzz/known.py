@@ -1,0 +1,61 @@
+"""Upstream bugs that a hunt knows only on the engines that can have them. Elsewhere their signs are new."""
+
+from collections.abc import Callable
+
+from pytest_kvguard.domain.settings import KnownFailure
+from pytest_kvguard.fuzz.shrink import Settings
+from pytest_kvguard.models import families
+
+_SOURCE = "https://github.com/vllm-project/vllm/blob/v0.35.0/vllm"
+
+
+def _connector(settings: Settings) -> object:
+    return settings.get("engine", {}).get("kv_transfer_config", {}).get("kv_connector")
+
+
+def _has_state(settings: Settings) -> bool:
+    return families.describe(settings["model"]).has_state
+
+
+_BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
+    (
+        lambda settings: (settings["model"], settings["backend"]) == ("tiny-soft-cap", "FLASHINFER"),
+        KnownFailure(
+            rule="matches-reference",
+            vllm="==0.35.*",
+            link=f"{_SOURCE}/v1/attention/backends/flashinfer.py#L3211",
+        ),
+    ),
+    (
+        lambda settings: _has_state(settings) and settings.get("speculation", "none") != "none",
+        KnownFailure(
+            rule="state-holds-chain",
+            facts=("wrong-position",),
+            message="runs position 1 from",
+            vllm="==0.35.*",
+            link=f"{_SOURCE}/v1/core/sched/scheduler.py#L1404",
+        ),
+    ),
+    (
+        lambda settings: _has_state(settings) and _connector(settings) == "OffloadingConnector",
+        KnownFailure(
+            rule="copy-waits-for-source",
+            message="in handle_preemptions",
+            vllm="==0.35.*",
+            link=f"{_SOURCE}/v1/worker/gpu/model_runner.py#L1401",
+        ),
+    ),
+    (
+        lambda settings: _connector(settings) == "ExampleConnector",
+        KnownFailure(
+            rule="load-holds-chain",
+            facts=("other-adapter",),
+            vllm=">=0.24,<0.36",
+            link=f"{_SOURCE}/distributed/kv_transfer/kv_connector/v1/example_connector.py",
+        ),
+    ),
+)
+
+
+def on_engine(settings: Settings) -> list[KnownFailure]:
+    return [bug for can_have, bug in _BUGS if can_have(settings)]
