@@ -9,8 +9,8 @@ from pytest_kvguard.models import families
 _SOURCE = "https://github.com/vllm-project/vllm/blob/v0.35.0/vllm"
 
 
-def _connector(settings: Settings) -> object:
-    return settings.get("engine", {}).get("kv_transfer_config", {}).get("kv_connector")
+def _connector(settings: Settings, field: str = "kv_connector") -> object:
+    return settings.get("engine", {}).get("kv_transfer_config", {}).get(field)
 
 
 def _has_state(settings: Settings) -> bool:
@@ -43,6 +43,15 @@ _BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
             message="in handle_preemptions",
             vllm="==0.35.*",
             link=f"{_SOURCE}/v1/worker/gpu/model_runner.py#L1401",
+        ),
+    ),
+    (
+        lambda settings: _connector(settings, "kv_load_failure_policy") == "recompute",
+        KnownFailure(
+            rule="request-finishes",
+            facts=("never-scheduled", "load-failed"),
+            vllm="==0.35.*",
+            link=f"{_SOURCE}/v1/core/sched/scheduler.py#L3868",
         ),
     ),
     (

@@ -31,10 +31,11 @@ _USE_NO_CHANGED_ENTRY = {
     # The drafter copies every seat's temperature and seed. An entry changes only when its seat changes hands,
     # and drafts for the request that left are thrown away.
     "vllm.v1.worker.gpu.spec_decode.speculator:_copy_request_inputs": "",
-    "vllm.v1.worker.gpu.spec_decode.dflash.speculator:prepare_dflash_inputs": "",
     # The host then takes rejected drafts off these counts. The device works out those rows for itself.
     "vllm.v1.worker.gpu_model_runner:_prepare_inputs": "cpu_values = self.input_batch.num_computed_tokens",
 }
+# DFlash copies them in a kernel, whose other arguments are watched.
+_SEATS_SAMPLING = {f"_prepare_dflash_inputs_kernel({name})" for name in ("temperature_ptr", "seeds_ptr")}
 _is_watching = False
 _lock = threading.Lock()  # vLLM may wait for a step's outputs in another thread
 
@@ -62,7 +63,7 @@ def _uses_no_changed_entry() -> bool:
 
 
 def begin_read(tensor: Tensor, reader: str, stream: int, tick: int) -> None:
-    if not _is_watching or _uses_no_changed_entry():
+    if not _is_watching or reader in _SEATS_SAMPLING or _uses_no_changed_entry():
         return
     with _lock, work.Unseen():
         reads = _reads.setdefault(tensor.untyped_storage().data_ptr(), [])

@@ -191,8 +191,12 @@ def test_the_regressions_are_green_and_the_live_bugs_are_named(kvguard):
     for test, case in known.items():
         assert case["outcome"] == "known-failure"
         assert any(evidence[test] in finding["message"] for finding in case["findings"])
-    waived = {subject for case in ran.cases.values() for subject in case["coverage"]["waived"]}
-    assert waived == {"group:0:ledger"}  # of the engine that vllm#49250 ends
+    # Only where the bug ends the engine, and so the ledger.
+    assert {test for case in ran.cases.values() if case["coverage"]["waived"] for test in case["tests"]} == {
+        "test_49250_a_failed_synchronous_load_is_computed_again",
+        "test_a_block_is_stored_before_it_is_zeroed_for_its_next_owner",
+    }
+    assert all(each.endswith(":ledger") for case in known.values() for each in case["coverage"]["waived"])
 
 
 USERS_TESTS = """

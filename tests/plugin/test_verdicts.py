@@ -136,9 +136,7 @@ def test_a_waiver_is_its_own_tests_and_never_reads_as_examined(faked, suite, pyt
     assert "group:0:ledger" in only(ran)["coverage"][state]
 
 
-@pytest.mark.parametrize(
-    ("engine", "outcome"), [("{}", "known-failure"), ("{ kv_sharing_fast_prefill = true }", "error")]
-)
+@pytest.mark.parametrize(("engine", "outcome"), [("{}", "known-failure"), ("{ enable_dbo = true }", "error")])
 def test_a_known_crash_excuses_only_what_it_left_unfinished(faked, suite, engine, outcome):
     class Crashes(FakeEngine):
         def run(self, workload, mode):

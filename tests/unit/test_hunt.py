@@ -99,6 +99,20 @@ def test_a_bug_of_one_connector_is_new_in_another(connector, is_known):
     assert cause.is_known == is_known
 
 
+@pytest.mark.parametrize(("policy", "is_known"), [("recompute", True), ("fail", False)])
+def test_a_stall_after_a_failed_load_is_known_only_where_it_is_computed_again(policy, is_known):
+    engine = {"kv_transfer_config": {"kv_connector": "OffloadingConnector", "kv_load_failure_policy": policy}}
+    drawn = {"model": "tiny-gqa", "backend": "auto", "engine": engine}
+    facts = ("never-scheduled", "load-failed")
+    finding = Finding(check="workload", rule="request-finishes", facts=facts, message="")
+    (cause,) = Bench(None, RunSettings()).causes_of([finding], drawn)
+    assert cause.is_known == is_known
+
+
+def test_a_bug_of_pipeline_stages_excuses_nothing_in_a_hunt():
+    assert not [bug for bug in known_bugs() if bug.link.endswith("/52071")]
+
+
 class Telling(FakeEngine):
     """Each length of a workload's first prompt runs a line of its own."""
 

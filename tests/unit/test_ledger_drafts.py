@@ -150,11 +150,12 @@ def test_the_token_after_a_step_is_the_requests_next(ahead, first_chunk, given, 
     assert broken(run(first_chunk, first_chunk + 1)) == expected
 
 
-def findings_of_all_at_once(spoil=None):
+def findings_of_all_at_once(spoil=None, last_drafts=2):
     """Half a prompt with no drafts, its other half, a step whose last draft is rejected, and one more."""
     ledger, memory, found = Ledger(), Memory(), []
     ledger.admit("a", TOKENS[:6])
-    steps = [(range(3), 0, None), (range(3, 6), 0, 6), (range(6, 9), 2, 8), (range(8, 11), 2, 11)]
+    last = (range(8, 9 + last_drafts), last_drafts, 9 + last_drafts)
+    steps = [(range(3), 0, None), (range(3, 6), 0, 6), (range(6, 9), 2, 8), last]
     for index, (positions, drafts, sampled) in enumerate(steps):
         tokens = [TOKENS[position] for position in positions]
         batch, operations = step(("a", tokens, positions.start, BLOCKS), drafts=drafts)
@@ -199,6 +200,15 @@ def test_each_rule_fires_for_such_a_drafter(at_step, field, index, value, expect
             getattr(operation, field)[index] = value
 
     assert findings_of_all_at_once(spoil)[0] == expected
+
+
+def test_such_a_drafter_needs_a_slot_even_for_a_single_draft():
+    def spoil(step_index, operation, _written):
+        if step_index == 2:
+            operation.slot_mapping[1] = -1
+
+    assert findings_of_all_at_once(last_drafts=1) == []
+    assert ("scheduled-token-written", "no-slot") in findings_of_all_at_once(spoil, last_drafts=1)
 
 
 def test_such_a_drafter_must_write_the_tokens_that_it_names():

@@ -106,6 +106,8 @@ class DraftRuns:
         """The step starts at the first position whose draft was not accepted."""
         label, operation = row.request.label, run.first_pass
         drafts, due = row.positions.stop - row.request.settled, row.positions.start + run.lead
+        # One by one, the last draft is never run. All at once, each has a mask in the pass.
+        has_run_a_draft = drafts > (1 if operation.context_slots is None else 0)
         if run.start is None:
             if drafts > 1:
                 self._cache.breaches.doubt(operation, "the ledger saw none of the drafter's later passes")
@@ -115,7 +117,7 @@ class DraftRuns:
                 f"run at {due}. In the step before, it was run at {run.start}."
             )
             self._breach("drafter-follows-target", "first-draft", what, operation)
-        elif drafts > 1 and run.unwritten is not None:
+        elif has_run_a_draft and run.unwritten is not None:
             what = f"{label} ran a draft at position {run.unwritten} in the step before, with no slot."
             self._breach("scheduled-token-written", "no-slot", what, operation)
         elif run.furthest < due + drafts - 2:

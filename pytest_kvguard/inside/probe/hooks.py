@@ -74,8 +74,9 @@ def _returns_outputs(worker: Any) -> bool:
 
 
 def _with_numbers(sample: Callable[..., Any], hidden_states: Any) -> Any:
-    """A dummy step leaves rows unwritten. Whether they hold NaN, which has no greatest logit, is luck."""
-    return sample(hidden_states=hidden_states.nan_to_num(0.0, 0.0, 0.0))
+    """A dummy step leaves rows unwritten. In the host's memory they may hold NaN, which has no greatest."""
+    is_virtual = not hidden_states.is_cuda
+    return sample(hidden_states=hidden_states.nan_to_num(0.0, 0.0, 0.0) if is_virtual else hidden_states)
 
 
 class WorkerProbe:

@@ -22,12 +22,15 @@ from pytest_kvguard.support import installation
 from pytest_kvguard.tools.engines import EngineMaker
 
 OF_NO_USE = (NotRunError, RefusedError, SetupError)  # what an engine raises when vLLM is not to blame
+# The bug of a case that sets one of these needs it, and its sign on another engine would have another cause.
+_PART_OF_THE_CAUSE = {"pipeline_parallel_size", "video_pruning_rate", "kv_transfer_config"}
 Shown = dict[Cause, Finding]
 
 
 def known_bugs() -> list[KnownFailure]:
     """A suite's known failure counts here only if it names more than a rule, as its case is not this one."""
-    listed = [bug for table in suite.load("nightly").tables for bug in table.known_failure]
+    tables = [table for table in suite.load("nightly").tables if not table.engine.keys() & _PART_OF_THE_CAUSE]
+    listed = [bug for table in tables for bug in table.known_failure]
     release = installation.vllm_release()
     precise = [bug for bug in listed if (bug.facts or bug.message) and bug.applies_to(release)]
     return [*standing_bugs.in_this_release(), *precise]
