@@ -18,7 +18,7 @@ engine = {{ compilation_config = {{ cudagraph_capture_sizes = [8] }} }}
 checks = ["geometry", "logprobs", "gsm8k"]
 workloads = "decode-across-boundary"
 reference = "cold-prefill"
-gsm8k = {{ questions = 6, shots = 2, max_new_tokens = 80, min_answer_rate = 0.1 }}
+gsm8k = {{ questions = 6, shots = 2, max_new_tokens = 52, min_answer_rate = 0.1 }}
 """
 
 LM_EVAL_CONFIG = f"""

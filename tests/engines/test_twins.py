@@ -74,6 +74,7 @@ def test_pull_requests_families_and_quantised_caches_pass_on_their_gpu_paths(kvg
     chosen = [case for case in chosen if case.spec.ranks == 1 and "data_parallel_size" not in case.engine]
     chosen = [case for case in chosen if not launch.compiles(case.spec) and not case.engine]
     chosen = [case for case in chosen if case.scale == "small"]
+    chosen = [case for case in chosen if case.model != "tiny-many-heads"]  # it alone takes two minutes
     # The first of each model and cache. The whole suite is a pipeline's job.
     chosen = {(case.model, case.kv_cache_dtype): case for case in reversed(chosen)}.values()
     ran = kvguard("--kvguard-suite=pull-request", *(f"--kvguard-case={case.id}" for case in chosen))

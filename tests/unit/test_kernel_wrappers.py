@@ -197,11 +197,3 @@ def test_flash_attention_follows_a_mask_of_bits(mask_mod, first):
     call.arguments["mask_mod"] = print
     with pytest.raises(MissingKernelError, match="mask_mod print"):
         call(**masked)
-
-
-def test_an_entry_whose_scale_is_no_power_of_two_is_poison_where_one_was_promised():
-    entries = fp8.pack_latents(torch.randn(2, fp8.LATENT), torch.randn(2, fp8.ROTARY).bfloat16())
-    entries[1, fp8.LATENT : fp8.LATENT + 4] = torch.tensor([0.3]).view(torch.uint8)
-    kept, spoilt = fp8.unpack_with_powers_of_two(entries)
-    assert torch.equal(kept, fp8.unpack_latents(entries)[0])
-    assert spoilt.isnan().all()

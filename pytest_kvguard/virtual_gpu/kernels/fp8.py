@@ -26,13 +26,6 @@ def pack_latents(latent: Tensor, rotary: Tensor) -> Tensor:
     return torch.cat([part.view(torch.uint8) for part in parts], dim=-1)
 
 
-def unpack_with_powers_of_two(entries: Tensor) -> Tensor:
-    """For a kernel that is promised such scales. An entry with any other is poison."""
-    scales = entries.view(torch.uint8)[..., LATENT:_SCALES_END].contiguous().view(torch.float32)
-    is_other = (scales != scales.log2().round().exp2()).any(-1, keepdim=True)
-    return unpack_latents(entries).masked_fill(is_other, torch.nan)
-
-
 def unpack_latents(entries: Tensor) -> Tensor:
     """In bf16, as the kernels hand them on."""
     latent, scales, rotary = entries.view(torch.uint8).tensor_split([LATENT, _SCALES_END], dim=-1)
