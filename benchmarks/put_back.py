@@ -39,9 +39,9 @@ def main() -> None:
     parser.add_argument("--copy", type=Path, default=installation.cache_folder() / "put-back", metavar="DIR")
     arguments = parser.parse_args()
     copy, is_any_missed = Copy(arguments.copy / "own", "regressions"), False
-    general_copy = Copy(arguments.copy / "general", "pull-request")
     if arguments.reached:
         require_whole_and_green(arguments.reached)
+        general_copy = Copy(arguments.copy / "general", "pull-request")
     if (unedited := copy.run({}, [], ["-k", " or ".join(arguments.bugs or BUGS)])).outcome != SURVIVED:
         raise SystemExit(f"{unedited.case} is red with no edit.")
     print("| Bug | Its own test | `pull-request` |", "|---|---|---|", sep="\n")

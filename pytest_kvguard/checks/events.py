@@ -53,7 +53,7 @@ def _check_one(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
                 f"{described} {progress} after {trace.step_limit} steps. "
                 f"max_model_len is {sizes.max_model_len}, "
                 f"and the pool has {sizes.usable_blocks} usable blocks of {sizes.block_size}.",
-                _stall_facts(asked[done.name], done, trace, sizes),
+                _stall_facts(asked[done.name], done, trace, sizes, scheduled),
             )
         if done.name in trace.ending.failed_loads and done.name in due_to_load:
             return finding(
@@ -86,12 +86,13 @@ def _check_one(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
     return []
 
 
-def _stall_facts(request: Request, done: Completion, trace: Trace, sizes: Sizes) -> tuple[str, ...]:
-    steps = trace.steps
+def _stall_facts(
+    request: Request, done: Completion, trace: Trace, sizes: Sizes, scheduled: set[str]
+) -> tuple[str, ...]:
+    preempted_alone = sum(list(step.preempted) == [done.name] and not step.scheduled for step in trace.steps)
     facts = {
-        "never-scheduled": all(share.request != done.name for step in steps for share in step.scheduled),
-        PREEMPTED_ALONE: sum(list(step.preempted) == [done.name] and not step.scheduled for step in steps)
-        > 1,
+        "never-scheduled": done.name not in scheduled,
+        PREEMPTED_ALONE: preempted_alone > 1,
         NEAR_FULL_LENGTH: sizes.max_model_len - len(done.prompt) <= sizes.block_size,
         WITH_STATES: sizes.state_groups,
         SCORES_PROMPT: request.prompt_logprobs,

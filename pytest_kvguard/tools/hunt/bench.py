@@ -39,6 +39,7 @@ def known_bugs() -> list[KnownFailure]:
 class Bench:
     def __init__(self, make_engine: EngineMaker, settings: RunSettings) -> None:
         self._make_engine, self._settings, self._known = make_engine, settings, known_bugs()
+        self._release = installation.vllm_release()
 
     @contextlib.contextmanager
     def examiner(self, settings: Settings) -> Iterator[Examiner]:
@@ -52,8 +53,7 @@ class Bench:
 
     def causes_of(self, findings: list[Finding], settings: Settings) -> Shown:
         nearest = causes.nearest(findings)
-        release = installation.vllm_release()
-        bugs = [*self._known, *(bug for bug in known.on_engine(settings) if bug.applies_to(release))]
+        bugs = [*self._known, *(bug for bug in known.on_engine(settings) if bug.applies_to(self._release))]
         return {causes.of(each, bugs, settings["backend"]): each for each in reversed(nearest)}
 
     def on_new_engine(self, settings: Settings, workload: Workload) -> Shown:
