@@ -8,16 +8,16 @@ A run that is stopped goes on where it was, until `kvguard reach` writes the fol
 """
 
 import argparse
-import dataclasses
 import functools
-import json
 import queue
 import random
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from editing import harmless, mutants, order, score
-from editing.copies import CRASHED, SURVIVED, UNREACHED, Copy, Ending, require_whole_and_green
+from editing.campaign import Campaign
+from editing.copies import CRASHED, SURVIVED, Copy, Ending, require_whole_and_green
 from editing.mutants import Mutant
 
 from pytest_kvguard.reach import areas
@@ -42,7 +42,8 @@ def sources() -> dict[str, bool]:
 
 def draw(reached: Path, seed: int, count: int) -> dict[Mutant, list[str]]:
     """Evenly from all mutants, until `count` of them are reached. Each comes with the cases that reach it."""
-    measured, cases = Measured(reached / DATA_FILE), record.load(reached).planned
+    measured = Measured(reached / DATA_FILE)
+    seconds = {case.id: case.seconds for case in record.load(reached).cases}
     population = [
         mutant
         for name, only_kernels in sources().items()
@@ -54,8 +55,8 @@ def draw(reached: Path, seed: int, count: int) -> dict[Mutant, list[str]]:
     for mutant in population:
         reaching = contexts_in(VLLM / mutant.file)
         contexts = reaching.get(mutant.statement, set())
-        own = [case for case in cases if case in contexts or ON_IMPORT in contexts]
-        drawn[mutant] = order.most_different_first(own, reaching, mutant.function_lines)
+        own = [case for case in seconds if case in contexts or ON_IMPORT in contexts]
+        drawn[mutant] = order.most_thorough_first(own, reaching, mutant.function_lines, seconds)
         if sum(map(bool, drawn.values())) == count:
             break
     return drawn
@@ -72,47 +73,33 @@ def require_edits_to_count(copy: Copy, case: str) -> None:
 
 def mutate(arguments: argparse.Namespace) -> None:
     reached: Path = arguments.reached
-    drawn = draw(reached, arguments.seed, arguments.count)
-    # Results count only for the run of the suite that chose their cases.
-    log = reached / f"mutants-{(reached / DATA_FILE).stat().st_mtime_ns}.jsonl"
-    log.touch()
-    done = {entry["id"]: Ending(**entry["ending"]) for entry in map(json.loads, log.read_text().splitlines())}
-    done |= {mutant.id: Ending(UNREACHED) for mutant, cases in drawn.items() if not cases}
-    labels = score.labels()
-
-    def cases_left(mutant: Mutant) -> list[str]:
-        earlier = done.get(mutant.id, Ending(SURVIVED))
-        is_settled = earlier.outcome != SURVIVED or (mutant.id in labels and mutant.id in done)
-        return [] if is_settled else drawn[mutant][earlier.cases_run : arguments.most_cases]
-
-    waiting = list(filter(cases_left, drawn))
+    drawn, cases = draw(reached, arguments.seed, arguments.count), record.load(reached).planned
     copies: queue.SimpleQueue[Copy] = queue.SimpleQueue()
-    for number in range(arguments.n if waiting else 0):
+    for number in range(arguments.n):
         copy = Copy(arguments.copies / str(number), arguments.suite)
         if number == 0:
-            require_edits_to_count(copy, record.load(reached).planned[0])
+            require_edits_to_count(copy, cases[0])
         copies.put(copy)
 
-    def try_one(mutant: Mutant) -> None:
+    def run(edited: Sequence[Mutant], named: Sequence[str]) -> Ending:
         copy = copies.get()
         try:
-            edited = mutant.applied_to((VLLM / mutant.file).read_bytes())
-            ending = copy.run({mutant.file: edited}, cases_left(mutant))
+            ending = copy.run(mutants.applied(edited, VLLM), named)
         finally:
             copies.put(copy)
-        ending = done[mutant.id] = ending.after(done.get(mutant.id))
-        with log.open("a") as file:
-            print(json.dumps({"id": mutant.id, "ending": dataclasses.asdict(ending)}), file=file)
-        print(f"{mutant.id} {mutant}\n  {ending.outcome}, {ending.cases_run} cases. {ending.why}", flush=True)
+        subject = f"{edited[0].id} {edited[0]}" if len(edited) == 1 else f"{len(edited)} mutants"
+        print(f"{subject}\n  {ending.outcome}, after {len(ending.green)} green. {ending.why}", flush=True)
+        return ending
 
-    pool = ThreadPoolExecutor(arguments.n)
+    # Results count only for the run of the suite that chose their cases.
+    campaign = Campaign(drawn, run, reached / f"runs-{(reached / DATA_FILE).stat().st_mtime_ns}.jsonl")
+    threads = ThreadPoolExecutor(arguments.n)
     try:
-        list(pool.map(try_one, waiting))
+        list(threads.map(campaign.try_alone, drawn))
+        list(threads.map(campaign.try_together, [cases[part :: arguments.n] for part in range(arguments.n)]))
     finally:
-        pool.shutdown(cancel_futures=True)
-    print(score.table({mutant: done[mutant.id] for mutant in drawn}))
-    if arguments.most_cases:
-        print(f"A mutant met about {arguments.most_cases} cases at most, so the suite's score may be higher.")
+        threads.shutdown(cancel_futures=True)
+    print(score.table(campaign.endings()))
 
 
 def rewrite_harmlessly(arguments: argparse.Namespace) -> None:
@@ -122,7 +109,7 @@ def rewrite_harmlessly(arguments: argparse.Namespace) -> None:
     ending = copy.run(edits, [], ["-n", str(arguments.n)])
     if ending.outcome != SURVIVED:
         raise SystemExit(f"A false alarm in {ending.case}: {ending.why}")
-    print(f"With {len(edits)} files rewritten, none of {ending.cases_run} cases is red.")
+    print(f"With {len(edits)} files rewritten, none of {len(ending.green)} cases is red.")
 
 
 def main() -> None:
@@ -131,9 +118,6 @@ def main() -> None:
     parser.add_argument("--suite", default="pull-request")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=100, help="of mutants that some case reaches")
-    parser.add_argument(
-        "--most-cases", type=int, metavar="N", help="for each mutant; a later run goes on from there"
-    )
     parser.add_argument("--harmless", action="store_true", help="make harmless edits instead")
     parser.add_argument(
         "--copies", type=Path, default=installation.cache_folder() / "mutation", metavar="DIR"

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_kvguard.domain.findings import errors
@@ -28,19 +28,11 @@ _STALL_SECONDS = 60
 @dataclass(frozen=True)
 class Ending:
     outcome: str
-    cases_run: int = 0
+    green: Sequence[str] = ()  # the cases that ran and were not red
     case: str = ""  # the red one
     why: str = ""
     seconds: float = 0
     is_doubtful: bool = False  # an error or a hang, which the machine may have caused
-
-    def after(self, earlier: "Ending | None") -> "Ending":
-        """Counting the cases that the same edit had survived before."""
-        if earlier is None:
-            return self
-        return replace(
-            self, cases_run=earlier.cases_run + self.cases_run, seconds=earlier.seconds + self.seconds
-        )
 
 
 def require_whole_and_green(reached: Path) -> None:
@@ -82,6 +74,8 @@ class Copy:
         if status not in (0, 1):
             raise SystemExit(f"pytest ended with status {status}. See {log.name}.")
         ending = _ending(record.load(report), round(time.monotonic() - started, 1))
+        if ending.outcome == SURVIVED and (left_out := set(cases) - set(ending.green)):
+            raise SystemExit(f"{', '.join(left_out)} did not run. See {log.name}.")
         if edits and ending.is_doubtful and self.run({}, [ending.case]).outcome != SURVIVED:
             raise SystemExit(f"{ending.case} is red with no edit too. See {log.name}.")
         return ending
@@ -109,10 +103,11 @@ def _ending(report: record.Report, seconds: float) -> Ending:
     red = next((case for case in report.cases if case.is_red), None)
     if red is None and report.is_red:
         raise SystemExit(f"A run is red, and none of its cases is: {' '.join(report.problems)}")
+    green = [case.id for case in report.cases if not case.is_red]
     if red is None:
-        return Ending(SURVIVED, len(report.cases), seconds=seconds)
+        return Ending(SURVIVED, green, seconds=seconds)
     found = [each for each in errors(red.findings) if each.check != "engine"]
     if found and red.outcome == "failed":
-        return Ending(FOUND, len(report.cases), red.id, found[0].heading, seconds)
+        return Ending(FOUND, green, red.id, found[0].heading, seconds)
     is_doubtful = all(each.rule != "no-crash" for each in red.findings)
-    return Ending(CRASHED, len(report.cases), red.id, first_line(red.reason)[:200], seconds, is_doubtful)
+    return Ending(CRASHED, green, red.id, first_line(red.reason)[:200], seconds, is_doubtful)

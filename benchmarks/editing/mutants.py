@@ -4,8 +4,9 @@ import ast
 import copy
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from pytest_kvguard.reach.statements import first_lines
 
@@ -46,6 +47,16 @@ class Mutant:
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}, {self.function}: {' '.join(self.before.split())} -> {self.after}"
+
+
+def applied(mutants: Iterable[Mutant], package: Path) -> dict[str, bytes]:
+    """The files that they edit. No two may overlap."""
+    edited: dict[str, bytes] = {}
+    for mutant in sorted(mutants, key=lambda mutant: mutant.start, reverse=True):
+        edited[mutant.file] = mutant.applied_to(
+            edited.get(mutant.file) or (package / mutant.file).read_bytes()
+        )
+    return edited
 
 
 def of_file(name: str, source: bytes, only_kernels: bool = False) -> list[Mutant]:

@@ -197,3 +197,11 @@ def test_flash_attention_follows_a_mask_of_bits(mask_mod, first):
     call.arguments["mask_mod"] = print
     with pytest.raises(MissingKernelError, match="mask_mod print"):
         call(**masked)
+
+
+def test_a_kernel_that_is_promised_powers_of_two_reads_only_a_scales_exponent():
+    entries = fp8.pack_latents(torch.randn(2, fp8.LATENT), torch.randn(2, fp8.ROTARY).bfloat16())
+    honest = fp8.unpack_latents(entries)
+    entries[1, fp8.LATENT : fp8.LATENT + 4].view(torch.float32).mul_(1.5)
+    assert not torch.equal(fp8.unpack_latents(entries), honest)
+    assert torch.equal(fp8.unpack_with_powers_of_two(entries), honest)

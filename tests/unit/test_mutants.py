@@ -1,6 +1,7 @@
 """The edits that the mutation benchmark makes."""
 
 import ast
+import dataclasses
 import sys
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 from editing import harmless, mutants, order, score
+from editing.campaign import Campaign
 from editing.copies import CRASHED, FOUND, SURVIVED, UNREACHED, Ending
 
 SOURCE = """\
@@ -67,13 +69,43 @@ def test_only_a_label_takes_a_survivor_out_of_the_score(tmp_path, monkeypatch):
     assert (MUTANTS[3].id in text, MUTANTS[4].id in text) == (False, True)
 
 
-def test_a_mutant_first_meets_the_cases_that_take_other_ways_through_its_function():
-    reaching = {
-        1: {"a", "b", "c", "d"},
-        2: {"a", "b"},
-        3: {"d"},
-        10: {"b", "c"},
-        11: {"c"},
-        12: {"elsewhere"},
-    }
-    assert order.most_different_first("abcd", reaching, range(1, 5)) == ["b", "d", "c", "a"]
+def test_a_mutant_first_meets_the_quickest_case_that_runs_most_of_its_function():
+    reaching = {1: {"a", "b", "c"}, 2: {"a", "b"}, 10: {"c"}, 11: {"c"}}
+    seconds = {"a": 9, "b": 5, "c": 1}
+    assert order.most_thorough_first("abc", reaching, range(1, 5), seconds) == ["b", "a", "c"]
+
+
+def test_several_mutants_of_a_file_are_made_at_once(tmp_path):
+    (tmp_path / "pool.py").write_bytes(SOURCE)
+    first, last = (next(mutant for mutant in MUTANTS if mutant.line == line) for line in (4, 12))
+    lines = mutants.applied([first, last], tmp_path)["pool.py"].splitlines()
+    assert (lines[3], lines[11]) == tuple(
+        each.applied_to(SOURCE).splitlines()[each.line - 1] for each in (first, last)
+    )
+
+
+CASES = "abcde"
+SOME_CASES = st.sets(st.sampled_from(CASES))
+
+
+@given(st.lists(st.tuples(SOME_CASES, SOME_CASES, st.integers(0, 5)), max_size=len(MUTANTS)), st.booleans())
+def test_mutants_tried_together_end_as_each_would_alone(tmp_path_factory, fates, do_pairs_clash):
+    reaching, fatal = {}, {}
+    for mutant, (cases, red, function) in zip(MUTANTS, fates, strict=False):
+        mutant = dataclasses.replace(mutant, function_lines=range(function, function + 1))
+        reaching[mutant], fatal[mutant] = sorted(cases), cases & red
+
+    def run(edited, cases):
+        for index, case in enumerate(cases):
+            if any(case in fatal[mutant] for mutant in edited) or (do_pairs_clash and len(edited) == 2):
+                return Ending(FOUND, list(cases[:index]), case)
+        return Ending(SURVIVED, list(cases))
+
+    log = tmp_path_factory.mktemp("campaign") / "runs.jsonl"
+    for runner in (run, None):  # a second campaign has nothing left to run
+        campaign = Campaign(reaching, runner, log)
+        for mutant in reaching:
+            campaign.try_alone(mutant)
+        campaign.try_together(CASES)
+        for mutant, ending in campaign.endings().items():
+            assert ending.outcome == (FOUND if fatal[mutant] else SURVIVED if reaching[mutant] else UNREACHED)

@@ -11,6 +11,7 @@ DEEPSEEK = "fp8_ds_mla"
 LATENT, GROUP, ROTARY = 512, 128, 64
 _SCALES_END = LATENT + 4 * (LATENT // GROUP)
 DEEPSEEK_BYTES = _SCALES_END + 2 * ROTARY
+_EXPONENT_BITS = 0xFF << 23
 
 
 def quantise(values: Tensor, scale: Tensor | float, dtype: torch.dtype = rules.FP8) -> Tensor:
@@ -24,6 +25,13 @@ def pack_latents(latent: Tensor, rotary: Tensor) -> Tensor:
     scales = scales.clamp(min=1e-4).log2().ceil().exp2()
     parts = (quantise(groups, scales).flatten(-2), scales.flatten(-2), rotary.contiguous())
     return torch.cat([part.view(torch.uint8) for part in parts], dim=-1)
+
+
+def unpack_with_powers_of_two(entries: Tensor) -> Tensor:
+    """A kernel that is promised such scales reads only their exponents."""
+    entries = entries.view(torch.uint8).clone()
+    entries[..., LATENT:_SCALES_END].view(torch.int32).bitwise_and_(_EXPONENT_BITS)
+    return unpack_latents(entries)
 
 
 def unpack_latents(entries: Tensor) -> Tensor:

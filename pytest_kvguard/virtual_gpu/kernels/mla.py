@@ -90,7 +90,7 @@ def _packed_sparse(
     out: Tensor | None = None,
     bmm1_scale: float = 1.0,
     bmm2_scale: float = 1.0,
-    kv_scale_format: str = "auto",  # the reference reads any scale
+    kv_scale_format: str = "auto",
     **others: Any,
 ) -> Tensor:
     """Compute capability 12 has a kernel of its own, over DeepSeek's fp8 layout."""
@@ -100,13 +100,15 @@ def _packed_sparse(
     rules.require_dimensions(KERNEL, 4, query=query)
     rules.require_shape(KERNEL, (*query.shape[:2], sparse_mla_top_k), block_tables=block_tables)
     rules.require_one_of(KERNEL, "bmm2_scale", bmm2_scale, [1])
+    rules.require_one_of(KERNEL, "kv_scale_format", kv_scale_format, ["auto", "pow2_fp32", "arbitrary_fp32"])
     if (kv_lora_rank, qk_rope_head_dim, kv_cache.shape[-1]) != (fp8.LATENT, fp8.ROTARY, fp8.DEEPSEEK_BYTES):
         raise MissingKernelError(f"{KERNEL} with entries of {kv_cache.shape[-1]} bytes")
     rules.refuse_unknown(KERNEL, {**others, "seq_lens": seq_lens is not None}, _NEUTRAL)
     out = rules.output(KERNEL, out, (*query.shape[:-1], kv_lora_rank), torch.bfloat16)
     cache = kv_cache.squeeze(1) if kv_cache.dim() == 4 else kv_cache
     tokens, slots, flat_out = (each.flatten(0, 1) for each in (query, block_tables, out))
-    paged.attend_chosen(KERNEL, tokens, cache, slots, None, flat_out, bmm1_scale, decode=fp8.unpack_latents)
+    decode = fp8.unpack_latents if kv_scale_format == "arbitrary_fp32" else fp8.unpack_with_powers_of_two
+    paged.attend_chosen(KERNEL, tokens, cache, slots, None, flat_out, bmm1_scale, decode=decode)
     return out
 
 
