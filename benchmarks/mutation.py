@@ -17,7 +17,7 @@ from pathlib import Path
 
 from editing import harmless, mutants, order, score
 from editing.campaign import Campaign
-from editing.copies import CRASHED, SURVIVED, Copy, Ending, require_whole_and_green
+from editing.copies import SURVIVED, Copy, Ending, require_whole_and_green
 from editing.mutants import Mutant
 
 from pytest_kvguard.reach import areas
@@ -62,29 +62,42 @@ def draw(reached: Path, seed: int, count: int) -> dict[Mutant, list[str]]:
     return drawn
 
 
-def require_edits_to_count(copy: Copy, case: str) -> None:
+def needing_an_import(reached: Path, drawn: Sequence[Mutant]) -> set[Mutant]:
+    """The others can be swapped into a process that has imported vLLM."""
+    contexts_in = functools.cache(Measured(reached / DATA_FILE).contexts_by_statement)
+    return {
+        mutant
+        for mutant in drawn
+        if ON_IMPORT in contexts_in(VLLM / mutant.file)[mutant.statement]
+        or mutants.changes_a_closure(mutant, (VLLM / mutant.file).read_bytes())
+    }
+
+
+def require_edits_to_count(copy: Copy, case: str, is_warm: bool) -> None:
     """Or every mutant would seem caught, or none."""
     source = (VLLM / _SCHEDULER).read_bytes()
-    if (ending := copy.run({_SCHEDULER: source}, [case])).outcome != SURVIVED:
+    if (ending := copy.run({_SCHEDULER: source}, [case], is_warm=is_warm)).outcome != SURVIVED:
         raise SystemExit(f"An unedited copy is red: {ending.why}")
-    if copy.run({_SCHEDULER: source + b"\nScheduler.schedule = None\n"}, [case]).outcome != CRASHED:
-        raise SystemExit("The engines do not import the copy.")
+    broken = source.replace(b"return scheduler_output", b"return None")
+    if copy.run({_SCHEDULER: broken}, [case], is_warm=is_warm).outcome == SURVIVED:
+        raise SystemExit("The engines do not run the copy.")
 
 
 def mutate(arguments: argparse.Namespace) -> None:
     reached: Path = arguments.reached
     drawn, cases = draw(reached, arguments.seed, arguments.count), record.load(reached).planned
+    cold = needing_an_import(reached, [mutant for mutant, reaching in drawn.items() if reaching])
     copies: queue.SimpleQueue[Copy] = queue.SimpleQueue()
     for number in range(arguments.n):
         copy = Copy(arguments.copies / str(number), arguments.suite)
         if number == 0:
-            require_edits_to_count(copy, cases[0])
+            require_edits_to_count(copy, cases[0], is_warm=True)
         copies.put(copy)
 
     def run(edited: Sequence[Mutant], named: Sequence[str]) -> Ending:
         copy = copies.get()
         try:
-            ending = copy.run(mutants.applied(edited, VLLM), named)
+            ending = copy.run(mutants.applied(edited, VLLM), named, is_warm=cold.isdisjoint(edited))
         finally:
             copies.put(copy)
         subject = f"{edited[0].id} {edited[0]}" if len(edited) == 1 else f"{len(edited)} mutants"
@@ -105,7 +118,7 @@ def mutate(arguments: argparse.Namespace) -> None:
 def rewrite_harmlessly(arguments: argparse.Namespace) -> None:
     edits = {name: harmless.rewritten((VLLM / name).read_bytes()) for name in sources()}
     copy = Copy(arguments.copies / "harmless", arguments.suite)
-    require_edits_to_count(copy, record.load(arguments.reached).planned[0])
+    require_edits_to_count(copy, record.load(arguments.reached).planned[0], is_warm=False)
     ending = copy.run(edits, [], ["-n", str(arguments.n)])
     if ending.outcome != SURVIVED:
         raise SystemExit(f"A false alarm in {ending.case}: {ending.why}")

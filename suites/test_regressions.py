@@ -226,7 +226,7 @@ def in_035(path):
     required="if-present",
     known_failure={
         "rule": "state-holds-chain",
-        "message": "'late' runs position 1 ",
+        "facts": ["drafts-at-first-token"],
         **in_035("v1/core/sched/scheduler.py#L1404"),
     },
 )
@@ -262,6 +262,24 @@ def test_a_block_is_stored_before_it_is_zeroed_for_its_next_owner(kv_engine):
         Request(name="stored", prompt=tokens(488), max_tokens=1, step=3),
         Request(name="next", prompt=tokens(512), step=3),
     ]
+    kv_engine.fail_on(served(kv_engine, *requests))
+
+
+@case(
+    model="tiny-image-spans",
+    length="reduced:300",
+    eager=True,
+    engine={"long_prefill_token_threshold": 48},
+    required="if-present",
+    known_failure={
+        "rule": "request-finishes",
+        "facts": ["image-over-chunk"],
+        **in_035("v1/core/sched/scheduler.py#L2268"),
+    },
+)
+def test_images_that_may_not_be_split_get_past_a_shorter_limit_on_chunks(kv_engine):
+    """The limit is lifted only for a request that is alone, so two wait for each other for ever."""
+    requests = [Request(name=f"shows-{seed}", prompt=tokens(5) + kv_engine.image(seed)) for seed in (1, 2)]
     kv_engine.fail_on(served(kv_engine, *requests))
 
 

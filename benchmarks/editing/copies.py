@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ FOUND, CRASHED, SURVIVED, UNREACHED = OUTCOMES = (
     "Never reached",
 )
 _STALL_SECONDS = 60
+_WARM = Path(__file__).with_name("warm")
 
 
 @dataclass(frozen=True)
@@ -53,11 +55,20 @@ class Copy:
         self._original, self._package = installation.vllm_folder(), self._folder / "vllm"
         shutil.rmtree(self._package, ignore_errors=True)
         shutil.copytree(self._original, self._package, copy_function=os.symlink)
+        self._servers = tempfile.mkdtemp(prefix="kvguard-")  # they remove it when this process ends
 
     def run(
-        self, edits: Mapping[str, bytes], cases: Sequence[str], options: Sequence[str] = ("-x",)
+        self,
+        edits: Mapping[str, bytes],
+        cases: Sequence[str],
+        options: Sequence[str] = ("-x",),
+        is_warm: bool = False,
     ) -> Ending:
-        """Of the suite's cases, those that are named, or else all."""
+        """Of the suite's cases, those that are named, or else all.
+
+        A warm run imports nothing anew. Its edits must keep each function's first line and free variables,
+        and lie in code that no import runs.
+        """
         started, report = time.monotonic(), self._folder / "report"
         command = [sys.executable, "-P", "-m", "pytest", "-p", "kvguard", "-p", "no:cacheprovider", *options]
         command += [
@@ -66,17 +77,19 @@ class Copy:
             f"--kvguard-report={report}",
         ]
         command += [f"--kvguard-timeout={_STALL_SECONDS}", *(f"--kvguard-case={case}" for case in cases)]
-        path = os.pathsep.join(filter(None, [str(self._folder), os.environ.get("PYTHONPATH")]))
+        folders = [str(self._folder), *filter(None, [os.environ.get("PYTHONPATH")])]
+        if is_warm:
+            command += ["-p", "kept_servers"]
+            folders.append(str(_WARM))
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(folders), "KEPT_SERVERS": self._servers}
         with self._edited(edits), (self._folder / "pytest.log").open("wb") as log:
-            status = subprocess.run(
-                command, env={**os.environ, "PYTHONPATH": path}, stdout=log, stderr=log
-            ).returncode
+            status = subprocess.run(command, env=environment, stdout=log, stderr=log).returncode
         if status not in (0, 1):
             raise SystemExit(f"pytest ended with status {status}. See {log.name}.")
         ending = _ending(record.load(report), round(time.monotonic() - started, 1))
         if ending.outcome == SURVIVED and (left_out := set(cases) - set(ending.green)):
             raise SystemExit(f"{', '.join(left_out)} did not run. See {log.name}.")
-        if edits and ending.is_doubtful and self.run({}, [ending.case]).outcome != SURVIVED:
+        if edits and ending.is_doubtful and self.run({}, [ending.case], is_warm=is_warm).outcome != SURVIVED:
             raise SystemExit(f"{ending.case} is red with no edit too. See {log.name}.")
         return ending
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import CodeType
 
 from pytest_kvguard.reach.statements import first_lines
 
@@ -57,6 +58,20 @@ def applied(mutants: Iterable[Mutant], package: Path) -> dict[str, bytes]:
             edited.get(mutant.file) or (package / mutant.file).read_bytes()
         )
     return edited
+
+
+def changes_a_closure(mutant: Mutant, source: bytes) -> bool:
+    """Whether some function takes other variables from the one around it."""
+
+    def closures(code: CodeType) -> Iterator[tuple[str, ...]]:
+        if code.co_name.isidentifier():
+            yield code.co_freevars
+        for inner in code.co_consts:
+            if isinstance(inner, CodeType):
+                yield from closures(inner)
+
+    before, after = (compile(text, mutant.file, "exec") for text in (source, mutant.applied_to(source)))
+    return list(closures(before)) != list(closures(after))
 
 
 def of_file(name: str, source: bytes, only_kernels: bool = False) -> list[Mutant]:

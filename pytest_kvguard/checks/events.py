@@ -27,7 +27,7 @@ EVENTS = (
     "context-chunks", "hit-inside-block", "large-step", "many-requests", "unequal-contexts",
 )  # fmt: skip
 PREEMPTED_ALONE, NEAR_FULL_LENGTH = "preempted-alone", "near-full-length"
-WITH_STATES, SCORES_PROMPT = "with-states", "scores-prompt"
+WITH_STATES, SCORES_PROMPT, IMAGE_OVER_CHUNK = "with-states", "scores-prompt", "image-over-chunk"
 
 
 def check(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
@@ -90,12 +90,14 @@ def _stall_facts(
     request: Request, done: Completion, trace: Trace, sizes: Sizes, scheduled: set[str]
 ) -> tuple[str, ...]:
     preempted_alone = sum(list(step.preempted) == [done.name] and not step.scheduled for step in trace.steps)
+    image_tokens = len(sizes.image.expanded) if sizes.image and images.are_in(done.prompt) else 0
     facts = {
         "never-scheduled": done.name not in scheduled,
         PREEMPTED_ALONE: preempted_alone > 1,
         NEAR_FULL_LENGTH: sizes.max_model_len - len(done.prompt) <= sizes.block_size,
         WITH_STATES: sizes.state_groups,
         SCORES_PROMPT: request.prompt_logprobs,
+        IMAGE_OVER_CHUNK: image_tokens > sizes.chunk_tokens,
         "load-failed": done.name in trace.ending.failed_loads,
     }
     return tuple(fact for fact, holds in facts.items() if holds)

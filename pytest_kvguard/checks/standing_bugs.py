@@ -5,7 +5,13 @@ stand here: a wrong logprob could have any cause, unless it carries the fact of 
 """
 
 from pytest_kvguard.checks import events
-from pytest_kvguard.domain.dependencies import AFTER_FAILED_LOAD, LAST_TOKEN_AFTER_CHUNK, RELOADED_ADAPTER
+from pytest_kvguard.domain.dependencies import (
+    AFTER_FAILED_LOAD,
+    DRAFTS_AT_FIRST_TOKEN,
+    LAST_TOKEN_AFTER_CHUNK,
+    ONE_TOKEN_PROMPT,
+    RELOADED_ADAPTER,
+)
 from pytest_kvguard.domain.settings import KnownFailure
 from pytest_kvguard.support import installation
 
@@ -53,6 +59,27 @@ _BUGS = (
         facts=(LAST_TOKEN_AFTER_CHUNK,),
         vllm=">=0.24,<0.35",
         link="https://github.com/vllm-project/vllm/blob/v0.24.0/vllm/v1/spec_decode/llm_base_proposer.py#L982",
+    ),
+    # A prompt of one token is padded with placeholder drafts, and a state layer takes them in for good.
+    *(
+        KnownFailure(
+            rule=rule,
+            facts=(*facts, DRAFTS_AT_FIRST_TOKEN),
+            vllm=">=0.24,<0.36",
+            link="https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/v1/core/sched/scheduler.py#L1404",
+        )
+        for rule, facts in (("state-holds-chain", ["wrong-position"]), ("matches-reference", []))
+    ),
+    # Lightning attention takes a prompt of one token for a decode, and clears only a prefill's state.
+    *(
+        KnownFailure(
+            rule=rule,
+            facts=(ONE_TOKEN_PROMPT,),
+            message=message,
+            vllm="==0.35.*",
+            link="https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/v1/attention/backends/linear_attn.py#L224",
+        )
+        for rule, message in (("state-holds-chain", "LINEAR_ATTN"), ("matches-reference", ""))
     ),
     # A hybrid's last chunk needs more state blocks than its length was fitted for.
     KnownFailure(

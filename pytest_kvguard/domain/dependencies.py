@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from pytest_kvguard.domain.findings import Finding
 
 RELOADED_ADAPTER, AFTER_FAILED_LOAD = "reloaded-adapter", "after-failed-load"
-LAST_TOKEN_AFTER_CHUNK = "last-token-after-chunk"
+LAST_TOKEN_AFTER_CHUNK, DRAFTS_AT_FIRST_TOKEN = "last-token-after-chunk", "drafts-at-first-token"
+ONE_TOKEN_PROMPT = "one-token-prompt"
+LEFT_BY_PREEMPTION = ("never-written", "after-preemption")
 DIFFERENCES = {
     "other-weights": "ran before the model's weights were changed",
     RELOADED_ADAPTER: "ran before its adapter was reloaded with other weights",

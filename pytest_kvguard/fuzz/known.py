@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from pytest_kvguard.checks import events
+from pytest_kvguard.domain.dependencies import LEFT_BY_PREEMPTION
 from pytest_kvguard.domain.settings import KnownFailure
 from pytest_kvguard.fuzz.shrink import Settings
 from pytest_kvguard.models import families
@@ -27,13 +29,21 @@ _BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
         ),
     ),
     (
-        lambda settings: _has_state(settings) and settings.get("speculation", "none") != "none",
+        lambda settings: settings["model"] == "tiny-image-spans",
         KnownFailure(
-            rule="state-holds-chain",
-            facts=("wrong-position",),
-            message="runs position 1 from",
+            rule="request-finishes",
+            facts=(events.IMAGE_OVER_CHUNK,),
             vllm="==0.35.*",
-            link=f"{_SOURCE}/v1/core/sched/scheduler.py#L1404",
+            link=f"{_SOURCE}/v1/core/sched/scheduler.py#L2268",
+        ),
+    ),
+    (
+        lambda settings: settings.get("engine", {}).get("scheduling_policy") == "priority",
+        KnownFailure(
+            rule="load-holds-chain",
+            facts=LEFT_BY_PREEMPTION,
+            vllm=">=0.17",
+            link="https://github.com/vllm-project/vllm/pull/43569",
         ),
     ),
     (

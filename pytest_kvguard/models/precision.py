@@ -10,7 +10,7 @@ from pytest_kvguard.support import files
 
 PLAIN = ("float16", "bfloat16", "float32")
 _ALIASES = {"half": "float16", "float": "float32"}
-_BFLOAT16_BACKENDS = {"FLASHINFER_MLA", "TOKENSPEED_MLA"}
+_BFLOAT16_BACKENDS = {"FLASHINFER_MLA", "HPC_ATTN", "TOKENSPEED_MLA"}
 _CONFIG_LIMIT = 64 * files.MEBIBYTE
 # How quantisers' configs say that the cache is quantised too.
 _QUANTISED_CACHE = re.compile(r'"(kv_cache_scheme|kv_cache_quant_algo|fp8_kv_cache)"\s*:\s*(\{|"|true)')

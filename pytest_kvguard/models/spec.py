@@ -8,7 +8,7 @@ from typing import Any, Self
 from pytest_kvguard.models import tiny
 from pytest_kvguard.models.twins import shrink
 
-_STATE_KEYS = re.compile(r'"[^"]*(mamba|linear_attn|linear_conv|ssm_|conv_L|conv_kernel)[^"]*":')
+_STATE_KEYS = re.compile(r'"[^"]*(mamba|linear_attn|linear_conv|linear_silu|ssm_|conv_L|conv_kernel)[^"]*":')
 
 
 @dataclass(frozen=True, kw_only=True)

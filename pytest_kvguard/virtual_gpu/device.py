@@ -1,6 +1,8 @@
 """What torch says of the device, and its entry points for streams and events."""
 
 import contextlib
+import os
+import time
 import types
 from typing import Any
 
@@ -12,6 +14,7 @@ from pytest_kvguard.virtual_gpu import streams
 from pytest_kvguard.virtual_gpu.memory import DEVICE_BYTES, DRIVER
 
 DEVICE_COUNT = 8
+_YIELD_SECONDS = 0.0005
 
 _DO_NOTHING = (
     "empty_cache", "empty_host_cache", "manual_seed_all", "reset_peak_memory_stats", "set_device",
@@ -29,6 +32,8 @@ class Properties(types.SimpleNamespace):
 
 def install(capability: tuple[int, int]) -> None:
     torch.cuda.is_available()  # fixes the driver's view of devices while none is visible
+    # vLLM's processes spin while they wait for each other, on the cores that are now their GPUs too.
+    vars(os)["sched_yield"] = lambda: time.sleep(_YIELD_SECONDS)
     name = "kvguard virtual GPU {}.{}".format(*capability)
     properties = Properties(
         name=name,

@@ -122,6 +122,10 @@ def one_token_prompts(builder: WorkloadBuilder) -> None:
     builder.add("alone", builder.tokens(1))
     builder.add("longer", builder.tokens(9), wave=1)
     builder.add("beside", builder.tokens(1), wave=1)
+    outputs = 4 + builder.sizes.drafts
+    if not builder.is_frugal and 2 + outputs <= builder.sizes.max_model_len:
+        builder.add("decoding", builder.tokens(2), outputs, wave=2)
+        builder.add("among-decodes", builder.tokens(1), 3, wave=2, step=2)
 
 
 def draining_batch(builder: WorkloadBuilder) -> None:

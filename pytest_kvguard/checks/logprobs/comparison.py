@@ -7,11 +7,11 @@ from pytest_kvguard.checks.examination import Examination, Run, timed
 from pytest_kvguard.checks.logprobs import calibration, deviations, references
 from pytest_kvguard.domain import subjects
 from pytest_kvguard.domain.ask import Ask
-from pytest_kvguard.domain.dependencies import causes, with_causes
+from pytest_kvguard.domain.dependencies import DRAFTS_AT_FIRST_TOKEN, ONE_TOKEN_PROMPT, causes
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.findings import Finding
 from pytest_kvguard.domain.result import LogprobErrors, Result
-from pytest_kvguard.domain.schedule import Completion
+from pytest_kvguard.domain.schedule import Completion, Sizes
 from pytest_kvguard.domain.spec import EngineSpec
 from pytest_kvguard.models import precision
 from pytest_kvguard.workloads.builder import WorkloadBuilder
@@ -46,7 +46,7 @@ def compare(examination: Examination, ask: Ask, run: Run, result: Result) -> Non
     if is_cold and examination.model.is_twin and ask.reference == "auto":
         result.notes.append(_NO_REFERENCE)
     found = deviations.deviations([*run.completions, *prompts], [*run.references, *prompt_references])
-    findings = _findings(run, found, limit, examination.sizes.block_size, name)
+    findings = _findings(run, found, limit, examination.sizes, name)
     if findings and (cause := _why_incomparable(examination.spec, is_cold)):
         raise SetupError(f"The logprobs differ, but that is no evidence against vLLM: {cause}\n{findings[0]}")
     result.saw(subjects.workload(run.workload.name), len(found))
@@ -56,21 +56,28 @@ def compare(examination: Examination, ask: Ask, run: Run, result: Result) -> Non
 
 
 def _findings(
-    run: Run, found: list[deviations.Deviation], limit: float, block_size: int, reference: str
+    run: Run, found: list[deviations.Deviation], limit: float, sizes: Sizes, reference: str
 ) -> list[Finding]:
-    """A stale hit or a failed load explains only the logprobs of requests that were given cached tokens."""
-    given = {done.name for done in run.completions if done.cached_tokens} if causes(run.findings) else set()
-    explained, others = (
-        deviations.check(
-            run.workload.name,
-            [each for each in found if (each.request in given) == is_given],
-            limit,
-            block_size,
-            reference,
-        )
-        for is_given in (True, False)
-    )
-    return [*(with_causes(finding, run.findings) for finding in explained), *others]
+    """Requests whose wrong logprobs may have a known cause are judged apart, so that it excuses no other."""
+    facts, findings = _possible_causes(run, sizes), []
+    for own in dict.fromkeys([*facts.values(), ()]):
+        those = [each for each in found if facts.get(each.request, ()) == own]
+        for finding in deviations.check(run.workload.name, those, limit, sizes.block_size, reference):
+            findings.append(finding.model_copy(update={"facts": (*finding.facts, *own)}))
+    return findings
+
+
+def _possible_causes(run: Run, sizes: Sizes) -> dict[str, tuple[str, ...]]:
+    """By request. A stale hit or a failed load explains only those that were given cached tokens."""
+    facts = {done.name: tuple(causes(run.findings)) for done in run.completions if done.cached_tokens}
+    if run.trace and sizes.state_groups:
+        shares = (share for step in run.trace.steps for share in step.scheduled)
+        facts |= {
+            each.request: (DRAFTS_AT_FIRST_TOKEN,) for each in shares if each.drafts and not each.computed
+        }
+    if any(ONE_TOKEN_PROMPT in finding.facts for finding in run.findings):
+        facts |= {done.name: (ONE_TOKEN_PROMPT,) for done in run.completions if len(done.prompt) == 1}
+    return facts
 
 
 def _scored_prompts(run: Run) -> list[Completion]:

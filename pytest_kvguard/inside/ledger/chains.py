@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_kvguard.domain.dependencies import DIFFERENCES
+from pytest_kvguard.domain.dependencies import DIFFERENCES, LEFT_BY_PREEMPTION
 from pytest_kvguard.inside.ledger.cache import Cache, ranges
 from pytest_kvguard.inside.ledger.reads import Context
 from pytest_kvguard.inside.ledger.requests import Request
@@ -18,7 +18,6 @@ _CONTENTS = {
     FAILED_LOAD: "failed-load",
     DRAFT: "draft",
 }
-_LEFT_BY_PREEMPTION = ("never-written", "after-preemption")
 
 
 class Chains:
@@ -30,6 +29,10 @@ class Chains:
     def note_preemption(self, request: Request) -> None:
         parents = request.chain[max(request.settled - 1, 0) :]
         self._interrupted |= dict.fromkeys(parents.tolist(), self._cache.step)
+
+    def were_interrupted(self, context: Context) -> bool:
+        """Whether a request with those tokens was preempted before it had run any of those positions."""
+        return all(parent in self._interrupted for parent in _parents(context))
 
     def check(self, context: Context) -> Context:
         """Gives the part that is right."""
@@ -43,7 +46,7 @@ class Chains:
         """Slots that are wrong in different ways get a finding each, so that one bug cannot hide another."""
         read, request, positions, slots = wrong
         entries = self._cache.shadow(read.group).entries(slots)
-        parents = request.chain[np.maximum(positions - 1, 0)].tolist()
+        parents = _parents(wrong)
         ways: dict[tuple[bool, tuple[str, ...]], list[int]] = {}
         for index, (position, entry) in enumerate(zip(positions.tolist(), entries.tolist(), strict=True)):
             facts = self._facts(request, position, entry, parents[index])
@@ -51,7 +54,7 @@ class Chains:
         for (is_hit, facts), indices in ways.items():
             at = indices[0]
             contents = self._cache.contents(entries[at])
-            if facts == _LEFT_BY_PREEMPTION and entries[at]["chain"] != NEVER_WRITTEN:
+            if facts == LEFT_BY_PREEMPTION and entries[at]["chain"] != NEVER_WRITTEN:
                 contents = f"was never written for these tokens, and {contents}"
             lines = [
                 f"{request.label} reads position {positions[at]} from {read.group.describe(slots[at])}, "
@@ -65,7 +68,7 @@ class Chains:
             )
             if is_hit:
                 lines.append(f"The prefix cache gave it its first {request.cached} positions.")
-            if facts == _LEFT_BY_PREEMPTION:
+            if facts == LEFT_BY_PREEMPTION:
                 lines.append(
                     f"A request with these tokens was preempted after step {self._interrupted[parents[at]]}, "
                     "before it had run that position."
@@ -79,9 +82,13 @@ class Chains:
         chain, writer, _, written_at = entry
         preempted_at = self._interrupted.get(parent)
         if preempted_at is not None and (written_at <= preempted_at or chain == ZEROED):
-            return _LEFT_BY_PREEMPTION
+            return LEFT_BY_PREEMPTION
         if chain in _CONTENTS:
             return (_CONTENTS[chain],)
         requests = self._cache.requests
         theirs = requests.dependencies_of(requests.names[writer])
         return (request.other_weights(position, chain, theirs) or "overwritten",)
+
+
+def _parents(context: Context) -> list[int]:
+    return list(context.request.chain[np.maximum(context.positions - 1, 0)].tolist())

@@ -102,7 +102,7 @@ class Contents:
             f"No step's slot mapping has named it since. {len(slots)} of its slots have changed: "
             f"positions {ranges(positions)}; slots {ranges(slots)}.",
         ]
-        self.breach("read-holds-bytes", "changed", "\n".join(lines), look)
+        self.breach("read-holds-bytes", ("changed",), "\n".join(lines), look)
 
     def _check_changed(self, look: Bytes, slots: Ints, after: Ints, tokens: Ints, entries: Ints) -> None:
         if not len(look.slots_before):
@@ -130,7 +130,7 @@ class Contents:
                 f"{look.memory.layers[layer]} have not changed there.\n"
                 f"{is_same[index].any((1, 2)).sum()} of {is_same.shape[1]} layers kept some of what it held."
             )
-            self.breach("write-changes-bytes", "unchanged", what, look)
+            self.breach("write-changes-bytes", ("unchanged",), what, look)
             return
 
     def _check_layers_apart(self, look: Bytes, slots: Ints, after: Ints, entries: Ints) -> None:
@@ -144,11 +144,11 @@ class Contents:
                 f"{self._cache.token(entries[0])}, in {look.group.describe(slots[0])}. "
                 "Either they share memory, or neither has written it."
             )
-            self.breach("write-changes-bytes", "layers-alike", what, look)
+            self.breach("write-changes-bytes", ("layers-alike",), what, look)
 
-    def breach(self, rule: Rule, fact: str, what: str, look: Bytes, step: int = 0) -> None:
+    def breach(self, rule: Rule, facts: tuple[str, ...], what: str, look: Bytes, step: int = 0) -> None:
         if look.memory.is_layout_known:
-            self._cache.breaches.add(rule, (fact,), step or self._cache.step, what, look)
+            self._cache.breaches.add(rule, facts, step or self._cache.step, what, look)
         else:
             reason = (
                 f"kvguard does not know how {look.group.backend} lays out a slot's bytes, and finds that "

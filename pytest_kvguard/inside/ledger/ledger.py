@@ -54,7 +54,7 @@ class Ledger:
         self._requests, self._breaches = cache.requests, cache.breaches
         self._writes, self._reads, self._chains = Writes(cache), Reads(cache), Chains(cache)
         self._contents = Contents(cache, book, has_alike_tokens)
-        self._loads = Loads(cache, self._contents, book) if book else None
+        self._loads = Loads(cache, self._contents, self._chains, book) if book else None
         self._states = States(cache.breaches, book or Book())
         self._drafts = Drafts(cache, self._writes, self._reads, self._contents)
         self.situations = Situations(cache)

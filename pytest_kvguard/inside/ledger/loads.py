@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pytest_kvguard.domain.dependencies import DIFFERENCES
+from pytest_kvguard.domain.dependencies import DIFFERENCES, LEFT_BY_PREEMPTION
 from pytest_kvguard.inside.ledger import contents
 from pytest_kvguard.inside.ledger.book import Book
 from pytest_kvguard.inside.ledger.cache import Cache, ranges
+from pytest_kvguard.inside.ledger.chains import Chains
 from pytest_kvguard.inside.ledger.operations import Bytes, Ints
 from pytest_kvguard.inside.ledger.reads import Context
 from pytest_kvguard.inside.ledger.rules import Rule
@@ -27,8 +28,8 @@ class _Suspect(NamedTuple):
 class Loads:
     """vLLM runs a step on a failed load, and then discards it. So findings wait for the run's end."""
 
-    def __init__(self, cache: Cache, written: contents.Contents, book: Book) -> None:
-        self._cache, self._contents, self._book = cache, written, book
+    def __init__(self, cache: Cache, written: contents.Contents, chains: Chains, book: Book) -> None:
+        self._cache, self._contents, self._chains, self._book = cache, written, chains, book
         self._suspects: list[_Suspect] = []
 
     def admit(self, look: Bytes, context: Context) -> Context:
@@ -85,6 +86,9 @@ class Loads:
             self._cache.breaches.doubt(look, reason)
             return
         fact, held = self._describe(wrong, heads, sides)
+        facts: tuple[str, ...] = (fact,)
+        if self._book.chains.isdisjoint(wrong.chains.tolist()) and self._chains.were_interrupted(wrong):
+            facts, held = LEFT_BY_PREEMPTION, f"{held}. A request with its tokens was preempted before it"
         cached = request.cached or 0
         is_loaded = positions[0] >= cached - request.loaded
         source = (
@@ -98,7 +102,7 @@ class Loads:
             f"slots {ranges(slots)}.\n{source}"
         )
         rule: Rule = "load-holds-chain" if is_loaded else "cache-hit-holds-chain"
-        report = functools.partial(self._contents.breach, rule, fact, what, look, self._cache.step)
+        report = functools.partial(self._contents.breach, rule, facts, what, look, self._cache.step)
         self._suspects.append(_Suspect(np.unique(slots // look.group.block_size), self._cache.step, report))
 
     def _describe(self, wrong: Context, heads: Ints, sides: Ints) -> tuple[str, str]:

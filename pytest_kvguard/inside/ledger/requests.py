@@ -68,6 +68,7 @@ class Request:
     settled: int = 0  # the end of its last step, less the drafts
     drafts: list[RanToken] = field(default_factory=list)  # of its last step
     has_drafted: bool = False
+    began_with_drafts: bool = False  # in the step that ran its first token
     holds: dict[AttentionGroup, Ints] = field(default_factory=dict)  # the slots that it will read again
 
     @property
@@ -261,6 +262,8 @@ class Requests:
         history.furthest = max(history.furthest, end)
         request.settled, request.drafts = end - drafts, []
         request.has_drafted |= drafts > 0
+        if not first:
+            request.began_with_drafts = drafts > 0
         start = max(first, len(request.known))
         if start >= end:
             return

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pytest_kvguard.domain.dependencies import DIFFERENCES
+from pytest_kvguard.domain.dependencies import DIFFERENCES, DRAFTS_AT_FIRST_TOKEN, ONE_TOKEN_PROMPT
 from pytest_kvguard.inside.ledger.book import Book, StateOrigin
 from pytest_kvguard.inside.ledger.operations import AttentionGroup, Ints, StateUse, StoredState
 from pytest_kvguard.inside.ledger.requests import Row
@@ -79,7 +79,13 @@ class States:
         is_hit = first > 0 and first == request.cached
         if is_hit:
             lines.append(f"The prefix cache gave it its first {first} positions.")
-        self._breach("cache-hit-holds-chain" if is_hit else "state-holds-chain", fact, "\n".join(lines), use)
+        facts = ["state", fact]
+        if first == 1 and request.began_with_drafts:
+            facts.append(DRAFTS_AT_FIRST_TOKEN)
+        if not first and len(request.known) == 1:
+            facts.append(ONE_TOKEN_PROMPT)
+        rule: Rule = "cache-hit-holds-chain" if is_hit else "state-holds-chain"
+        self._breaches.add(rule, tuple(facts), self._step, "\n".join(lines), use)
 
     def _contents(self, origins: list[StateOrigin], row: Row) -> tuple[str, str]:
         if not origins:

@@ -35,6 +35,7 @@ _BUILDERS = {
     "FlashInferMLAMetadataBuilder": _dense_mla("FLASHINFER_MLA"),
     "FlashMLAMetadataBuilder": _dense_mla("FLASHMLA"),
     "TritonMLAMetadataBuilder": _dense_mla("TRITON_MLA"),
+    "HpcAttnMetadataBuilder": Expected(backend="HPC_ATTN"),
     "SparseMLACommonMetadataBuilder": Expected(),
     "FlashMLASparseMetadataBuilder": Expected(backend="FLASHMLA_SPARSE"),
     "FlashInferMLASparseMetadataBuilder": Expected(backend="FLASHINFER_MLA_SPARSE"),

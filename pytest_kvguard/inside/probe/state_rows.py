@@ -40,8 +40,11 @@ def read(metadata: Any) -> Routes | None:
         return None
     if hasattr(metadata, "non_spec_state_indices_tensor"):
         return _of_delta_rule(metadata)
-    if hasattr(metadata, "state_indices_tensor_p"):
-        return _of_mamba(metadata)
+    if hasattr(metadata, "has_initial_states_p"):
+        lengths, has_state = _lengths(metadata.query_start_loc_p), _values(metadata.has_initial_states_p)
+        return _of_decodes_then_prefills(metadata, lengths, has_state)
+    if hasattr(metadata, "state_indices_tensor_p") and hasattr(metadata, "query_start_loc"):
+        return _of_lightning(metadata)
     return None
 
 
@@ -95,7 +98,15 @@ def _with_checkpoints(routes: list[Route], metadata: Any, rows: list[int]) -> li
     return [dataclasses.replace(each, stores=more.get(each.row, {}) | each.stores) for each in routes]
 
 
-def _of_mamba(metadata: Any) -> Routes:
+def _of_lightning(metadata: Any) -> Routes:
+    """Its layer empties the state of a prefill that is as long as its sequence."""
+    lengths = _lengths(metadata.query_start_loc)[metadata.num_decodes :]
+    totals = _values(metadata.seq_lens)[metadata.num_decodes :]
+    has_state = [total > length for total, length in zip(totals, lengths, strict=False)]
+    return _of_decodes_then_prefills(metadata, lengths, has_state)
+
+
+def _of_decodes_then_prefills(metadata: Any, prefill_lengths: list[int], has_state: list[bool]) -> Routes:
     decodes = list(range(metadata.num_decodes))
     prefills = list(range(len(decodes), len(decodes) + metadata.num_prefills))
     blocks = _values(metadata.state_indices_tensor_d)
@@ -105,8 +116,7 @@ def _of_mamba(metadata: Any) -> Routes:
     else:
         plain = _decodes(decodes, [own[0] if isinstance(own, list) else own for own in blocks])
         routes = Routes(plain, plain)
-    blocks, has_state = _values(metadata.state_indices_tensor_p), _values(metadata.has_initial_states_p)
-    rest = _in_place(prefills, _lengths(metadata.query_start_loc_p), blocks, has_state)
+    rest = _in_place(prefills, prefill_lengths, _values(metadata.state_indices_tensor_p), has_state)
     rest = _with_checkpoints(rest, metadata, prefills)
     return Routes(routes.convolution + rest, routes.recurrent + rest)
 

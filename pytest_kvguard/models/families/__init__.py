@@ -19,6 +19,7 @@ _MODULES = (
     "gdn",
     "mamba2",
     "short_conv",
+    "lightning",
     "vision",
     "image_spans",
     "mqa",

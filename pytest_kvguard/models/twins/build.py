@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.models import classes, salience, tiny
 from pytest_kvguard.models.generated import WEIGHTS
-from pytest_kvguard.models.twins import drafter, manifest, processor, seeding, shrink, vision
+from pytest_kvguard.models.twins import drafter, exceptions, manifest, processor, seeding, shrink, vision
 from pytest_kvguard.models.twins.layers import Config
 
 _MOST_PARAMETERS = 400_000_000
@@ -20,7 +20,8 @@ _MOST_PARAMETERS = 400_000_000
 
 def build(real: Config, folder: Path) -> None:
     """Raises SetupError with the reason if this config cannot be twinned."""
-    has_reference = real.get("model_type") in transformers.CONFIG_MAPPING
+    is_other = any(name in exceptions.NOT_IN_TRANSFORMERS for name in real.get("architectures") or ())
+    has_reference = real.get("model_type") in transformers.CONFIG_MAPPING and not is_other
     twin = shrink.shrink(real, _complete if has_reference else dict)
     dtype, image = shrink.dtype(real), None
     if has_reference and (family := vision.family_of(twin)):

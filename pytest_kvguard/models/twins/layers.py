@@ -20,7 +20,8 @@ _NUMBER_LISTS = {
 # Every so many layers, one differs. Or the first so many do.
 _PERIODS = (
     "attn_layer_period", "decoder_sparse_step", "full_attention_interval", "global_attn_every_n_layers",
-    "index_topk_freq", "interleave_moe_layer_step", "moe_layer_freq", "sliding_window_pattern",
+    "index_topk_freq", "interleave_moe_layer_step", "layer_group_size", "moe_layer_freq",
+    "sliding_window_pattern",
 )  # fmt: skip
 
 

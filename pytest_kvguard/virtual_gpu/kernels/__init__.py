@@ -16,6 +16,7 @@ _FAMILIES = (
     "prims_ts",
     "tokenspeed",
     "b12x",
+    "hpc",
     "indexer",
     "model_ops",
     "experts",
