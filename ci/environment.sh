@@ -76,8 +76,9 @@ use_installed_vllm() {
     find_python_with vllm || stop "vLLM is not installed in VIRTUAL_ENV, in .venv or for python3, and this script never builds it." \
         "Install the vLLM that you want to test first (in a fork: uv venv && VLLM_USE_PRECOMPILED=1 uv pip install -e .)," \
         "or set KVGUARD_VLLM to a release, such as 0.35.0, to test that stock wheel."
-    if [ "$1" = pinned ]; then
-        "$python" "$ci/check_fork.py" "$PWD" "$checkout" || exit 2
+    # kvguard refuses to take another vLLM for the fork that it is run in.
+    if [ "$1" = pinned ] && [ -f "$checkout/vllm/__init__.py" ] && [[ $(pwd -P)/ != "$checkout"/* ]]; then
+        stop "Run this inside the fork in $checkout, or set KVGUARD_VLLM=installed to test that vLLM as it is."
     fi
     if [ -n "${KVGUARD_SOURCE:-}" ] || ! has_module "$python" pytest_kvguard; then
         find_kvguard_source
@@ -109,6 +110,7 @@ read_vllm() {
 # choose_python VLLM: sets `python` to one that has kvguard and that vLLM, and puts its tools on PATH.
 choose_python() {
     read_vllm "$1"
+    export KVGUARD_VLLM=$vllm
     if [ "$vllm" = pinned ] && is_kvguard_checkout && [[ $(pwd -P)/ == "$checkout"/* ]]; then
         use_locked_environment
     elif [ "$vllm" = pinned ] || [ "$vllm" = installed ]; then

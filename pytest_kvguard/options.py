@@ -11,13 +11,15 @@ import pytest
 
 SESSION_PLUGIN = "kvguard-session"
 AXES = ("model", "gpu", "backend", "block_size", "length", "tensor_parallel", "scale")
+CHOOSE_CASES = frozenset({"suite", "serve", "replay", *AXES})
 AS_WRITTEN = "--kvguard-serve-as-written"
+PDB = "--kvguard-pdb"
 CHECKED_NOTHING = (
     "kvguard checked nothing: no collected test uses its fixtures. To run a suite, "
     "pass --kvguard-suite smoke and no paths."
 )
 # Repeats of these add up. Any other option takes one value.
-REPEATABLE = (*AXES, "suite", "waive", "case")
+REPEATABLE = (*AXES, "suite", "waive", "case", "workload")
 # pytest's options that list something, and run no test.
 _LISTINGS = (
     "collectonly",
@@ -45,6 +47,8 @@ _OPTIONS = {
     "scale": ("LIST", "small, or production for steps of thousands of tokens and over a hundred requests"),
     "waive": ("LIST", "subjects that may go unexamined, such as workload:preemption"),
     "case": ("ID", "only this case"),
+    "workload": ("LIST", "only these general workloads, such as prefix-hits"),
+    "vllm": ("DIR|installed", "check this checkout's Python, over the installed vLLM's compiled files"),
     "device": ("auto|real|virtual", "auto takes a real GPU where one matches; real never falls back"),
     "fault": ("NAME[@RANK]", "put a known bug back, such as block-size-mismatch"),
     "gsm8k_data": ("DIR", "a folder with train.jsonl and test.jsonl, in place of the hub's openai/gsm8k"),
@@ -72,6 +76,7 @@ def add(parser: pytest.Parser) -> None:
         default=None,
         help="record baselines from the cases that pass",
     )
+    group.addoption(PDB, action="store_true", default=None, help="stop inside the engine at each finding")
     group.addoption(
         AS_WRITTEN,
         action="store_true",
@@ -127,9 +132,7 @@ def is_listing(parsed: argparse.Namespace) -> bool:
 
 
 def is_any_given(config: pytest.Config) -> bool:
-    return bool(
-        given(config) or config.getoption("--kvguard-update-baselines") or config.getoption(AS_WRITTEN)
-    )
+    return bool(given(config)) or any(map(config.getoption, ("--kvguard-update-baselines", AS_WRITTEN, PDB)))
 
 
 def has_paths(config: pytest.Config) -> bool:
@@ -138,7 +141,7 @@ def has_paths(config: pytest.Config) -> bool:
 
 def runs_own_tests(config: pytest.Config) -> bool:
     """Whether a matrix was asked for with no paths, so that only kvguard's tests are collected."""
-    return not has_paths(config) and bool(given(config).keys() & {"suite", "serve", "replay", *AXES})
+    return not has_paths(config) and bool(given(config).keys() & CHOOSE_CASES)
 
 
 def is_named(config: pytest.Config) -> bool:

@@ -41,6 +41,18 @@ def _clear_report_if_stopped_early(config: pytest.Config) -> None:
             session.clear_reports(folders)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    parsed = vars(early_config.known_args_namespace)
+    chooses_cases = any(parsed.get(f"kvguard_{name}") for name in options.CHOOSE_CASES)
+    if chooses_cases or parsed.get("kvguard_vllm"):
+        from pytest_kvguard.session import chosen_vllm
+
+        chosen_vllm.follow(early_config, options.typed(early_config).get("vllm", []))
+        if chooses_cases:
+            chosen_vllm.skip_conftest_of_vllms_tests(early_config)
+
+
 def pytest_configure(config: pytest.Config) -> None:
     config.stash[_WAS_CONFIGURED] = True
     config.addinivalue_line("markers", "kvguard(**axes): run this test on each case of a kvguard matrix")

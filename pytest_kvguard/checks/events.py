@@ -3,8 +3,10 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 from pytest_kvguard.domain import images
+from pytest_kvguard.domain.dependencies import IMAGE_OVER_CHUNK
 from pytest_kvguard.domain.findings import Finding
 from pytest_kvguard.domain.schedule import (
     LARGE_STEP,
@@ -27,7 +29,7 @@ EVENTS = (
     "context-chunks", "hit-inside-block", "large-step", "many-requests", "unequal-contexts",
 )  # fmt: skip
 PREEMPTED_ALONE, NEAR_FULL_LENGTH = "preempted-alone", "near-full-length"
-WITH_STATES, SCORES_PROMPT, IMAGE_OVER_CHUNK = "with-states", "scores-prompt", "image-over-chunk"
+WITH_STATES, SCORES_PROMPT = "with-states", "scores-prompt"
 
 
 def check(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
@@ -38,8 +40,12 @@ def check(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
 
 
 def _check_one(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
-    def finding(rule: str, message: str, facts: tuple[str, ...] = ()) -> list[Finding]:
-        return [Finding(check="workload", rule=rule, message=message, facts=facts, workload=workload.name)]
+    def finding(rule: str, message: str, facts: tuple[str, ...] = (), **place: Any) -> list[Finding]:
+        return [
+            Finding(
+                check="workload", rule=rule, message=message, facts=facts, workload=workload.name, **place
+            )
+        ]
 
     asked = {request.name: request for request in workload.samples}
     due_to_load = {each.name for each in workload.requests if each.handed_over and not each.fails_to_load}
@@ -54,11 +60,13 @@ def _check_one(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
                 f"max_model_len is {sizes.max_model_len}, "
                 f"and the pool has {sizes.usable_blocks} usable blocks of {sizes.block_size}.",
                 _stall_facts(asked[done.name], done, trace, sizes, scheduled),
+                request=done.name,
             )
         if done.name in trace.ending.failed_loads and done.name in due_to_load:
             return finding(
                 "hand-over-succeeds",
                 f"{described} could not be loaded from the prefiller. The decoder's log says why.",
+                request=done.name,
             )
         must_fail = done.name in trace.ending.failed_loads and not sizes.recomputes_failed_loads
         if must_fail and not done.aborted and (done.tokens or not done.failed):
@@ -66,16 +74,20 @@ def _check_one(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
                 "failed-load-follows-policy",
                 f"{described} should have ended with an error and no output, since its load failed and "
                 f"kv_load_failure_policy is fail. It gave {len(done.tokens)} tokens.",
+                request=done.name,
             )
         if done.failed and not must_fail:
-            return finding("request-finishes", f"{described} was ended with an error.")
+            return finding("request-finishes", f"{described} was ended with an error.", request=done.name)
         wanted = 0 if must_fail else min(asked[done.name].outputs, sizes.max_model_len - len(done.prompt))
         if done.finished and len(done.tokens) != wanted:
             return finding(
-                "request-finishes", f"{described} ended with {len(done.tokens)} of {wanted} tokens."
+                "request-finishes",
+                f"{described} ended with {len(done.tokens)} of {wanted} tokens.",
+                request=done.name,
             )
     if fault := trace.ending.pool_fault:
-        return finding("blocks-return-to-pool", f"Every request and transfer should be over, but {fault}.")
+        message = f"Every request and transfer should be over, but {fault}."
+        return finding("blocks-return-to-pool", message, block=trace.ending.pool_block)
     if missing := sorted(set(workload.events) - observed(trace, sizes, workload)):
         return finding(
             "event-happened",

@@ -6,11 +6,13 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from pytest_kvguard.checks import events, hits, sizing
+from pytest_kvguard.checks import events, hits, sizing, story
+from pytest_kvguard.checks.story import block_map
 from pytest_kvguard.domain.ask import Ask, RunSettings
 from pytest_kvguard.domain.dependencies import with_causes
 from pytest_kvguard.domain.engine import Built, Engine
 from pytest_kvguard.domain.findings import EngineDownError, Finding
+from pytest_kvguard.domain.history import BlockMap
 from pytest_kvguard.domain.schedule import Activity, Completion, Logprobs, Mode, Sizes, Trace, Workload
 from pytest_kvguard.domain.spec import EngineSpec
 from pytest_kvguard.models import families, store
@@ -30,6 +32,7 @@ class Run:
     trace: Trace | None = None  # None if the engine went down
     references: list[Logprobs] = field(default_factory=list)
     missed_aim: str | None = None  # why it did not test what it aims at, if vLLM is not to blame
+    block_map: BlockMap | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ class Examination:
     timings: dict[str, float] = field(default_factory=dict)
     runs: dict[str, Run] = field(default_factory=dict)  # of the general workloads, each of which runs once
     activity: Activity = field(default_factory=Activity)  # all that the engine has done so far
+    origins: dict[Finding, Run] = field(default_factory=dict)  # the run that each was found in
     prefill_noise: float | None = None
     calibrations: dict[bool, Calibration] = field(default_factory=dict)  # by whether the reference is cold
 
@@ -83,7 +87,20 @@ class Examination:
     def ledger_findings(self, workload: str) -> list[Finding]:
         """Those made since the last call."""
         new = self.engine.take_ledger_findings()
-        return [finding.model_copy(update={"workload": workload}) for finding in new]
+        return self._told([finding.model_copy(update={"workload": workload}) for finding in new])
+
+    def keep(self, run: Run, findings: list[Finding]) -> None:
+        """So that the report, the debugger and the reproducer can go back to that run."""
+        self.origins |= dict.fromkeys(findings, run)
+
+    def _told(self, findings: list[Finding]) -> list[Finding]:
+        return [story.told(finding, self.engine.history(finding)) for finding in findings]
+
+    def _ended(self, run: Run) -> Run:
+        self.keep(run, run.findings)
+        maps = (block_map.around(each, self.engine.history(each)) for each in run.findings if each.history)
+        run.block_map = next(filter(None, maps), None)
+        return run
 
     def run(self, workload: Workload, mode: Mode = "ledger") -> Run:
         """Its findings are the ledger's, the workload's own, and a crash."""
@@ -92,10 +109,12 @@ class Examination:
             trace = self.engine.run(workload, mode)
         except EngineDownError as error:
             found = self.ledger_findings(workload.name)
-            return Run(workload, [], [*found, with_causes(error.finding, found)])
+            return self._ended(Run(workload, [], [*found, with_causes(error.finding, found)]))
         if mode != "dry":
             trace.activity.events.update(events.observed(trace, self.sizes, workload))
             self.activity += trace.activity
-        findings = self.ledger_findings(workload.name) + events.check(workload, trace, self.sizes)
-        findings += hits.check(workload, trace, self.sizes)
-        return Run(workload, trace.completions, findings, trace)
+        findings = self.ledger_findings(workload.name)
+        findings += self._told(
+            events.check(workload, trace, self.sizes) + hits.check(workload, trace, self.sizes)
+        )
+        return self._ended(Run(workload, trace.completions, findings, trace))

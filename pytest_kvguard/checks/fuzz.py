@@ -108,4 +108,6 @@ def _saved(examination: Examination, workload: Workload, smallest: Workload, fin
         f"Reduced from {len(workload.requests)} requests to {len(smallest.requests)}.",
         f"replay: pytest -p kvguard --kvguard-replay {shlex.quote(str(path))}",
     ]
-    return finding.model_copy(update={"message": "\n".join(lines)})
+    saved = finding.model_copy(update={"message": "\n".join(lines)})
+    examination.keep(examination.origins[finding], [saved])
+    return saved

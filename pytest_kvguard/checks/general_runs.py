@@ -11,6 +11,7 @@ from pytest_kvguard.domain.ask import Ask
 from pytest_kvguard.domain.result import Result
 from pytest_kvguard.domain.schedule import PREFILLER, Mode, Workload
 from pytest_kvguard.domain.spec import PRODUCTION, EngineSpec
+from pytest_kvguard.domain.tally import FOCUSED
 from pytest_kvguard.workloads import general
 from pytest_kvguard.workloads.builder import MisfitError
 
@@ -50,13 +51,14 @@ def runs(examination: Examination, ask: Ask, result: Result) -> Iterator[Run]:
         shares = [share for step in done.trace.steps for share in step.scheduled]
         highest_block = max([highest_block, *(block for share in shares for block in share.new_blocks)])
     result.metrics["highest_block"] = highest_block
-    graphs.account(examination, result)
+    if not examination.settings.workloads:
+        graphs.account(examination, result)
 
 
 def _with_padding(examination: Examination, fitting: list[Workload]) -> Iterator[Workload]:
     """A case that names its workloads gets one more, if they turn out to pad no step."""
     yield from fitting
-    if any(workload.name == general.FOR_GRAPHS for workload in fitting):
+    if examination.settings.workloads or any(workload.name == general.FOR_GRAPHS for workload in fitting):
         return
     is_needed = general.FOR_GRAPHS in examination.runs or not examination.activity.padded_steps
     if is_needed and graphs.are_captured(examination):
@@ -93,6 +95,10 @@ def workloads(examination: Examination, ask: Ask, result: Result) -> list[Worklo
     budget = ask.token_budget or _default_budget(examination, ask)
     spec, sizes, seed = examination.spec, examination.sizes, examination.settings.seed
     fitting, over_budget = [], {}
+    if only := examination.settings.workloads:
+        for name in _names(Ask(), spec):
+            if name not in only:
+                result.waived(subjects.workload(name), FOCUSED)
     for name in _names(ask, spec):
         subject = subjects.workload(name)
         try:

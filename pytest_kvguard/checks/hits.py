@@ -13,6 +13,7 @@ class _Broken(NamedTuple):
     rule: str
     message: str
     facts: tuple[str, ...] = ()
+    request: str = ""
 
 
 def check(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
@@ -24,11 +25,21 @@ def check(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
         if request.handed_over:  # what it loads was computed for itself
             share = dataclasses.replace(share, computed=share.computed - share.loaded, loaded=0)
         if sizes.prefix_caching or share.loaded:
-            broken += _too_long(workload, trace, request, share)
+            broken += [
+                each._replace(request=request.name) for each in _too_long(workload, trace, request, share)
+            ]
     first = {(each.rule, each.facts): each for each in reversed(broken)}
     findings = [
-        Finding(check="workload", rule=rule, message=message, facts=facts, workload=workload.name)
-        for rule, message, facts in dict.fromkeys(first[each.rule, each.facts] for each in broken)
+        Finding(
+            check="workload",
+            rule=rule,
+            message=message,
+            facts=facts,
+            workload=workload.name,
+            request=name,
+            step=trace.step_of(name),
+        )
+        for rule, message, facts, name in dict.fromkeys(first[each.rule, each.facts] for each in broken)
     ]
     if peer := trace.peer:
         findings += [each.in_engine(peer.name) for each in check(peer.workload, peer.trace, sizes)]
@@ -52,7 +63,7 @@ def _too_short(workload: Workload, trace: Trace) -> Iterator[_Broken]:
                 f"Request {request.name!r} got {hit} tokens from the prefix cache. At least "
                 f"{request.min_hit} were due: an earlier request had just computed them."
             )
-            yield _Broken("cached-prefix-hits", message)
+            yield _Broken("cached-prefix-hits", message, request=request.name)
         if share.loaded < request.min_load:
             reason = "an earlier request computed them, and the pool has lost them"
             if request.handed_over:
@@ -61,7 +72,7 @@ def _too_short(workload: Workload, trace: Trace) -> Iterator[_Broken]:
                 f"Request {request.name!r} got {share.loaded} tokens from the connector. At least "
                 f"{request.min_load} were due: {reason}."
             )
-            yield _Broken("stored-prefix-loads", message)
+            yield _Broken("stored-prefix-loads", message, request=request.name)
 
 
 def _any_hit(trace: Trace) -> Iterator[_Broken]:
@@ -72,7 +83,7 @@ def _any_hit(trace: Trace) -> Iterator[_Broken]:
                     f"Request {share.request!r} got {share.computed} tokens from the prefix cache, "
                     "although prefix caching is off."
                 )
-                yield _Broken("no-hit-with-caching-off", message)
+                yield _Broken("no-hit-with-caching-off", message, request=share.request)
 
 
 def _too_long(workload: Workload, trace: Trace, request: Request, share: Scheduled) -> Iterator[_Broken]:
@@ -88,7 +99,7 @@ def _too_long(workload: Workload, trace: Trace, request: Request, share: Schedul
             yield _Broken("no-hit-on-other-prefix", message)
     elif not alike:
         # The latest is the likeliest to have been hit.
-        rule, how, facts = _apart(workload, request, sources[-1]) or _Broken("", "")
+        rule, how, facts, _ = _apart(workload, request, sources[-1]) or _Broken("", "")
         if share.loaded:
             facts += (trace.ending.connector,)
         yield _Broken(rule, f"{got}. They were computed for {sources[-1].name!r}, which {how}.", facts)

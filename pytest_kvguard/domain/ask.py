@@ -46,6 +46,8 @@ class RunSettings:
     timeout: float | None = None
     workers: int = 1
     waive: tuple[str, ...] = ()
+    workloads: tuple[str, ...] = ()  # if any, only these are run
+    pdb: bool = False
     gsm8k_data: Path | None = None
     gsm8k_cases: int = 1  # in the whole run, before any sharding
     baselines: Path = Path("kvguard-baselines")

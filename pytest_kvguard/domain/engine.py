@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol
 
 from pytest_kvguard.domain.answers import Evaluation, Rows
 from pytest_kvguard.domain.findings import Finding
+from pytest_kvguard.domain.history import Event
 from pytest_kvguard.domain.images import ImageLayout
 from pytest_kvguard.domain.schedule import Completion, Logprobs, Mode, Trace, Workload
 from pytest_kvguard.domain.settings import Gsm8k
@@ -52,6 +53,8 @@ class Resolved:
     kernels: dict[str, bool] = field(default_factory=dict)  # whether vLLM found each optional library
     peers: tuple["Peer", ...] = ()
     image: ImageLayout | None = None  # of a twin that has a processor
+    source: Path | None = None  # of the vLLM that it imported
+    platform_plugin: str | None = None  # by name, if vLLM's platform comes from one
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,7 @@ class Engine(Protocol):
     """Any call may raise EngineDownError or SetupError. Once the engine is lost, each later call does."""
 
     device: Device | None  # None until it is placed
+    arguments: dict[str, Any]  # those for `vllm.LLM`, once it is being started
     crash: Finding | None  # how it went down, if vLLM was at fault
 
     def start(self) -> Resolved:
@@ -103,6 +107,12 @@ class Engine(Protocol):
 
     def take_ledger_findings(self) -> list[Finding]:
         """Those made since the last call. They outlive a crash."""
+
+    def history(self, finding: Finding) -> list[Event]:
+        """Of the latest run, in the engine and the rank that the finding is about."""
+
+    def stop_at(self, finding: Finding, step: int | None) -> None:
+        """In a debugger: at that step of the next run, or else at once."""
 
     def take_new_lines(self) -> list[str]:
         """Those of vLLM that its core's process has run for the first time. The first call starts to look."""

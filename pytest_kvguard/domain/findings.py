@@ -1,9 +1,12 @@
 """A finding: one broken rule, with what is needed to locate it."""
 
+import re
 from collections.abc import Iterable
 from typing import Literal
 
 from pydantic import BaseModel
+
+from pytest_kvguard.domain.history import Event
 
 Severity = Literal["error", "warning"]
 
@@ -17,6 +20,25 @@ class Finding(BaseModel, frozen=True):
     group: int | None = None
     workload: str | None = None
     facts: tuple[str, ...] = ()  # what sets it apart from others of its rule, such as "after-preemption"
+    step: int | None = None  # from 1, in its workload
+    request: str | None = None
+    block: int | None = None
+    slot: int | None = None
+    source_block: int | None = None  # where what the block holds was made, if that is another
+    history: tuple[Event, ...] = ()
+
+    @property
+    def cause(self) -> str:
+        """What it shares with findings that have its cause, as far as they show that."""
+        parts = [f"{self.check}: {self.rule}", *self.facts]
+        if self.step is None and self.request is None:
+            parts.append(" ".join(self.gist.split()))
+        return ", ".join(parts)
+
+    @property
+    def gist(self) -> str:
+        """Its first line, less the numbers and names that differ each time."""
+        return re.sub(r"'[^']*'|0x\w+|\d+", "_", self.message.partition("\n")[0])[:120]
 
     @property
     def heading(self) -> str:

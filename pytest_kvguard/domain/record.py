@@ -6,6 +6,7 @@ from pydantic import BaseModel
 
 from pytest_kvguard.domain.coverage import Coverage
 from pytest_kvguard.domain.findings import Finding
+from pytest_kvguard.domain.history import BlockMap
 from pytest_kvguard.domain.result import LogprobErrors
 from pytest_kvguard.domain.verdict import RED, Outcome
 
@@ -43,6 +44,11 @@ class CaseRecord(BaseModel):
     logprobs: LogprobErrors | None = None
     shrunk: dict[str, str] = {}  # of a twin: each key of the real config that changed, and how
     rerun: str = ""
+    engine_arguments: dict[str, Any] = {}
+    prompts: dict[str, dict[str, list[int]]] = {}  # of each workload that has a finding, by request
+    find: dict[str, Any] | None = None  # the engine and the schedule of its first finding, in a find's format
+    block_map: BlockMap | None = None
+    counts: dict[str, dict[str, int]] = {}  # of each general workload: hits, evictions and preemptions
 
     @property
     def label(self) -> str:

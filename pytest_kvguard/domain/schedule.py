@@ -142,6 +142,15 @@ class Trace:
     is_store_kept: bool = False  # a connector's, which no reset empties
     peer: "PeerRun | None" = None
 
+    def step_of(self, request: str, position: int = 0) -> int | None:
+        """The first in which that request ran that position, or one after it."""
+        for step in self.steps:
+            if any(
+                each.request == request and each.computed + each.tokens > position for each in step.scheduled
+            ):
+                return step.number
+        return None
+
 
 @dataclass(frozen=True)
 class PeerRun:

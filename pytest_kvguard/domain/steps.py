@@ -26,6 +26,7 @@ class Step:
 
     scheduled: Sequence[Scheduled]
     preempted: Sequence[str]
+    number: int | None = None  # as findings and histories give it
 
 
 @dataclass
@@ -37,6 +38,8 @@ class Ending:
     connector: str = ""  # its class, or the nearest of vLLM's own that it derives from
     has_loads_in_steps: bool = False  # the connector loads synchronously
     pool_fault: str | None = None  # how the pool differs from one that has all its blocks back
+    pool_block: int | None = None  # one that shows it
+    evictions: int = 0
 
 
 @dataclass

@@ -7,12 +7,17 @@ from pytest_kvguard.domain.ask import Ask
 from pytest_kvguard.domain.coverage import Coverage
 from pytest_kvguard.domain.result import Result
 
+FOCUSED = "left out by --kvguard-workload"
+
 
 class Tally:
     """`asks` are those of the tests that share the engine, and `run_waivers` those of the command line."""
 
-    def __init__(self, asks: Sequence[Ask], run_waivers: Iterable[str] = ()) -> None:
-        self._asks, self._run_waivers = asks, set(run_waivers)
+    def __init__(
+        self, asks: Sequence[Ask], run_waivers: Iterable[str] = (), is_focused: bool = False
+    ) -> None:
+        """`is_focused`: the command line has chosen the workloads, and so left features unexercised."""
+        self._asks, self._run_waivers, self._is_focused = asks, set(run_waivers), is_focused
         self._covered = Coverage()
         self._waived_gaps: dict[str, str] = {}  # these stay waived, whatever else examines them
         self._of_the_engine: set[str] = set()  # gaps that no one test brought about
@@ -41,6 +46,8 @@ class Tally:
                 found = found.waiving(narrowed, "its tests narrow themselves")
         else:
             found = found.waiving(self._run_waivers | set(ask.waive))
+        if self._is_focused:
+            found = found.waiving([gap for gap in found.gaps if subjects.kind_of(gap) == "feature"], FOCUSED)
         self._waived_gaps |= {gap: found.reasons[gap] for gap in gaps if gap in found.waived}
         self._covered = self._covered.merged(found)
         return found

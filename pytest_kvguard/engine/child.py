@@ -14,6 +14,7 @@ from typing import Any, Generic, cast
 
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.engine import activity
+from pytest_kvguard.engine.console import Console
 from pytest_kvguard.engine.servers import Servers, ServerSpec
 from pytest_kvguard.support import logs
 from pytest_kvguard.support.channel import ALIVE, RAISED, Channel
@@ -77,8 +78,9 @@ class Child(Generic[Calls]):
         service: Service[Calls],
         environment: dict[str, str],
         log: Path,
+        console: Console | None = None,
     ) -> None:
-        self.log = log
+        self.log, self._console = log, console
         self._closed = False
         logs.stacks_file(log).unlink(missing_ok=True)
         ours, theirs = socket.socketpair()
@@ -135,7 +137,13 @@ class Child(Generic[Calls]):
         timeout, longest = deadline.timeout, deadline.longest or _BUSY_TIMEOUTS * deadline.timeout
         began = last_progress = time.monotonic()
         own_work = activity.Activity(self.pid, self.log) if deadline.starting else None
-        while not self._channel.wait(min(_LOOK_SECONDS, timeout / 4)):
+        listeners = [self._console.listener] if self._console else []
+        while True:
+            has_message = self._channel.wait(min(_LOOK_SECONDS, timeout / 4), *listeners)
+            if self._console and self._console.attend():
+                began = last_progress = time.monotonic()
+            if has_message:
+                return
             now = time.monotonic()
             is_building = activity.is_compiling() or activity.is_building_kernel(self.pid)
             if (own_work and own_work.has_advanced()) or is_building:

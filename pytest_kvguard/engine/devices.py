@@ -1,6 +1,5 @@
 """Which real GPUs the caller may use, and where a case runs."""
 
-import importlib.metadata
 import os
 import subprocess
 import sys
@@ -14,6 +13,7 @@ from pytest_kvguard.engine.leases import lease
 from pytest_kvguard.engine.nvml import Gpu
 from pytest_kvguard.matrix.axes import gpu as gpu_axis
 from pytest_kvguard.matrix.case import Case
+from pytest_kvguard.support import installation
 
 __all__ = ["Gpu", "Placement", "describe", "environment", "lease", "place", "share", "visible_gpus"]
 
@@ -97,7 +97,7 @@ def _cuda_name(gpu: Gpu) -> str:
 
 
 def _has_other_accelerator() -> bool:
-    return Path("/dev/kfd").exists() or bool(importlib.metadata.entry_points(group="vllm.platform_plugins"))
+    return Path("/dev/kfd").exists() or bool(installation.plugins("platform"))
 
 
 def _serves(gpu: Gpu, spec: EngineSpec) -> bool:
@@ -119,6 +119,8 @@ def place(case: Case, device: str, gpus: list[Gpu]) -> Placement:
     spec = case.spec
     can_simulate = gpu_axis.capability(spec.gpu) is not None
     if device != "virtual":
+        if gpu_axis.is_platform(spec.gpu):
+            return Placement(False, f"the platform {spec.gpu}")
         if candidates := _candidates(spec, gpus):
             return Placement(False, candidates[0].name, candidates)
         if not can_simulate and not gpus and _has_other_accelerator():

@@ -13,18 +13,20 @@ from pytest_kvguard.domain.answers import Evaluation, Rows
 from pytest_kvguard.domain.engine import Device, Place, Resolved, Rounding
 from pytest_kvguard.domain.errors import NotRunError, RefusedError, SetupError
 from pytest_kvguard.domain.findings import EngineDownError, Finding
+from pytest_kvguard.domain.history import Event
 from pytest_kvguard.domain.schedule import Completion, Logprobs, Mode, Trace, Workload
 from pytest_kvguard.domain.settings import Gsm8k
 from pytest_kvguard.domain.snapshot import CoreState, State
 from pytest_kvguard.domain.spec import merge
 from pytest_kvguard.engine import case_files, devices, launch, limits, seats
 from pytest_kvguard.engine.child import Child, ChildLostError, ChildRaisedError, Deadline
+from pytest_kvguard.engine.console import Console
 from pytest_kvguard.engine.diagnosis import Diagnosis, machine
 from pytest_kvguard.engine.runtime import Runtime
 from pytest_kvguard.matrix.axes import core
 from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.models import families, store
-from pytest_kvguard.support import functions, installation, services, tracing
+from pytest_kvguard.support import event_log, functions, installation, logs, services, tracing
 from pytest_kvguard.support.journal import Journal
 from pytest_kvguard.support.raised import Raised
 from pytest_kvguard.support.services import EngineCalls
@@ -35,6 +37,7 @@ Call = Callable[[EngineCalls], Answer]
 _STOP_SECONDS = 20
 _STALL_SECONDS = 300
 _LONGEST_VIRTUAL_SILENCE = 900  # it builds no kernels
+_WHILE_DEBUGGING = {logs.PDB_VARIABLE: "1", "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "86400"}
 
 
 class LiveEngine:
@@ -47,6 +50,7 @@ class LiveEngine:
         self._journal = Journal(self._folder)
         self._log = self._folder / "engine.log"
         self.device: Device | None = None
+        self.arguments: dict[str, Any] = {}
         self.crash: Finding | None = None
         self._has_started = False
         self._child: Child[EngineCalls] | None = None
@@ -65,7 +69,8 @@ class LiveEngine:
         self.device = Device(placement.description, virtual, placement.capability)
         if spec.runner not in ("auto", *installation.runners()):
             raise NotRunError(f"this vLLM has no {spec.runner} runner")
-        if spec.backend != "auto" and spec.backend not in (installation.backends() or [spec.backend]):
+        is_unknown = spec.backend not in ("auto", *(installation.backends() or [spec.backend]))
+        if is_unknown and not installation.may_have_other_backends():
             raise NotRunError(f"this vLLM has no backend {spec.backend}")
         if installation.is_before(oldest := families.describe(spec.model).oldest_release):
             raise NotRunError(f"{spec.model} needs vLLM {oldest} or later")
@@ -86,6 +91,7 @@ class LiveEngine:
         if self._seat and spec.connector:
             arguments = merge(plan.arguments, {"kv_transfer_config": self._seat.connector})
             plan = dataclasses.replace(plan, arguments=arguments)
+        self.arguments = plan.arguments
         try:
             self._fork(placement)
         except OSError as error:
@@ -93,6 +99,11 @@ class LiveEngine:
         except SetupError as error:
             raise machine.of_disk(self._runtime.folder) or error from None
         resolved = self.call(lambda engine: engine.start(plan))
+        if resolved.source != installation.vllm_source():
+            paths = f"{resolved.source}, and pytest the one in {installation.vllm_source()}"
+            raise self._end_with(
+                SetupError(f"The engine imported the vLLM in {paths}. Pass --kvguard-vllm DIR.")
+            )
         self._has_started = True
         return resolved
 
@@ -101,9 +112,15 @@ class LiveEngine:
         self._folder.mkdir()
         replica = self._seat if spec.replicas > 1 else None
         meeting_folder = replica.meeting_folder if replica else None
+        folder = self._folder_alias()
         environment = launch.environment(
-            spec, self._folder_alias(), virtual, settings.fault, settings.fault_rank, meeting_folder
+            spec, folder, virtual, settings.fault, settings.fault_rank, meeting_folder
         )
+        console = Console(folder / "console", self._log, self._runtime.terminal)
+        self._resources.callback(console.close)
+        environment[logs.CONSOLE_VARIABLE] = str(console.address)
+        if settings.pdb:
+            environment |= _WHILE_DEBUGGING
         if replica:
             environment |= seats.replica_variables(replica.replica, spec.replicas)
         environment["KVGUARD_THREADS"] = str(max(len(os.sched_getaffinity(0)) // settings.workers, 1))
@@ -116,7 +133,7 @@ class LiveEngine:
             lease = self._runtime.lease(placement, spec.ranks)
             environment |= self._resources.enter_context(lease)
         server = self._runtime.server_for(self._case, virtual)
-        self._child = Child(self._runtime.servers, server, services.ENGINE, environment, self._log)
+        self._child = Child(self._runtime.servers, server, services.ENGINE, environment, self._log, console)
         self._resources.callback(self._child.close)
 
     def _folder_alias(self) -> Path:
@@ -141,6 +158,12 @@ class LiveEngine:
         new = self._journal.findings()[self._findings_taken :]
         self._findings_taken += len(new)
         return new
+
+    def history(self, finding: Finding) -> list[Event]:
+        return event_log.read(self._folder, finding.rank or 0)
+
+    def stop_at(self, finding: Finding, step: int | None) -> None:
+        self.call(lambda engine: engine.stop_at(step, finding.rank or 0, str(finding)))
 
     def take_new_lines(self) -> list[str]:
         return self.call(lambda engine: engine.take_new_lines())

@@ -15,6 +15,7 @@ from pytest_kvguard.domain.schedule import Completion, Logprobs
 from pytest_kvguard.domain.spec import EngineSpec
 from pytest_kvguard.engine import devices, launch, leases
 from pytest_kvguard.engine.child import Child, ChildLostError, ChildRaisedError, Deadline
+from pytest_kvguard.engine.console import Terminal
 from pytest_kvguard.engine.diagnosis import machine
 from pytest_kvguard.engine.servers import SYNC_CHECK, Servers, ServerSpec
 from pytest_kvguard.matrix.axes import gpu
@@ -42,8 +43,10 @@ _REFERENCE_SECONDS = 1800
 class Runtime:
     """One for each process that runs tests. Those of one run share its folder."""
 
-    def __init__(self, folder: Path, settings: RunSettings, owner: int | None = None) -> None:
-        self.folder, self.settings = folder, settings
+    def __init__(
+        self, folder: Path, settings: RunSettings, owner: int | None = None, terminal: Terminal | None = None
+    ) -> None:
+        self.folder, self.settings, self.terminal = folder, settings, terminal
         self.servers = Servers(folder, owner or os.getpid())
         self._reference: Child[services.ReferenceCalls] | None = None
         self._residents: set[int] = set()

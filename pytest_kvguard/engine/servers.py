@@ -33,9 +33,9 @@ class ServerSpec:
         return "server-" + hashlib.sha256(repr(self).encode()).hexdigest()[:12]
 
 
-def _inherited_environment() -> dict[str, str]:
+def environment() -> dict[str, str]:
     """vLLM's CI image makes any wait for the device within a step a crash, and that is no KV bug."""
-    return {name: value for name, value in os.environ.items() if name != SYNC_CHECK}
+    return _caches_outside_home() | {name: value for name, value in os.environ.items() if name != SYNC_CHECK}
 
 
 def _caches_outside_home() -> dict[str, str]:
@@ -87,7 +87,7 @@ class Servers:
             server = subprocess.Popen(
                 # -P: a vllm/ folder in the working directory must not shadow the installed one.
                 [sys.executable, "-P", "-u", "-m", "pytest_kvguard.inside.server", json.dumps(arguments)],
-                env={**_caches_outside_home(), **_inherited_environment(), **dict(spec.environment)},
+                env=environment() | dict(spec.environment),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -10,6 +10,7 @@ from typing import Any
 from pytest_kvguard.domain.answers import Evaluation, Rows
 from pytest_kvguard.domain.engine import Device, Peer, Place, Resolved, Rounding
 from pytest_kvguard.domain.findings import EngineDownError, Finding
+from pytest_kvguard.domain.history import Event
 from pytest_kvguard.domain.schedule import Activity, Completion, Logprobs, Mode, PeerRun, Trace, Workload
 from pytest_kvguard.domain.settings import Gsm8k
 from pytest_kvguard.domain.snapshot import CoreState, State
@@ -48,6 +49,7 @@ class Team(abc.ABC):
         self._members = (first, second)
         self._resources = contextlib.ExitStack()
         self.device: Device | None = None
+        self.arguments: dict[str, Any] = {}
         self.crash: Finding | None = None
 
     @abc.abstractmethod
@@ -70,8 +72,11 @@ class Team(abc.ABC):
             ranks = self._first.spec.ranks
             self._first.seat.gpus.update(devices.share(leased, slice(ranks)))
             self._second.seat.gpus.update(devices.share(leased, slice(ranks, None)))
-        with self._noting_crash():
-            first, second = self._start_members()
+        try:
+            with self._noting_crash():
+                first, second = self._start_members()
+        finally:
+            self.arguments = self._first.engine.arguments
         return dataclasses.replace(first, peers=(self._second.as_peer(second),))
 
     def run(self, workload: Workload, mode: Mode) -> Trace:
@@ -93,6 +98,18 @@ class Team(abc.ABC):
             for member in self._members
             for finding in member.engine.take_ledger_findings()
         ]
+
+    def history(self, finding: Finding) -> list[Event]:
+        """Its blocks may have been filled from those that the other engine handed over."""
+        own, other = self._by_concern(finding)
+        offers = [each for each in other.engine.history(finding) if each.action == "handed over"]
+        return [dataclasses.replace(each, step=0) for each in offers] + own.engine.history(finding)
+
+    def stop_at(self, finding: Finding, step: int | None) -> None:
+        self._by_concern(finding)[0].do(lambda engine: engine.stop_at(finding, step))
+
+    def _by_concern(self, finding: Finding) -> tuple[Member, Member]:
+        return (self._second, self._first) if self._second.seat.name in finding.facts else self._members
 
     def take_new_lines(self) -> list[str]:
         return self._ask(LiveEngine.take_new_lines)

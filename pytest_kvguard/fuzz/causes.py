@@ -1,6 +1,5 @@
 """Groups findings by their cause, as far as they show it."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -21,8 +20,8 @@ def of(finding: Finding, known: Sequence[KnownFailure], backend: str) -> Cause:
     if bug := next((bug for bug in known if bug.explains(finding)), None):
         return Cause(bug.link, is_known=True)
     parts = [finding.rule, *finding.facts]
-    if finding.check == "engine":  # what was raised, less the numbers and names that differ each time
-        parts.append(re.sub(r"'[^']*'|0x\w+|\d+", "_", finding.message.partition("\n")[0])[:120])
+    if finding.check == "engine":
+        parts.append(finding.gist)
     elif finding.check == "logprobs":
         parts.append(backend)
     return Cause(", ".join(parts), is_known=False)

@@ -21,9 +21,20 @@ class Scenario(Strict):
     requests: list[Request] = Field(min_length=1)
     reset_before: list[int] = []
     sleep_before: dict[int, int] = {}
+    reload_before: dict[int, int] = {}
+    pool_blocks: int | None = None
+    events: list[str] = []
 
     def workload(self, name: str) -> Workload:
-        return Workload(name, self.requests, reset_before=self.reset_before, sleep_before=self.sleep_before)
+        return Workload(
+            name,
+            self.requests,
+            self.events or (),
+            self.reset_before,
+            self.pool_blocks,
+            self.sleep_before,
+            self.reload_before,
+        )
 
     def write(self, path: Path) -> None:
         files.write_atomically(path, self.model_dump_json(by_alias=True, exclude_defaults=True) + "\n")
@@ -42,13 +53,22 @@ def fields(settings: dict[str, Any], workload: Workload) -> dict[str, Any]:
         "requests": list(workload.requests),
         "reset_before": list(workload.reset_before),
         "sleep_before": dict(workload.sleep_before),
+        "reload_before": dict(workload.reload_before),
+        "pool_blocks": workload.pool_blocks,
+        "events": list(workload.events),
     }
+
+
+def of(spec: EngineSpec, workload: Workload, finding: Finding) -> Find:
+    settings = {**spec.axes, "engine": spec.engine, "env": spec.env}
+    if spec.prefiller is not None:
+        settings["prefiller"] = spec.prefiller
+    return Find(finding=str(finding), **fields(settings, workload))
 
 
 def save(folder: Path, spec: EngineSpec, workload: Workload, finding: Finding) -> Path:
     path = folder / f"{'-'.join([spec.id, finding.rule, *finding.facts])}.json"
-    settings = {**spec.axes, "engine": spec.engine, "env": spec.env}
-    Find(finding=str(finding), **fields(settings, workload)).write(path)
+    of(spec, workload, finding).write(path)
     return path
 
 

@@ -16,7 +16,7 @@ _OPTIONAL = (
     "abort_after", "stop_after", "allowed_token_ids", "max_tokens", "step", "priority", "adapter",
     "salt", "embedded", "n", "prompt_logprobs", "fails_to_load",
 )  # fmt: skip
-_PLAIN_AXES = {"speculation": "none", "kv_cache_dtype": "auto", "eager": True}
+_PLAIN_AXES = {"speculation": "none", "kv_cache_dtype": "auto", "eager": True, "tensor_parallel": 1}
 
 
 def shrink(

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from pytest_kvguard.domain.schedule import Mode
 from pytest_kvguard.domain.steps import Ending
 from pytest_kvguard.inside.probe import scheduler_probe
 from pytest_kvguard.support.patching import need
@@ -13,8 +14,12 @@ class Core:
         self._client = need(llm, "llm_engine.engine_core")
         self.is_shared = hasattr(self._client, "engine_core")
 
-    def begin(self, notes_owners: bool) -> None:
-        self._call("begin", notes_owners)
+    def begin(self, mode: Mode) -> None:
+        self._call("begin", mode)
+
+    def stop_at(self, step: int, why: str) -> None:
+        """In a debugger, once it has scheduled that step of the next run."""
+        self._call("stop_at", step, why)
 
     def end(self) -> Ending:
         return scheduler_probe.ENDING.validate_python(self._call("end"))

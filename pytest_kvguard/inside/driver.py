@@ -168,7 +168,7 @@ class Driver:
         self._upkeep.drain()
         self._upkeep.use_weights(weights)
         self._upkeep.reset()
-        self._core.begin(notes_owners=mode in ("ledger", "dry"))
+        self._core.begin(mode)
         self._workers.begin(mode, self._upkeep.is_store_kept)
         self._ids, self._polls_left = {}, PATIENCE_SECONDS / POLL_SECONDS
 

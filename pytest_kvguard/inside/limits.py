@@ -1,8 +1,10 @@
 """Engines that vLLM can serve but kvguard cannot run. That is kvguard's lack, so vLLM is not blamed."""
 
+import difflib
 from typing import Any
 
-from pytest_kvguard.domain.errors import SetupError
+from pytest_kvguard.domain.errors import NotRunError, SetupError
+from pytest_kvguard.support import installation
 
 
 def explain_small_steps(arguments: dict[str, Any], error: Exception) -> None:
@@ -21,3 +23,18 @@ def require_left_to_right(model_config: Any) -> None:
             "This is a diffusion model, which rewrites its tokens. kvguard's workloads and ledger expect "
             "one token after another, so only the geometry check applies."
         )
+
+
+def require_backend(name: str | None) -> None:
+    """pytest's side knows only the names that vLLM itself has."""
+    from vllm.platforms import current_platform  # noqa: F401  (a platform's plugin registers as it is found)
+    from vllm.plugins import load_general_plugins
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    load_general_plugins()
+    if name and name not in AttentionBackendEnum.__members__:
+        lack = f"this vLLM has no backend {name}, and no plugin registers one"
+        if name in installation.NEWER_BACKENDS:
+            raise NotRunError(lack)
+        close = difflib.get_close_matches(name, AttentionBackendEnum.__members__, n=3)
+        raise SetupError(f"{lack[0].upper()}{lack[1:]}. Use auto{''.join(f', or {each}' for each in close)}.")

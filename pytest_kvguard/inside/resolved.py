@@ -2,16 +2,19 @@
 
 import dataclasses
 import enum
+import importlib.metadata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from pytest_kvguard.domain.engine import Resolved
 from pytest_kvguard.models.twins import manifest
+from pytest_kvguard.support import installation
 from pytest_kvguard.support.patching import need
 
 
 def read(llm: Any, kernels: dict[str, bool]) -> Resolved:
+    import vllm
     from vllm.platforms import current_platform
 
     config = need(llm, "llm_engine.vllm_config")
@@ -31,7 +34,15 @@ def read(llm: Any, kernels: dict[str, bool]) -> Resolved:
         config=dict(_plain_values(config)),
         kernels=kernels,
         image=manifest.image_layout(Path(need(config, "model_config.model"))),
+        source=installation.source_of(Path(vllm.__path__[0])),
+        platform_plugin=_plugin_of(type(current_platform)),
     )
+
+
+def _plugin_of(platform: type) -> str | None:
+    package = platform.__module__.partition(".")[0]
+    plugins = importlib.metadata.entry_points(group="vllm.platform_plugins")
+    return next((each.name for each in plugins if each.module.partition(".")[0] == package), None)
 
 
 def _name(dtype: Any) -> str:

@@ -24,6 +24,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import psutil
 
+from pytest_kvguard.inside import debugger
 from pytest_kvguard.support import logs, tracing
 from pytest_kvguard.support.channel import RAISED, RESULT, Channel
 from pytest_kvguard.support.patching import around
@@ -50,6 +51,7 @@ def main(listener_fd: int, folder: str, owner: int, capability: list[int] | None
     _exit_with(psutil.Process(owner), Path(folder))
     _make_temporary_folders_in(folder)
     gc.disable()  # imports make little garbage, and collecting costs a fifth of their time
+    debugger.install()
     failure = _prepare(capability, preload)
     gc.freeze()  # children then leave these pages shared
     gc.enable()
@@ -198,6 +200,7 @@ def _serve(channel: Channel, failure: Raised | None) -> None:
                 reply = (RESULT, getattr(service, method)(*args, **kwargs))
             except Exception as error:
                 reply = (RAISED, _logged(error))
+                debugger.after_crash(error)
             tracing.save()
             channel.send(reply)
 

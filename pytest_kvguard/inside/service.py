@@ -65,6 +65,7 @@ class EngineService:
             raise SetupError(
                 f"vLLM has no engine argument {', '.join(sorted(unknown))}. Correct the suite's engine table."
             )
+        limits.require_backend(arguments.get("attention_backend"))
         arguments, store = connectors.with_private_store(arguments, folder / "store")
         probe.register()
         swallowed.install(folder)
@@ -123,6 +124,12 @@ class EngineService:
         if place == "scheduler":
             return [Core(self._llm).run_function(packed)]
         return [functions.run(self._llm, packed)]
+
+    def stop_at(self, step: int | None, rank: int, why: str) -> None:
+        if step:
+            Core(self._llm).stop_at(step, why)
+        else:
+            self._workers.stop(rank, why)
 
     def encode(self, text: str) -> list[int]:
         config = self._llm.llm_engine.vllm_config.model_config

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_kvguard.domain.errors import KernelBuildError, KernelFaultError, MissingKernelError
+from pytest_kvguard.inside import debugger
 from pytest_kvguard.support import journal, logs
 from pytest_kvguard.support.journal import BackendKind, BackendLoad, Entry, KernelFault
 from pytest_kvguard.support.patching import around
@@ -133,6 +134,7 @@ def _watch_failures(core: Any, method: str, note: Note) -> None:
             return original(*args, **kwargs)
         except Exception as error:
             note(Entry(raised=Raised.of(error)))
+            debugger.after_crash(error)
             raise
 
     around(core, method, watched)

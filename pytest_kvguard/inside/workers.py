@@ -48,6 +48,10 @@ class Workers:
     def run_function(self, packed: str) -> list[str]:
         return self._call(calls.RUN_FUNCTION, packed)
 
+    def stop(self, rank: int, why: str) -> None:
+        """In a debugger."""
+        self._call(calls.STOP, str(rank), why)
+
     def give_books(self) -> list[str]:
         return self._call(calls.GIVE_BOOK)
 

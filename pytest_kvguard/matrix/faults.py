@@ -33,6 +33,11 @@ class Fault:
     case: Case
     caught_by: tuple[Catch, ...]
     is_virtual_only: bool = False  # a real GPU has no such rule, and may get it right by luck
+    function: str | None = None  # of the scheduler or the pool, which some finding's history must name
+
+    def is_told_by(self, findings: list[Finding]) -> bool:
+        lines = (line for finding in findings for event in finding.history for line in event.lines)
+        return self.function is None or any(line.endswith(f" {self.function}") for line in lines)
 
     @property
     def needs_graphs(self) -> bool:
@@ -101,7 +106,11 @@ FAULTS = {
         (_geometry("kernel-block-supported"),),
     ),
     "null-block-counted": Fault(
-        "capacity", "the pool is one block short (vllm#47272)", _PLAIN, (_geometry("pool-holds-request"),)
+        "capacity",
+        "the pool is one block short (vllm#47272)",
+        _PLAIN,
+        (_geometry("pool-holds-request"),),
+        function="__init__",
     ),
     "aliased-layers": Fault(
         "views",
@@ -138,36 +147,49 @@ FAULTS = {
         "a block's hash leaves out the blocks before it",
         _PLAIN,
         (_ledger("cache-hit-holds-chain", "overwritten"), _LOGPROBS),
+        function="hash_block_tokens",
     ),
     "evicted-block-stays-cached": Fault(
         "prefix cache",
         "a reused block keeps its old hash",
         _PLAIN,
         (_ledger("cache-hit-holds-chain", "overwritten"), _LOGPROBS),
+        function="_maybe_evict_cached_block",
     ),
     "cache-never-hits": Fault(
-        "prefix cache", "no cached block is ever found", _PLAIN, (Catch("workload", "cached-prefix-hits"),)
+        "prefix cache",
+        "no cached block is ever found",
+        _PLAIN,
+        (Catch("workload", "cached-prefix-hits"),),
+        function="get_cached_block",
     ),
     "reset-keeps-cache": Fault(
         "prefix cache",
         "a reset of the cache reports success and clears nothing",
         _PLAIN,
         (Catch("workload", "no-hit-after-reset"),),
+        function="reset_prefix_cache",
     ),
     "block-handed-out-twice": Fault(
-        "lifetime", "a block in use is allocated again", _PLAIN, (_ledger("write-is-exclusive"),)
+        "lifetime",
+        "a block in use is allocated again",
+        _PLAIN,
+        (_ledger("write-is-exclusive"),),
+        function="get_new_blocks",
     ),
     "window-freed-early": Fault(
         "lifetime",
         "sliding-window blocks are freed one block too soon",
         _SLIDING,
         (_ledger("block-is-owned", "read"), _ledger("read-holds-chain"), _LOGPROBS),
+        function="get_num_skipped_tokens",
     ),
     "window-freed-a-token-early": Fault(
         "lifetime",
         "a sliding window's block is freed while its last token is still read",
         _SLIDING.replace(engine={"async_scheduling": False}, workloads=("decode-across-boundary",)),
         (_ledger("block-is-owned", "read"),),
+        function="get_num_skipped_tokens",
     ),
     "live-block-zeroed": Fault(
         "lifetime",
@@ -246,6 +268,7 @@ FAULTS = {
         "a block's hash leaves out the cache salt",
         _DEPENDENT,
         (Catch("workload", "no-hit-across-salts"),),
+        function="generate_block_hash_extra_keys",
     ),
     "hash-ignores-adapter": Fault(
         "block hash",
@@ -256,12 +279,14 @@ FAULTS = {
             Catch("workload", "no-hit-across-weights"),
             _LOGPROBS,
         ),
+        function="generate_block_hash_extra_keys",
     ),
     "hash-ignores-embeddings": Fault(
         "block hash",
         "a block's hash leaves out the prompt's embeddings",
         _DEPENDENT,
         (_ledger("cache-hit-holds-chain", "overwritten"), _LOGPROBS),
+        function="generate_block_hash_extra_keys",
     ),
     "hash-ignores-images": Fault(
         "block hash",
@@ -272,18 +297,21 @@ FAULTS = {
             Catch("workload", "no-hit-on-other-prefix"),
             _LOGPROBS,
         ),
+        function="_gen_mm_extra_hash_keys",
     ),
     "stream-keeps-hash": Fault(
         "block hash",
         "a stream's next input replaces a token, and its block keeps its hash (vllm#49449)",
         _DEPENDENT,
         (_ledger("cache-hit-holds-chain", "overwritten"), _LOGPROBS),
+        function="_update_request_as_session",
     ),
     "sleep-keeps-cache": Fault(
         "sleep",
         "the prefix cache is kept, though its memory is discarded",
         _SLEEPING,
         (_ledger("read-holds-bytes"), Catch("workload", "no-hit-after-reset"), _LOGPROBS),
+        function="_reset_caches",
     ),
     "tables-lost-in-sleep": Fault(
         "sleep",
@@ -297,6 +325,7 @@ FAULTS = {
         "no blocks are set aside for the positions that the drafter runs ahead to",
         _EAGLE,
         (Catch("ledger", "block-is-owned", ("drafter",)),),
+        function="allocate_slots",
     ),
     "drafter-ignores-rejections": Fault(
         "drafter",
@@ -321,6 +350,7 @@ FAULTS = {
         "two blocks are loaded into each other's places",
         _OFFLOADING,
         (_ledger("load-holds-chain", "other-chain"),),
+        function="update_state_after_alloc",
     ),
     "stored-block-freed-twice": Fault(
         "connector",
@@ -331,12 +361,14 @@ FAULTS = {
             workloads=("full-length", "store-and-load"),
         ),
         (Catch("workload", "blocks-return-to-pool"),),
+        function="free_blocks",
     ),
     "swapped-hand-over": Fault(
         "connector",
         "the prefiller names two of a request's blocks in the wrong order",
         _HAND_OVER,
         (_ledger("load-holds-chain", "other-chain"),),
+        function="_connector_finished",
     ),
     "wrong-state-index": Fault(
         "state",
@@ -373,6 +405,7 @@ FAULTS = {
         "a state from inside a block is cached as that of its end (vllm#43559)",
         _HYBRID,
         (_ledger("cache-hit-holds-chain", "wrong-position"), _LOGPROBS),
+        function="_mamba_block_aligned_split",
     ),
     "graph-table-copied": Fault(
         "graphs",

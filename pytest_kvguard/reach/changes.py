@@ -2,12 +2,12 @@
 
 import difflib
 import os
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.reach.statements import first_lines
+from pytest_kvguard.support import git
 
 
 @dataclass(frozen=True)
@@ -22,17 +22,18 @@ class Changes:
 
 
 def since(ref: str, vllm: Path) -> Changes:
-    if not _git(vllm, "ls-files", "__init__.py", must_work=False):
+    if not git.answer(vllm, "ls-files", "__init__.py"):
         raise SetupError(f"--diff needs a git checkout of vLLM, and git does not track {vllm}.")
-    root = Path(os.fsdecode(_git(vllm, "rev-parse", "--show-toplevel").rstrip(b"\n")))
-    base = _git(root, "merge-base", "--end-of-options", ref, "HEAD").decode().strip()
-    listed = _git(root, "diff", "--name-only", "--no-renames", "-z", base)
-    listed += _git(root, "ls-files", "--others", "--exclude-standard", "-z", "--", str(vllm))
+    root = Path(git.text(vllm, "rev-parse", "--show-toplevel"))
+    base = git.text(root, "merge-base", "--end-of-options", ref, "HEAD")
+    listed = git.output(root, "diff", "--name-only", "--no-renames", "-z", base)
+    listed += git.output(root, "ls-files", "--others", "--exclude-standard", "-z", "--", str(vllm))
     changes = Changes({}, [])
     for name in sorted(os.fsdecode(listed).split("\0")[:-1]):
         file = root / name
         if file.suffix == ".py" and file.is_relative_to(vllm) and file.is_file():
-            before = _git(root, "show", f"{base}:{name}", must_work=False)
+            was_there = git.answer(root, "ls-tree", base, "--", name)
+            before = git.output(root, "show", f"{base}:{name}") if was_there else b""
             try:
                 changes.statements[file] = changed_statements(before, file.read_bytes())
             except SyntaxError as error:
@@ -68,14 +69,3 @@ def _around_gap(last_before: int, starts: dict[int, int]) -> set[int]:
     earlier = max((line for line in starts if line <= last_before), default=None)
     later = min((line for line in starts if line > last_before), default=None)
     return {starts[line] for line in (earlier, later) if line}
-
-
-def _git(folder: Path, *arguments: str, must_work: bool = True) -> bytes:
-    try:
-        done = subprocess.run(["git", *arguments], cwd=folder, capture_output=True)
-    except OSError as error:
-        raise SetupError(f"--diff needs git: {error.strerror}.") from None
-    if done.returncode and must_work:
-        reason = done.stderr.decode(errors="replace").strip() or "the two commits have no common ancestor"
-        raise SetupError(f"git {arguments[0]} failed: {reason}")
-    return done.stdout

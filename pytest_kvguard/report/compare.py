@@ -48,11 +48,19 @@ def compare(before: Report, after: Report) -> Comparison:
             if now.outcome == "passed" and (was.is_red or was.outcome == "known-failure")
         ],
         "Geometry changed": [line for was, now in in_both for line in _geometry_changes(was, now)],
+        "Hits, evictions or preemptions changed": [
+            line for pair in in_both for line in _count_changes(*pair)
+        ],
     }
-    lines = [f"before: {before.totals}; {before.setting}", f"after:  {after.totals}; {after.setting}"]
+    lines = [f"before: {_label(before)}", f"after:  {_label(after)}"]
     for title, entries in (worse | other).items():
         lines += ["", f"{title}:" if entries else f"{title}: none", *(f"  {entry}" for entry in entries)]
     return Comparison("\n".join(lines), any(worse.values()))
+
+
+def _label(report: Report) -> str:
+    is_unnamed = report.commit and report.commit not in report.setting
+    return f"{report.totals}; {report.setting}" + (f", built from {report.commit}" if is_unnamed else "")
 
 
 def _outcome(case: CaseRecord | None) -> str:
@@ -128,8 +136,22 @@ def _problems(report: Report) -> Iterator[str]:
 
 def _geometry_changes(was: CaseRecord, now: CaseRecord) -> Iterator[str]:
     old, new = was.geometry(), now.geometry()
-    differing = [where for where in old | new if old.get(where) != new.get(where)]
-    if old and new and differing:
+    places: dict[str, list[str]] = {}  # by their change, as one size has many copies
+    for where in old | new:
+        if old.get(where) != new.get(where):
+            places.setdefault(f"{old.get(where, 'absent')} -> {new.get(where, 'absent')}", []).append(where)
+    if old and new and places:
         yield now.label
-        for where in differing:
-            yield f"  {where}: {old.get(where, 'absent')} -> {new.get(where, 'absent')}"
+        yield from (f"  {some_of(own, 1)}: {change}" for change, own in places.items())
+
+
+def _count_changes(was: CaseRecord, now: CaseRecord) -> Iterator[str]:
+    for workload, counts in now.counts.items():
+        earlier = was.counts.get(workload, {})
+        changes = [
+            f"{name} {earlier[name]} -> {count}"
+            for name, count in counts.items()
+            if earlier.get(name, count) != count
+        ]
+        if changes:
+            yield f"{now.label}, {workload}: {', '.join(changes)}"

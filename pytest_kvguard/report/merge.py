@@ -63,9 +63,11 @@ def _require_one_run(shards: list[Report]) -> None:
     # None is a value that an older report did not record.
     values: dict[str, list[object]] = {
         "vLLM": [str(shard.environment.get("vllm")) for shard in shards],
+        "vLLM's commit": [shard.commit for shard in shards],
         "number of shards": [_place(shard)[1] for shard in shards],
         "fault": [shard.fault or "none" for shard in shards],
         "seed": [shard.seed for shard in shards],
+        "chosen workloads": [",".join(shard.workloads) or "all" for shard in shards],
         "waivers": [_waivers(shard) for shard in shards],
         "deployment": [_deployment(shard) for shard in shards],
         "selected cases": [shard.matrix for shard in shards],

@@ -1,6 +1,9 @@
 """The report as Markdown, HTML and JUnit XML."""
 
+import base64
+import hashlib
 import re
+from pathlib import Path
 
 import jinja2
 
@@ -11,6 +14,8 @@ from pytest_kvguard.report.grid import grids
 from pytest_kvguard.report.record import Report
 from pytest_kvguard.report.text import first_line, printable, some_of
 from pytest_kvguard.report.trials import trial_tables
+
+_SCRIPT = (Path(__file__).parent / "templates/report.js").read_text(encoding="utf-8")
 
 
 def _stage_table(case: CaseRecord, rank: int) -> list[tuple[str, list[tuple[str, bool]]]]:
@@ -26,13 +31,25 @@ def _stage_table(case: CaseRecord, rank: int) -> list[tuple[str, list[tuple[str,
     return rows
 
 
-def _markdown_text(value: object) -> str:
+def _traits(cases: list[CaseRecord]) -> dict[str, dict[str, list[str]]]:
+    """What the page's filters go by."""
+    return {
+        case.id: {
+            "outcome": [case.outcome],
+            "rule": sorted({finding.rule for finding in case.findings}),
+            **{axis: ["auto" if value is None else str(value)] for axis, value in case.axes.items()},
+        }
+        for case in cases
+    }
+
+
+def markdown_text(value: object) -> str:
     return re.sub(r"[\\`*_\[\]<>|&~#!$@]", r"\\\g<0>", " ".join(str(value).split()))
 
 
-def _code_block(text: str) -> str:
+def code_block(text: str, language: str = "text") -> str:
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence}text\n{text}\n{fence}"
+    return f"{fence}{language}\n{text}\n{fence}"
 
 
 def render(suffix: str, report: Report) -> str:
@@ -45,8 +62,8 @@ def render(suffix: str, report: Report) -> str:
         undefined=jinja2.StrictUndefined,
     )
     environment.filters |= {
-        "text": _markdown_text,
-        "code_block": _code_block,
+        "text": markdown_text,
+        "code_block": code_block,
         "first_line": first_line,
         "some_of": some_of,
     }
@@ -61,5 +78,8 @@ def render(suffix: str, report: Report) -> str:
         stage_table=_stage_table,
         width=chart.WIDTH,
         height=chart.HEIGHT,
+        traits=_traits,
+        script=_SCRIPT,
+        script_hash=base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode(),
     )
     return printable(page)

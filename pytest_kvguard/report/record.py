@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from pytest_kvguard.checkout import identity
 from pytest_kvguard.domain.deployment import Deployment
 from pytest_kvguard.domain.record import CaseRecord
 from pytest_kvguard.domain.verdict import OUTCOMES
@@ -27,10 +28,12 @@ class Report(BaseModel, serialize_by_alias=True):
     asks: str | None = None  # in a sharded run, likewise of the selected tests and what each asks
     seed: int | None = None
     waive: list[str] | None = None  # by the command line
+    workloads: list[str] = []  # if the command line chose some
     planned: list[str] = []
     deselected: int = 0  # cases that -k, --lf or the like kept out of `planned`
     fault: str | None = None
     deployment: Deployment | None = None  # the line of --kvguard-serve
+    warnings: list[str] = []
     problems: list[str] = []  # what turns the run red, apart from its cases
     cases: list[CaseRecord]
 
@@ -52,9 +55,27 @@ class Report(BaseModel, serialize_by_alias=True):
         return ", ".join(f"{count} {name}" for name, count in counts.items() if count) or "no cases"
 
     @property
+    def commit(self) -> str | None:
+        """vLLM's, in short."""
+        if not (commit := self.environment.get("vllm_commit")):
+            return None
+        return str(commit)[:9] + (
+            " with uncommitted changes" if self.environment.get("vllm_uncommitted") else ""
+        )
+
+    @property
+    def versions(self) -> dict[str, Any]:
+        flags = ("vllm_tested", "vllm_uncommitted")
+        return {
+            name: value for name, value in self.environment.items() if name not in flags and value is not None
+        }
+
+    @property
     def setting(self) -> str:
         """The release and the devices, in one line."""
         line = f"vLLM {self.environment.get('vllm')}"
+        if "vllm_uncommitted" in self.environment:  # a checkout
+            line += f" at {self.commit}"
         if not self.environment.get("vllm_tested", True):
             line += " (a release that kvguard is untested on)"
         devices = sorted({case.device for case in self.cases if case.device})
@@ -67,8 +88,9 @@ class Report(BaseModel, serialize_by_alias=True):
 def environment() -> dict[str, Any]:
     return {
         **{name: installation.version(name) for name in _PACKAGES},
+        **identity.describe(),
         "python": platform.python_version(),
-        "vllm_tested": installation.version("vllm") in installation.TESTED_RELEASES,
+        "vllm_tested": str(installation.vllm_release()) in installation.TESTED_RELEASES,
     }
 
 

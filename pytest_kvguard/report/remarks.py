@@ -19,6 +19,25 @@ class Remark:
         return [case.label for case in self.cases]
 
 
+def causes(cases: list[CaseRecord]) -> list[Remark]:
+    """Of the failed cases' findings. The commonest comes first."""
+    failed = [case for case in cases if case.outcome == "failed"]
+    found = _grouped((each.cause, str(each), case) for case in failed for each in errors(case.findings))
+    return sorted(found, key=lambda remark: -len(remark.cases))
+
+
+def with_new_causes(cases: list[CaseRecord]) -> list[CaseRecord]:
+    """The red cases, less those whose every finding has the cause of an earlier one's."""
+    shown: set[str] = set()
+    new = []
+    for case in filter(lambda case: case.is_red, cases):
+        own = {finding.cause for finding in errors(case.findings)}
+        if case.outcome != "failed" or not own or own - shown:
+            new.append(case)
+        shown |= own
+    return new
+
+
 def coverage(cases: list[CaseRecord]) -> list[Remark]:
     return _grouped((f"{case.cell}: {case.coverage_line}", "", case) for case in cases if case.coverage_line)
 

@@ -1,5 +1,7 @@
 """Live progress, and the closing summary."""
 
+import dataclasses
+
 import pytest
 
 from pytest_kvguard.domain.deployment import Deployment
@@ -54,6 +56,10 @@ def summary(reporter: pytest.TerminalReporter, report: Report) -> None:
         limit=None,
         red=True,
     )
+    causes = [dataclasses.replace(remark, detail="") for remark in remarks.causes(cases)]
+    writer.remarks("Causes", causes, red=True)
+    for warning in report.warnings:
+        writer.line(warning, yellow=True)
     for problem in report.problems:
         writer.line(problem, red=True)
     colour = _colour("failed" if report.is_red else "passed")

@@ -8,6 +8,7 @@ from typing import Any
 import pytest
 
 from pytest_kvguard import options
+from pytest_kvguard.checkout import choice
 from pytest_kvguard.conformance import site
 from pytest_kvguard.domain.ask import Ask
 from pytest_kvguard.domain.errors import SetupError
@@ -18,6 +19,7 @@ from pytest_kvguard.session.inventory import Inventory
 from pytest_kvguard.session.items import case_of, parameters_of, trial_of
 from pytest_kvguard.session.plan import Plan, digest
 from pytest_kvguard.session.request import RunRequest
+from pytest_kvguard.support import installation
 
 __all__ = ["Collection", "Plan", "SharedCase", "case_of", "trial_of"]
 
@@ -146,6 +148,9 @@ class Collection:
             else:
                 self.cases[case_id] = self._shared(items)
         if not options.is_listing(self._config.option):
+            if self.cases and installation.has_vllm():
+                places = [Path.cwd(), *{items[0].path for items in chosen.values() if not self._is_suite}]
+                choice.require_one_vllm(self.request.given.get("vllm", [None])[0], places)
             preflight.check([shared.case for shared in self.cases.values()], self.request.settings, trials)
             self.plan.is_rehearsal = bool(trials and site.stand_in())
 

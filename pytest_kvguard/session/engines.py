@@ -133,6 +133,8 @@ class Engines:
             )
             current.tests.append(ending)
             note.outcome, note.reason = ending.outcome, ending.reason
+            if isinstance(error, FindingsError) and ending.outcome == "failed":
+                note.causes = list(dict.fromkeys(finding.cause for finding in error.findings))
         if report.when == "teardown":
             outcomes.describe(report, record)
         if current.is_closed:

@@ -1,5 +1,6 @@
 """Carries out one case's checks on its engine, and keeps the record. It knows nothing of pytest."""
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable, Sequence
@@ -22,8 +23,10 @@ from pytest_kvguard.domain.spec import EngineSpec
 from pytest_kvguard.domain.tally import Tally
 from pytest_kvguard.domain.verdict import Verdict
 from pytest_kvguard.matrix import axes
+from pytest_kvguard.matrix.deployment import line
 from pytest_kvguard.models import store, twins
 from pytest_kvguard.models.twins import manifest
+from pytest_kvguard.session import evidence
 from pytest_kvguard.support import installation
 
 __all__ = ["Examiner", "Run", "kernel_states"]  # an earlier release had Run here
@@ -41,9 +44,10 @@ class Examiner:
         self.misbuilt: list[Finding] = []  # where the engine is not the one that its id describes
         self.compared: set[tuple[str, str]] = set()
         self.pending_files: dict[str, str] = {}
-        self.tally = Tally(asks, settings.waive)
+        self.tally = Tally(asks, settings.waive, bool(settings.workloads))
         self._examination: Examination | None = None
         self._has_check_served = False
+        self._stopped_at: set[str] = set()  # causes
         self._started_at = time.monotonic()
 
     @property
@@ -70,6 +74,7 @@ class Examiner:
             self.note(cause.findings)
             raise
         finally:
+            self.record.engine_arguments = line.table_without_secrets(self.engine.arguments)
             if device := self.engine.device:
                 self.record.virtual, self.record.device = device.virtual, device.description
                 self.record.stages = _stage_changes(self.engine.stages())
@@ -137,7 +142,24 @@ class Examiner:
         except BaseException:  # a test may catch it, so what was left must show as a gap
             self._keep(owed, result, ask)
             raise
-        return result, self._keep(owed, result, ask)
+        covered = self._keep(owed, result, ask)
+        if self._settings.pdb:
+            self._stop_at(errors(result.findings))
+        return result, covered
+
+    def _stop_at(self, findings: list[Finding]) -> None:
+        """The engine stops by itself at what its ledger finds, and at a crash."""
+        stopped_in = {each.workload for each in self.record.findings if each.check == "ledger"}
+        for finding in findings:
+            if self.engine.crash or finding.cause in self._stopped_at or finding.workload in stopped_in:
+                continue
+            self._stopped_at.add(finding.cause)
+            run = self.examination.origins.get(finding)
+            step = finding.step or (finding.history[-1].step if finding.history else None)
+            with contextlib.suppress(EngineDownError):  # the next call says so
+                self.engine.stop_at(finding, step if run else None)
+                if run and step:
+                    self.engine.run(run.workload, "ledger")
 
     def _keep(self, owed: list[str], result: Result, ask: Ask | None) -> Coverage:
         record, covered = self.record, self.tally.add(owed, result, ask)
@@ -179,6 +201,9 @@ class Examiner:
         if self.engine.crash and not has_told:
             self.note([self.engine.crash])
         self.record.not_covered = self.engine.not_covered()
+        self.record.counts = {
+            name: evidence.counts(run.trace) for name, run in examination.runs.items() if run.trace
+        }
         self.tally.leave_out_unrun_workloads()
         activity, served = examination.activity, self._has_check_served
         self.examine(
@@ -198,6 +223,9 @@ class Examiner:
         record.coverage = self.tally.covered if self.has_started else Coverage()
         outcome = verdict.of_case(tests, record.findings, record.coverage, known, self.tally.is_narrow)
         record.outcome, record.reason = outcome.outcome, outcome.reason
+        evidence.add_findings(
+            record, self.spec, self._examination.origins if self._examination else {}, known
+        )
         record.workloads = _workload_states(record.coverage)
         return outcome
 

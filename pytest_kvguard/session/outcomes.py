@@ -5,6 +5,7 @@ from typing import Any
 import pytest
 from pydantic import BaseModel
 
+from pytest_kvguard import options
 from pytest_kvguard.checks import standing_bugs
 from pytest_kvguard.domain import verdict
 from pytest_kvguard.domain.ask import Ask
@@ -23,6 +24,7 @@ class Note(BaseModel):
 
     outcome: Outcome | None = None  # of the test
     reason: str | None = None
+    causes: list[str] = []  # of the findings that failed it
     record: CaseRecord | None = None  # with a case's last report, and holding the case's outcome
     engine_ran: bool = False
     pending_files: dict[str, str] = {}
@@ -54,7 +56,8 @@ def of_test(
         return ours
     if report.failed:
         return Verdict("failed" if report.when == "call" else "error")
-    return verdict.of_pass([] if "fuzz" in ask.checks else known)  # a random search may miss a bug
+    may_miss_a_bug = "fuzz" in ask.checks or item.config.getoption(options.flag("workload"))
+    return verdict.of_pass([] if may_miss_a_bug else known)
 
 
 def of_trial(error: BaseException | None) -> Verdict:

@@ -13,28 +13,10 @@ from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.models import families
 from pytest_kvguard.support import installation
 
-# Shipped suites name these. On a release without one, its cases are not run.
-_NEWER_BACKENDS = frozenset(
-    {
-        "B12X",
-        "FLASH_ATTN_MLA_SPARSE",
-        "FLASH_ATTN_MLA_SPARSE_FA4",
-        "FLASHINFER_MLA_SPARSE_SM90",
-        "FLASHINFER_MLA_SPARSE_SM120",
-        "FLASH_ATTN_DIFFKV",
-        "FLASHINFER_TS",
-        "HPC_ATTN",
-        "TRITON_ATTN_DIFFKV",
-        "TRITON_FLASH_ATTN",
-        "TURBOQUANT",
-        "ULTRAQUANT",
-    }
-)
-
 
 def check_names(cases: Iterable[Case]) -> None:
-    known = installation.backends()
-    for backend in {case.spec.backend for case in cases} - {"auto", *_NEWER_BACKENDS}:
+    known = None if installation.may_have_other_backends() else installation.backends()
+    for backend in {case.spec.backend for case in cases} - {"auto", *installation.NEWER_BACKENDS}:
         if known and backend not in known:
             close = difflib.get_close_matches(backend, known, n=3) or sorted(known)
             raise SetupError(

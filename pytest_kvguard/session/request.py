@@ -21,11 +21,12 @@ from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.matrix.deployment import line
 from pytest_kvguard.matrix.shards import Shard
 from pytest_kvguard.matrix.suite import MatrixTable, Suite
-from pytest_kvguard.session import serve
+from pytest_kvguard.session import rerun, serve
 from pytest_kvguard.support import files, installation
+from pytest_kvguard.workloads import general
 
 _NOT_IN_RERUN = ("case", "report", "shard")
-_COMMA_LISTS = (*options.AXES, "waive")
+_COMMA_LISTS = (*options.AXES, "waive", "workload")
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class RunRequest:
     report: Path | None
     deployment: Deployment | None = None
     as_written: bool = False
+    pytest_options: tuple[str, ...] = ()  # those of its own that change a verdict
 
     def gaps_of(self, case: Case) -> dict[str, str]:
         """Those that a case has before it starts, since its deployment's line asks for more than it does."""
@@ -50,7 +52,9 @@ class RunRequest:
 
     def expand(self, tables: tuple[MatrixTable, ...], overrides: dict[str, list[Any]]) -> list[Case]:
         runners = installation.runners() if installation.has_vllm() else ()
-        return expand.expand(tables, overrides, runners, self.settings.seed)
+        cases = expand.expand(tables, overrides, runners, self.settings.seed)
+        only = self.settings.workloads
+        return [case.replace(workloads=only) for case in cases] if only else cases
 
     def with_suite(self, chosen: Suite) -> "RunRequest":
         cases = self.expand(chosen.tables, self.overrides)
@@ -69,8 +73,14 @@ class RunRequest:
 
     def rerun(self, case_id: str, paths: list[str]) -> str:
         """The command that runs one case again."""
-        start = shlex.join(["pytest", "-p", "kvguard", *paths])
-        return " ".join([start, *self._rerun_options, "--kvguard-case", shlex.quote(case_id)])
+        start = shlex.join(["pytest", "-p", "kvguard", *self.pytest_options, *paths])
+        return " ".join(
+            [*self._rerun_variables, start, *self._rerun_options, "--kvguard-case", shlex.quote(case_id)]
+        )
+
+    @functools.cached_property
+    def _rerun_variables(self) -> list[str]:
+        return rerun.assignments()
 
     @functools.cached_property
     def _rerun_options(self) -> list[str]:
@@ -107,7 +117,8 @@ def read(config: pytest.Config, run_folder: Path) -> RunRequest:
     shard = Shard.parse(single["shard"]) if "shard" in single else None
     report = Path(single["report"]).absolute() if "report" in single else None
     settings = _settings(config, single, _waivers(given.get("waive", [])), report)
-    request = RunRequest(given, settings, overrides, Suite(), [], shard, report)
+    settings = dataclasses.replace(settings, workloads=_workloads(given.get("workload", [])))
+    request = RunRequest(given, settings, overrides, Suite(), [], shard, report, pytest_options=_own(config))
     if "replay" in single:
         return request.with_suite(_replay_suite(single["replay"]))
     if "serve" in single:
@@ -184,6 +195,19 @@ def _waivers(comma_lists: list[str]) -> tuple[str, ...]:
         raise SetupError(f"--kvguard-waive: {error}.") from None
 
 
+def _workloads(comma_lists: list[str]) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(name.strip().lower() for name in _split(comma_lists)))
+    if unknown := [name for name in names if name not in general.ALL]:
+        raise SetupError(f"--kvguard-workload: there is no {unknown[0]!r}. Use {', '.join(general.ALL)}.")
+    return names
+
+
+def _own(config: pytest.Config) -> tuple[str, ...]:
+    plugins = [name.strip() for name in config.getoption("plugins") or ()]
+    words = [word for name in plugins if name not in ("kvguard", "no:cacheprovider") for word in ("-p", name)]
+    return (*words, *(["--runxfail"] if config.getoption("runxfail", False) else []))
+
+
 def _settings(
     config: pytest.Config, given: dict[str, str], waive: tuple[str, ...], report: Path | None
 ) -> RunSettings:
@@ -194,7 +218,10 @@ def _settings(
     update = bool(config.getoption("--kvguard-update-baselines"))
     if fault and update:
         raise SetupError("Baselines are never recorded under a fault. Leave out --kvguard-fault.")
+    if config.getoption(options.PDB) and config.getoption("numprocesses", None):
+        raise SetupError(f"{options.PDB} needs the terminal. Leave out -n.")
     return RunSettings(
+        pdb=bool(config.getoption(options.PDB)),
         device=device,
         fault=fault,
         fault_rank=fault_rank,

@@ -7,11 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from pytest_kvguard.checkout import identity
 from pytest_kvguard.conformance import site
 from pytest_kvguard.doctor import examination
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.report import folder, record, terminal
 from pytest_kvguard.report.record import Report
+from pytest_kvguard.session import repeated_failures
 from pytest_kvguard.session.case_records import CaseRecords
 from pytest_kvguard.session.other_failures import OtherFailures
 from pytest_kvguard.session.plan import Plan
@@ -38,6 +40,8 @@ class Results:
             asks=plan.asks,
             seed=request.settings.seed,
             waive=sorted(request.settings.waive),
+            workloads=sorted(request.settings.workloads),
+            warnings=identity.warnings(),
             planned=list(plan.reruns),
             deselected=plan.deselected,
             fault=request.given.get("fault", [None])[0],
@@ -73,6 +77,14 @@ class Results:
     def pytest_unconfigure(self) -> Generator[None, None, None]:
         with self._watching_for_late_failure():
             return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_terminal_summary")
+    def pytest_before_failures_are_shown(
+        self, terminalreporter: pytest.TerminalReporter
+    ) -> Generator[None, None, None]:
+        if self._config.get_verbosity() <= 0:
+            repeated_failures.shorten(terminalreporter.stats.get("failed", []))
+        return (yield)
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         self._follow_exit_status()

@@ -13,13 +13,14 @@ from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.engine.runtime import Runtime
 from pytest_kvguard.engine.servers import Servers
 from pytest_kvguard.report import folder, terminal
-from pytest_kvguard.session import request, serve, signals
+from pytest_kvguard.session import chosen_vllm, request, serve, signals
 from pytest_kvguard.session.collection import Collection
 from pytest_kvguard.session.engines import Engines
 from pytest_kvguard.session.other_failures import OtherFailures
 from pytest_kvguard.session.plan import Plan
 from pytest_kvguard.session.results import Results
 from pytest_kvguard.session.trials import Trials
+from pytest_kvguard.session.user_terminal import UserTerminal
 from pytest_kvguard.support import files
 
 
@@ -50,6 +51,7 @@ class Session:
         will_report = not self._worker and not options.is_listing(config.option)
         if will_report:  # before anything can fail
             clear_reports(options.given(config).get("report", []))
+        chosen_vllm.follow(config, options.given(config).get("vllm", []))  # if a conftest has set it
         self._plan_file = options.plan_file(self._run_id())
         self.collection = Collection(config, request.read(config, self._plan_file.parent))
         self._reported_plan: Plan | None = None
@@ -83,7 +85,9 @@ class Session:
             return
         self._plan_file.parent.mkdir(mode=0o700, exist_ok=True)
         owner = os.getppid() if self._worker else os.getpid()
-        self._runtime = Runtime(self._plan_file.parent, self.collection.request.settings, owner)
+        self._runtime = Runtime(
+            self._plan_file.parent, self.collection.request.settings, owner, UserTerminal(self._config)
+        )
         self.engines = Engines(self._config, self._runtime, self.collection)
         self.trials = Trials(self._runtime, plan)
         self._config.pluginmanager.register(self.engines)

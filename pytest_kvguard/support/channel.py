@@ -25,10 +25,12 @@ class Channel:
         self._connection.settimeout(timeout)
         return pickle.load(self._incoming)
 
-    def wait(self, seconds: float) -> bool:
-        """Whether a message, or the end of the channel, came within that time."""
+    def wait(self, seconds: float, *others: socket.socket) -> bool:
+        """Whether a message, or the end of the channel, came within that time. `others` may cut it short."""
         self._connection.setblocking(False)
-        return bool(self._incoming.peek(1) or multiprocessing.connection.wait([self._connection], seconds))
+        if self._incoming.peek(1):
+            return True
+        return self._connection in multiprocessing.connection.wait([self._connection, *others], seconds)
 
     def beat(self) -> None:
         """Tells the parent that work is moving, which restarts its deadline."""

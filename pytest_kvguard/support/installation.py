@@ -9,6 +9,7 @@ import re
 import shlex
 import shutil
 from pathlib import Path
+from typing import Literal
 
 from packaging.version import InvalidVersion, Version
 
@@ -18,6 +19,23 @@ TESTED_RELEASES = ("0.24.0", "0.26.0", "0.29.0", "0.33.0", "0.35.0")
 _OLDEST = (0, 24)
 KERNEL_BUILD_FLAG = "-DKVGUARD_KERNEL"  # by which a compiler is known to be building for the virtual GPU
 _RUNNER_FILES = {"v1": "v1/worker/gpu_model_runner.py", "v2": "v1/worker/gpu/model_runner.py"}
+# Shipped suites name these. On a release without one, its cases are not run.
+NEWER_BACKENDS = frozenset(
+    {
+        "B12X",
+        "FLASH_ATTN_MLA_SPARSE",
+        "FLASH_ATTN_MLA_SPARSE_FA4",
+        "FLASHINFER_MLA_SPARSE_SM90",
+        "FLASHINFER_MLA_SPARSE_SM120",
+        "FLASH_ATTN_DIFFKV",
+        "FLASHINFER_TS",
+        "HPC_ATTN",
+        "TRITON_ATTN_DIFFKV",
+        "TRITON_FLASH_ATTN",
+        "TURBOQUANT",
+        "ULTRAQUANT",
+    }
+)
 
 
 def has_vllm() -> bool:
@@ -31,6 +49,15 @@ def vllm_folder() -> Path:
     return Path(spec.origin).parent
 
 
+def vllm_source() -> Path:
+    """Where its Python files really lie, which for a checkout is not where they are imported from."""
+    return source_of(vllm_folder())
+
+
+def source_of(package: Path) -> Path:
+    return (package / "__init__.py").resolve().parent
+
+
 @functools.cache
 def version(distribution: str) -> str:
     try:
@@ -40,10 +67,13 @@ def version(distribution: str) -> str:
 
 
 def vllm_release() -> Version | None:
+    """The nearest one. A build between releases is numbered after the next patch, as 0.35.1rc1.dev9 is."""
     try:
-        return Version(version("vllm"))
+        found = Version(version("vllm"))
     except InvalidVersion:
         return None
+    patch = max(found.micro - 1, 0) if found.is_devrelease else found.micro
+    return Version(f"{found.major}.{found.minor}.{patch}")
 
 
 def is_before(release: str) -> bool:
@@ -71,13 +101,28 @@ def runners() -> tuple[str, ...]:
 def backends() -> frozenset[str] | None:
     """The attention backends that this vLLM names, or None if it keeps them somewhere else."""
     registry = vllm_folder() / "v1/attention/backends/registry.py"
-    if not registry.exists():
+    try:
+        module = ast.parse(registry.read_bytes())
+    except (FileNotFoundError, SyntaxError):  # an engine will say what is wrong with it
         return None
-    for node in ast.parse(registry.read_bytes()).body:
+    for node in module.body:
         if isinstance(node, ast.ClassDef) and node.name == "AttentionBackendEnum":
             members = (line.targets[0] for line in node.body if isinstance(line, ast.Assign))
             return frozenset(member.id for member in members if isinstance(member, ast.Name))
     return None
+
+
+def plugins(kind: Literal["general", "platform"]) -> list[str]:
+    """The names of the vLLM plugins that other packages bring."""
+    found = importlib.metadata.entry_points(group=f"vllm.{kind}_plugins")
+    return sorted(
+        each.name for each in found if each.module.partition(".")[0] not in ("vllm", "pytest_kvguard")
+    )
+
+
+def may_have_other_backends() -> bool:
+    """Only vLLM's own process can tell which a plugin registers."""
+    return bool(plugins("general") or plugins("platform"))
 
 
 def c_compiler() -> list[str]:

@@ -9,6 +9,8 @@ import threading
 from pathlib import Path
 
 STACKS_VARIABLE = "KVGUARD_STACKS"
+CONSOLE_VARIABLE = "KVGUARD_CONSOLE"  # the socket through which a debugger reaches the terminal
+PDB_VARIABLE = "KVGUARD_PDB"
 STACK_SIGNALS = (signal.SIGURG, signal.SIGUSR1)  # the first ends no process that lacks its handler
 HEAD_BYTES = END_BYTES = 1 << 20
 LIMIT_BYTES = 4 << 20

@@ -69,7 +69,7 @@ def save() -> None:
 def take_new_lines() -> list[str]:
     """Each goes by its text and that of the line before, which outlast an edit elsewhere in the file."""
     global _coverage
-    vllm = installation.vllm_folder().resolve()
+    vllm = installation.vllm_source()
     _coverage = _coverage or _started([f"{vllm}/{folder}/*" for folder in _GUIDE_THE_FUZZER], None)
     data, names = _coverage.get_data(), []
     for file in data.measured_files():

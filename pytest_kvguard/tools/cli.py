@@ -7,18 +7,24 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_kvguard import options
+from pytest_kvguard.checkout import choice
 from pytest_kvguard.domain.ask import RunSettings
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.report import record
 from pytest_kvguard.report.compare import compare
 from pytest_kvguard.report.merge import merge_into
 from pytest_kvguard.report.text import printable
+from pytest_kvguard.support import installation
 
 
 def _folder(text: str) -> Path:
     if not text.strip():
         raise argparse.ArgumentTypeError("it is empty; name a folder")
     return Path(text)
+
+
+def _checkout(text: str) -> str:
+    return text if text == choice.INSTALLED else str(_folder(text))
 
 
 def _percent(text: str) -> float:
@@ -73,7 +79,7 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("--gsm8k-data", "--kvguard-gsm8k-data", type=Path, metavar="DIR")
     doctor.add_argument("--allow-partial", action="store_true", help="exit with 0 if only some cases can run")
     doctor.set_defaults(run=_doctor)
-    _pass_on_to_pytest(doctor, "device", "gsm8k_data")
+    _pass_on_to_pytest(doctor, "device", "gsm8k_data", "vllm")
 
     reach = commands.add_parser(
         "reach",
@@ -100,7 +106,7 @@ def _parser() -> argparse.ArgumentParser:
         help="of the KV code's statements, or with --diff of the changed ones",
     )
     reach.set_defaults(run=_reach)
-    _pass_on_to_pytest(reach, "report")
+    _pass_on_to_pytest(reach, "report", "vllm")
 
     faults = commands.add_parser("faults", help="inject each fault, and show which check catches it")
     faults.add_argument("names", nargs="*", metavar="NAME", help="only these faults")
@@ -120,6 +126,43 @@ def _parser() -> argparse.ArgumentParser:
     hunt.add_argument("--model", action="append", default=[], help="a tiny model or a twin; may be repeated")
     hunt.add_argument("--device", choices=("auto", "real", "virtual"), default="auto")
     hunt.set_defaults(run=_hunt)
+
+    bisect = commands.add_parser(
+        "bisect",
+        help="find the commit of a vLLM checkout that brought a finding",
+        epilog="Further options, such as those of a `rerun:` line, choose the cases (default: smoke).",
+        allow_abbrev=False,
+    )
+    bisect.add_argument("good", metavar="GOOD")
+    bisect.add_argument("bad", metavar="BAD")
+    bisect.add_argument(
+        "--rule", help="follow a finding of this rule (default: the one nearest to the cause)"
+    )
+    bisect.set_defaults(run=_bisect)
+    _pass_on_to_pytest(bisect, "vllm")
+
+    reproduce = commands.add_parser("reproduce", help="shrink a failure to a script that needs only vLLM")
+    reproduce.add_argument("source", type=Path, metavar="REPORT|FIND")
+    reproduce.add_argument(
+        "--case", "--kvguard-case", metavar="ID", help="default: the report's first red one"
+    )
+    reproduce.add_argument("--output", type=_folder, default="kvguard-reproducer", metavar="DIR")
+    reproduce.add_argument("--device", choices=("auto", "real", "virtual"), default="auto")
+    reproduce.set_defaults(run=_reproduce)
+
+    script = commands.add_parser("run", help="run a vLLM script on the virtual GPU")
+    script.add_argument(
+        "--gpu", default="h100", help="h100, b200, b300 or a compute capability (default: h100)"
+    )
+    script.add_argument("script", type=Path, metavar="SCRIPT")
+    script.add_argument("words", nargs=argparse.REMAINDER, metavar="ARGUMENT")
+    script.set_defaults(run=_run)
+
+    parser.set_defaults(vllm=None)
+    for command in (doctor, reach, faults, hunt, bisect, reproduce, script):
+        command.add_argument(
+            "--vllm", "--kvguard-vllm", type=_checkout, metavar="DIR", help="a checkout of vLLM"
+        )
     return parser
 
 
@@ -140,10 +183,17 @@ def _for_pytest(arguments: argparse.Namespace) -> list[str]:
     return [*arguments.for_pytest, *arguments.others]
 
 
+def _with_checkout(arguments: argparse.Namespace) -> list[str]:
+    chosen = [f"{options.flag('vllm')}={arguments.vllm}"] if arguments.vllm else []
+    return [*_for_pytest(arguments), *chosen]
+
+
 def _doctor(arguments: argparse.Namespace) -> int:
     from pytest_kvguard.tools import doctor as command
 
-    states = command.report(arguments.suite, arguments.device, arguments.gsm8k_data, _for_pytest(arguments))
+    states = command.report(
+        arguments.suite, arguments.device, arguments.gsm8k_data, _with_checkout(arguments)
+    )
     return int("lacking" in states or ("partial" in states and not arguments.allow_partial))
 
 
@@ -156,7 +206,7 @@ def _reach(arguments: argparse.Namespace) -> int:
     if arguments.earlier:
         is_green = reach.merge(arguments.earlier)
     else:
-        is_green = reach.run_suite(arguments.suite, _for_pytest(arguments))
+        is_green = reach.run_suite(arguments.suite, _with_checkout(arguments))
     if (percent := reach.report()) < arguments.fail_under:
         print(f"{percent:.1f}% is under {arguments.fail_under:g}%.")
         return 1
@@ -185,16 +235,63 @@ def _hunt(arguments: argparse.Namespace) -> int:
     return int(any(not cause.is_known for cause in hunt.found))
 
 
+def _bisect(arguments: argparse.Namespace) -> int:
+    from pytest_kvguard.tools import bisect
+
+    repository = Path(arguments.vllm or ".").expanduser()
+    return bisect.run(repository, arguments.good, arguments.bad, arguments.rule, _for_pytest(arguments))
+
+
+def _reproduce(arguments: argparse.Namespace) -> int:
+    from pytest_kvguard.tools import engines, reproduce
+
+    find = reproduce.load(arguments.source, arguments.case)
+    with engines.maker(arguments.device) as make_engine:
+        return int(
+            not reproduce.write(find, arguments.output, make_engine, RunSettings(device=arguments.device))
+        )
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from pytest_kvguard.engine import scripts
+    from pytest_kvguard.matrix.axes import gpu
+
+    try:
+        capability = gpu.capability(gpu.AXIS.parse(arguments.gpu))
+    except ValueError as error:
+        raise SetupError(f"--gpu: {error}.") from None
+    if capability is None:
+        raise SetupError("--gpu names the GPU to simulate. On a real one, run the script with python.")
+    if not arguments.script.is_file():
+        raise SetupError(f"There is no script {arguments.script}.")
+    print(
+        f"kvguard: this is a virtual {arguments.gpu}, with references in place of CUDA kernels.",
+        file=sys.stderr,
+    )
+    status = scripts.on_virtual_gpu([str(arguments.script), *arguments.words], capability).returncode
+    return status if status >= 0 else 128 - status
+
+
+def _dispatch(arguments: argparse.Namespace) -> int:
+    with choice.using(None if arguments.run is _bisect else arguments.vllm):
+        if arguments.run in (_doctor, _faults, _hunt, _reproduce, _run) and installation.has_vllm():
+            choice.require_one_vllm(arguments.vllm, [Path.cwd()])
+        return int(arguments.run(arguments))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     arguments, others = parser.parse_known_args(argv)
-    if others and arguments.run not in (_doctor, _merge, _reach):
+    if others and arguments.run not in (_bisect, _doctor, _merge, _reach):
         parser.error(f"unrecognized arguments: {' '.join(others)}")
     arguments.others = others
     if isinstance(sys.stdout, io.TextIOWrapper):  # a report may hold text that this locale lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return int(arguments.run(arguments))
+        return _dispatch(arguments)
     except SetupError as error:
         print(f"kvguard: {error}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        print("kvguard: interrupted.", file=sys.stderr)
+        return 130

@@ -40,7 +40,7 @@ def report(suite: str, device: str, gsm8k_data: Path | None, pytest_options: lis
 
 def _needs(suite: str, settings: RunSettings, pytest_options: list[str]) -> list[Need]:
     try:
-        vllm = Need("vLLM", "ok", f"{installation.version('vllm')}, in {installation.vllm_folder()}")
+        vllm = Need("vLLM", "ok", f"{installation.version('vllm')}, in {installation.vllm_source()}")
     except SetupError as error:
         if not request.has_trials(load(suite)):
             return [Need("vLLM", "lacking", str(error))]

@@ -109,6 +109,8 @@ def _try(name: str | None, case: Case, examiner: Examiner, tally: _Tally, is_qui
     for catch in required:
         if not any(catch.is_met_by(finding) for finding in found):
             tally.failures.append(f"{name} was not caught by {catch}.")
+    if not catalogue.FAULTS[name].is_told_by(found):
+        tally.failures.append(f"No history of {name} names {catalogue.FAULTS[name].function}.")
     return [*heading, *_cells(examiner, required)]
 
 
@@ -148,8 +150,8 @@ def _is_caught_at_once(name: str, case: Case, examiner: Examiner) -> bool:
         return False
     for check in DEFAULT_CHECKS:
         examiner.carry_out(check, dataclasses.replace(case.ask, workloads=_FIRST_WORKLOADS))
-    found = errors(examiner.record.findings)
-    return all(any(map(catch.is_met_by, found)) for catch in catalogue.FAULTS[name].caught_by)
+    found, fault = errors(examiner.record.findings), catalogue.FAULTS[name]
+    return all(any(map(catch.is_met_by, found)) for catch in fault.caught_by) and fault.is_told_by(found)
 
 
 def _cells(examiner: Examiner, required: Sequence[Catch]) -> list[str]:

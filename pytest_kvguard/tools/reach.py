@@ -23,7 +23,7 @@ class Reach:
     """One measurement, kept in a report folder beside the run's own report."""
 
     def __init__(self, output: Path, ref: str | None) -> None:
-        self._output, self._vllm = output.absolute(), installation.vllm_folder().resolve()
+        self._output, self._vllm = output.absolute(), installation.vllm_source()
         self._areas = areas.files_by_area(self._vllm)
         self._changes = changes.since(ref, self._vllm) if ref is not None else None
         self._traced = [file for each in self._areas.values() for file in each]

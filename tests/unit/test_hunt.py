@@ -21,8 +21,8 @@ from pytest_kvguard.fuzz.shrink import shrink, shrink_settings
 from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.matrix.suite import MatrixTable
 from pytest_kvguard.tools import cli
+from pytest_kvguard.tools.bench import Bench, known_bugs
 from pytest_kvguard.tools.hunt import Hunt
-from pytest_kvguard.tools.hunt.bench import Bench, known_bugs
 from pytest_kvguard.workloads import demands
 
 SIZES = Sizes(16, 16, 256, 20, 8, 64, 512)

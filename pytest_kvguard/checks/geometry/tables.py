@@ -21,7 +21,8 @@ def check(audit: Audit) -> None:
             if not builder.is_known:
                 audit.note(
                     f"kvguard does not know {builder.name}, so it cannot tell whether it found all of that "
-                    f"builder's sizes and buffers. It compared {len(builder.copies) + len(builder.buffers)}."
+                    f"builder's sizes and buffers. It compared {len(builder.copies) + len(builder.buffers)}. "
+                    "A builder can declare them (docs/extending.md)."
                 )
             for buffer in builder.buffers:
                 if buffer.holds == "pages":

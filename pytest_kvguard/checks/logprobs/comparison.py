@@ -53,6 +53,7 @@ def compare(examination: Examination, ask: Ask, run: Run, result: Result) -> Non
     result.logprobs = result.logprobs or LogprobErrors(reference=name, tolerance=limit)
     result.logprobs.add(limit, [(deviation.position, deviation.error) for deviation in found])
     result.findings += findings
+    examination.keep(run, findings)
 
 
 def _findings(
@@ -62,7 +63,9 @@ def _findings(
     facts, findings = _possible_causes(run, sizes), []
     for own in dict.fromkeys([*facts.values(), ()]):
         those = [each for each in found if facts.get(each.request, ()) == own]
-        for finding in deviations.check(run.workload.name, those, limit, sizes.block_size, reference):
+        for finding in deviations.check(
+            run.workload.name, those, limit, sizes.block_size, reference, run.trace
+        ):
             findings.append(finding.model_copy(update={"facts": (*finding.facts, *own)}))
     return findings
 

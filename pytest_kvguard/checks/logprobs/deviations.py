@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.findings import Finding
-from pytest_kvguard.domain.schedule import Completion, Logprobs
+from pytest_kvguard.domain.schedule import Completion, Logprobs, Trace
 
 # For the tiny models: three to five times the largest healthy error (docs/measurements.md).
 _TINY_TOLERANCES = {"float32": 0.005, "float16": 0.03, "bfloat16": 0.15}
@@ -84,7 +84,12 @@ def deviations(completions: list[Completion], references: list[Logprobs]) -> lis
 
 
 def check(
-    workload: str, found: list[Deviation], limit: float, block_size: int, reference: str
+    workload: str,
+    found: list[Deviation],
+    limit: float,
+    block_size: int,
+    reference: str,
+    trace: Trace | None = None,
 ) -> list[Finding]:
     bad = [deviation for deviation in found if deviation.error > limit]
     if not bad:
@@ -98,7 +103,17 @@ def check(
         f"{len(bad)} of {len(found)} positions are out of tolerance, "
         f"by up to {max(d.error for d in bad):.3f}."
     )
-    return [Finding(check="logprobs", rule="matches-reference", message=message, workload=workload)]
+    step = trace.step_of(first.request, first.position - 1) if trace else None
+    return [
+        Finding(
+            check="logprobs",
+            rule="matches-reference",
+            message=message,
+            workload=workload,
+            request=first.request,
+            step=step,
+        )
+    ]
 
 
 def largest_difference(first: list[Logprobs], second: list[Logprobs]) -> float:

@@ -8,7 +8,7 @@ from pytest_kvguard.domain.findings import EngineDownError, Finding
 from pytest_kvguard.engine.child import ChildLostError
 from pytest_kvguard.engine.diagnosis import imports, machine, own_code, selection, settings
 from pytest_kvguard.matrix.case import Case
-from pytest_kvguard.support import logs
+from pytest_kvguard.support import installation, logs
 from pytest_kvguard.support.journal import BackendLoad, Journal
 from pytest_kvguard.support.raised import Raised
 
@@ -110,6 +110,9 @@ class Diagnosis:
         when = "While serving" if self.has_started else "While starting"
         if not self.has_started and (ranks := self.journal.ranks()):
             when += f", after stage {ranks[0][-1].stage}"
+        what = what.replace(
+            f"{installation.vllm_folder()}/", f"{installation.vllm_source()}/"
+        )  # a checkout's
         return EngineDownError(Finding(check="engine", rule=rule, message=f"{when}: {what}"))
 
 

@@ -9,6 +9,7 @@ from pytest_kvguard.domain.answers import Evaluation, Rows
 from pytest_kvguard.domain.engine import Device, Place, Resolved, Rounding
 from pytest_kvguard.domain.errors import NotRunError, RefusedError, SetupError
 from pytest_kvguard.domain.findings import EngineDownError, Finding
+from pytest_kvguard.domain.history import Event
 from pytest_kvguard.domain.images import ImageLayout
 from pytest_kvguard.domain.schedule import Activity, Completion, Logprobs, Mode, Sizes, Trace, Workload
 from pytest_kvguard.domain.settings import Gsm8k
@@ -29,6 +30,7 @@ class FakeEngine:
     def __init__(self, case: Case) -> None:
         self.case, self.spec = case, case.spec
         self.device: Device | None = None
+        self.arguments = self.spec.arguments
         self.crash: Finding | None = None
         self.ranks: list[list[State]] = []
         self.ledger_findings: list[Finding] = []  # those not yet taken
@@ -120,6 +122,12 @@ class FakeEngine:
     def take_ledger_findings(self) -> list[Finding]:
         taken, self.ledger_findings = self.ledger_findings, []
         return taken
+
+    def history(self, finding: Finding) -> list[Event]:
+        return []
+
+    def stop_at(self, finding: Finding, step: int | None) -> None:
+        raise SetupError("This engine has no process to stop.")
 
     def take_new_lines(self) -> list[str]:
         return []

@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from pytest_kvguard.domain.history import RUNNING, Event, OnBlocks
+from pytest_kvguard.inside.ledger.accesses import Access, side_by_side
 from pytest_kvguard.inside.ledger.operations import AttentionGroup, Ints, Operation
-from pytest_kvguard.inside.ledger.requests import Requests
+from pytest_kvguard.inside.ledger.requests import Requests, Row
 from pytest_kvguard.inside.ledger.rules import Breaches, Rule
 from pytest_kvguard.inside.ledger.shadow import DRAFT, FAILED_LOAD, NEVER_WRITTEN, OTHER_GROUP, ZEROED, Shadow
 
@@ -18,17 +20,58 @@ class Cache:
         self.breaches = Breaches(rank)
         self.requests = Requests(self.breaches, is_async)
         self.shadows: dict[AttentionGroup, Shadow] = {}
+        self.rows: list[Row] = []  # of the last step
+        self.tables: dict[AttentionGroup, Ints] = {}  # likewise
+        self.events: list[Event] = []  # those not yet taken
 
     def shadow(self, group: AttentionGroup) -> Shadow:
         if group not in self.shadows:
             self.shadows[group] = Shadow(group)
         return self.shadows[group]
 
-    def breach(self, rule: Rule, fact: str, what: str, operation: Operation) -> None:
-        self.breaches.add(rule, (fact,), self.step, what, operation)
+    def breach(
+        self,
+        rule: Rule,
+        fact: str,
+        what: str,
+        operation: Operation,
+        request: str | None = None,
+        slot: Any = None,
+    ) -> None:
+        self.breaches.add(rule, (fact,), self.step, what, operation, self.access(operation, request, slot))
+
+    def access(
+        self, operation: Operation, request: str | None, slot: Any = None, block: Any = None
+    ) -> Access:
+        group, rows = operation.group, ""
+        slot = None if slot is None else int(slot)
+        if slot is not None and slot >= 0:
+            block = slot // group.block_size
+        block = None if block is None else int(block)
+        table = self.tables.get(group, ())
+        for index, row in enumerate(self.rows):
+            if row.request.name == request and row.owned is not None:
+                own = table[index] if index < len(table) else None
+                rows = side_by_side(row.owned[group.kv_group], own, group, block)
+        return Access(request, block, slot, rows=rows)
+
+    def note(
+        self,
+        action: OnBlocks,
+        group: AttentionGroup,
+        blocks: Ints,
+        request: str | None = None,
+        detail: str = "",
+    ) -> None:
+        if ids := tuple(dict.fromkeys(blocks.tolist())):
+            lines = group.writer_lines if action == "written" else ()
+            self.events.append(Event(self.step, RUNNING, action, request, ids, detail, lines))
+
+    def writer(self, entry: Any) -> str:
+        return self.requests.names[int(entry["writer"])]
 
     def token(self, entry: Any) -> str:
-        return f"request {self.requests.names[entry['writer']]!r}, position {entry['position']}"
+        return f"request {self.writer(entry)!r}, position {entry['position']}"
 
     def contents(self, entry: Any) -> str:
         if entry["chain"] == NEVER_WRITTEN:
@@ -40,7 +83,7 @@ class Cache:
         return f"was last written {self.last_write(entry)}"
 
     def last_write(self, entry: Any) -> str:
-        name = self.requests.names[entry["writer"]]
+        name = self.writer(entry)
         where = {OTHER_GROUP: ", in another group", DRAFT: ", as a draft"}.get(int(entry["chain"]), "")
         return f"by request {name!r} for position {entry['position']} at step {entry['step']}{where}"
 

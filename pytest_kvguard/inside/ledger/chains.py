@@ -76,7 +76,8 @@ class Chains:
             if positions[at] < read.common_prefix:
                 lines.append(f"Cascade attention reads the first {read.common_prefix} through the first row.")
             rule: Rule = "cache-hit-holds-chain" if is_hit else "read-holds-chain"
-            self._cache.breaches.add(rule, facts, self._cache.step, "\n".join(lines), read)
+            access = self._cache.access(read, request.name, slots[at])
+            self._cache.breaches.add(rule, facts, self._cache.step, "\n".join(lines), read, access)
 
     def _facts(self, request: Request, position: int, entry: Any, parent: int) -> tuple[str, ...]:
         chain, writer, _, written_at = entry

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from pytest_kvguard.inside.ledger.accesses import Access
 from pytest_kvguard.inside.ledger.book import Book, TokenOrigin
 from pytest_kvguard.inside.ledger.cache import Cache, ranges
 from pytest_kvguard.inside.ledger.operations import AttentionGroup, Bytes, Copy, Ints, Memory
@@ -102,7 +103,8 @@ class Contents:
             f"No step's slot mapping has named it since. {len(slots)} of its slots have changed: "
             f"positions {ranges(positions)}; slots {ranges(slots)}.",
         ]
-        self.breach("read-holds-bytes", ("changed",), "\n".join(lines), look)
+        access = self._cache.access(look, request.name, slots[0])
+        self.breach("read-holds-bytes", ("changed",), "\n".join(lines), look, access)
 
     def _check_changed(self, look: Bytes, slots: Ints, after: Ints, tokens: Ints, entries: Ints) -> None:
         if not len(look.slots_before):
@@ -130,7 +132,8 @@ class Contents:
                 f"{look.memory.layers[layer]} have not changed there.\n"
                 f"{is_same[index].any((1, 2)).sum()} of {is_same.shape[1]} layers kept some of what it held."
             )
-            self.breach("write-changes-bytes", ("unchanged",), what, look)
+            access = self._cache.access(look, self._cache.writer(entries[index]), slots[index])
+            self.breach("write-changes-bytes", ("unchanged",), what, look, access)
             return
 
     def _check_layers_apart(self, look: Bytes, slots: Ints, after: Ints, entries: Ints) -> None:
@@ -144,11 +147,14 @@ class Contents:
                 f"{self._cache.token(entries[0])}, in {look.group.describe(slots[0])}. "
                 "Either they share memory, or neither has written it."
             )
-            self.breach("write-changes-bytes", ("layers-alike",), what, look)
+            access = self._cache.access(look, self._cache.writer(entries[0]), slots[0])
+            self.breach("write-changes-bytes", ("layers-alike",), what, look, access)
 
-    def breach(self, rule: Rule, facts: tuple[str, ...], what: str, look: Bytes, step: int = 0) -> None:
+    def breach(
+        self, rule: Rule, facts: tuple[str, ...], what: str, look: Bytes, access: Access, step: int = 0
+    ) -> None:
         if look.memory.is_layout_known:
-            self._cache.breaches.add(rule, facts, step or self._cache.step, what, look)
+            self._cache.breaches.add(rule, facts, step or self._cache.step, what, look, access)
         else:
             reason = (
                 f"kvguard does not know how {look.group.backend} lays out a slot's bytes, and finds that "

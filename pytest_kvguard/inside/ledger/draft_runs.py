@@ -71,7 +71,11 @@ class DraftRuns:
         if position not in possible:
             what = f"{row.request.label} writes a draft at position {position}, with a length of {most}."
             self._breach(
-                "reads-whole-context", "too-long" if position < most else "too-short", what, operation
+                "reads-whole-context",
+                "too-long" if position < most else "too-short",
+                what,
+                operation,
+                row.request.name,
             )
         return range(position, position + 1)
 
@@ -100,7 +104,10 @@ class DraftRuns:
         if not has_sampled and at == len(given) - 1 and given[at] == request.known[-1]:
             facts += (LAST_TOKEN_AFTER_CHUNK,)
             what += " A chunk of its prompt ended there, and that is the prompt's last token."
-        self._cache.breaches.add("drafter-follows-target", facts, self._cache.step, what, run.first_pass)
+        access = self._cache.access(run.first_pass, request.name)
+        self._cache.breaches.add(
+            "drafter-follows-target", facts, self._cache.step, what, run.first_pass, access
+        )
 
     def _judge(self, run: _Run, row: Row) -> None:
         """The step starts at the first position whose draft was not accepted."""
@@ -116,13 +123,13 @@ class DraftRuns:
                 f"{label} goes on from position {row.positions.start}, so its first draft should have been "
                 f"run at {due}. In the step before, it was run at {run.start}."
             )
-            self._breach("drafter-follows-target", "first-draft", what, operation)
+            self._breach("drafter-follows-target", "first-draft", what, operation, row.request.name)
         elif has_run_a_draft and run.unwritten is not None:
             what = f"{label} ran a draft at position {run.unwritten} in the step before, with no slot."
-            self._breach("scheduled-token-written", "no-slot", what, operation)
+            self._breach("scheduled-token-written", "no-slot", what, operation, row.request.name)
         elif run.furthest < due + drafts - 2:
             what = (
                 f"{label} has {drafts} drafts, so in the step before it should have run up to position "
                 f"{due + drafts - 2}. It came only to {run.furthest}."
             )
-            self._breach("drafter-follows-target", "later-draft", what, operation)
+            self._breach("drafter-follows-target", "later-draft", what, operation, row.request.name)

@@ -46,7 +46,7 @@ class Drafts:
         padding = operation.slot_mapping[starts[len(rows)] :]
         if len(strays := padding[padding >= operation.group.block_size]):
             what = f"a padding token writes {operation.group.describe(strays[0])}."
-            self._breach("write-is-exclusive", "padding", what, operation)
+            self._breach("write-is-exclusive", "padding", what, operation, slot=strays[0])
         slots, entries, reaches = [], [], []
         for index, row in enumerate(rows):
             own = operation.slot_mapping[starts[index] : starts[index + 1]]
@@ -89,18 +89,18 @@ class Drafts:
         position_of[-1] = -1
         positions = np.array([position_of.get(slot, -1) for slot in slots.tolist()], dtype=np.int64)
         if len(strays := slots[(positions < 0) & (slots >= 0)]):
-            writes = f"{row.request.label} writes {group.describe(strays[0])}"
+            name, writes = row.request.name, f"{row.request.label} writes {group.describe(strays[0])}"
             if strays[0] < group.block_size:
                 what = f"{writes}, in the null block. It has no block for that position."
-                self._breach("null-block-untouched", "written", what, operation)
+                self._breach("null-block-untouched", "written", what, operation, name, strays[0])
             elif len(row.unowned(group, strays[:1] // group.block_size)):
                 what = f"{writes}, which the scheduler does not hold for it."
-                self._breach("block-is-owned", "written", what, operation)
+                self._breach("block-is-owned", "written", what, operation, name, strays[0])
             else:
                 what = (
                     f"{writes}, which holds a position before {row.positions.start}, where its step starts."
                 )
-                self._breach("drafter-follows-target", "earlier-position", what, operation)
+                self._breach("drafter-follows-target", "earlier-position", what, operation, name, strays[0])
         return positions
 
     def _check_settled(self, operation: Operation, row: Row, positions: Ints) -> None:
@@ -112,11 +112,11 @@ class Drafts:
             what = (
                 f"{request.label} has position {missing[0]} in this step, but it is given no slot of its own."
             )
-            self._breach("scheduled-token-written", "no-slot", what, operation)
+            self._breach("scheduled-token-written", "no-slot", what, operation, request.name)
         elif len(shifted := offsets[positions[offsets] != first + offsets]):
             due, taken = first + shifted[0], positions[shifted[0]]
             what = f"{request.label} writes position {due} to the slot of position {taken}."
-            self._breach("drafter-follows-target", "other-slot", what, operation)
+            self._breach("drafter-follows-target", "other-slot", what, operation, request.name)
 
     def _check_first_pass(self, operation: DraftPass, index: int, row: Row, positions: Ints) -> range:
         request, first = row.request, row.positions.start
@@ -126,7 +126,7 @@ class Drafts:
         if length != min(first + len(positions), operation.max_model_len):
             what = f"{request.label} runs {len(positions)} tokens from {first}, with a length of {length}."
             fact = "too-long" if length > first + len(positions) else "too-short"
-            self._breach("reads-whole-context", fact, what, operation)
+            self._breach("reads-whole-context", fact, what, operation, request.name)
         return range(first, request.settled)
 
     def _context(self, operation: DraftPass, index: int, row: Row, reach: range) -> Context | None:
@@ -145,7 +145,7 @@ class Drafts:
                 f"{row.request.label} reads position {context.positions[wrong[0]]} from "
                 f"{group.describe(context.slots[wrong[0]])}, which is not the scheduler's block for it."
             )
-            self._breach("block-is-owned", "read", what, operation)
+            self._breach("block-is-owned", "read", what, operation, row.request.name, context.slots[wrong[0]])
         if operation.number == 0:
             row.request.holds[group] = context.slots[
                 context.positions >= group.first_read(row.positions.stop)

@@ -11,6 +11,7 @@ import numpy as np
 
 from pytest_kvguard.domain.dependencies import Dependencies
 from pytest_kvguard.domain.findings import Finding
+from pytest_kvguard.domain.history import Event
 from pytest_kvguard.inside.ledger.book import Book
 from pytest_kvguard.inside.ledger.cache import Cache
 from pytest_kvguard.inside.ledger.chains import Chains
@@ -55,10 +56,9 @@ class Ledger:
         self._writes, self._reads, self._chains = Writes(cache), Reads(cache), Chains(cache)
         self._contents = Contents(cache, book, has_alike_tokens)
         self._loads = Loads(cache, self._contents, self._chains, book) if book else None
-        self._states = States(cache.breaches, book or Book())
+        self._states = States(cache, book or Book())
         self._drafts = Drafts(cache, self._writes, self._reads, self._contents)
         self.situations = Situations(cache)
-        self._rows: list[Row] = []  # of the last step
 
     @property
     def doubts(self) -> dict[int, str]:
@@ -98,10 +98,15 @@ class Ledger:
         if self._loads:
             self._loads.excuse(blocks)
 
-    def step(self, batch: Batch | None, operations: Sequence[Operation]) -> list[Finding]:
+    def take_events(self) -> list[Event]:
+        events, self._cache.events = self._cache.events, []
+        return list(dict.fromkeys(events))  # each group zeroes and copies the same blocks
+
+    def step(self, batch: Batch | None, operations: Sequence[Operation], number: int = 0) -> list[Finding]:
         """Zeroes, copies, writes and then reads, as a worker does. A step of no tokens has no batch."""
-        self._cache.step += 1
-        self._rows = []
+        self._cache.step = max(number, self._cache.step + 1)
+        self._cache.rows = []
+        self._cache.tables = {read.group: read.block_table for read in _those(Read, operations)}
         for stale in _those(StaleInput, operations):
             self._report_stale(stale)
         for zero in _those(Zero, operations):
@@ -111,7 +116,7 @@ class Ledger:
                 self._contents.copy(copy)
         if batch and (rows := self._requests.follow(batch, self._cache.step)):
             looks = {look.group: look for look in _those(Bytes, operations)}
-            self._rows, tokens = rows, _tokens(batch, rows)
+            self._cache.rows, tokens = rows, _tokens(batch, rows)
             self._drafts.runs.follow_target(rows)
             for group, (slots, indices) in self._writes.write(_those(Write, operations), rows).items():
                 if group in looks:
@@ -124,12 +129,14 @@ class Ledger:
 
     def draft(self, operations: Sequence[DraftPass | DraftContext]) -> list[Finding]:
         """One pass of the drafter, after the last step."""
-        if self._rows and self._rows[0].owned is not None:
+        rows = self._cache.rows
+        if rows and rows[0].owned is not None:
             for operation in operations:
                 if isinstance(operation, DraftContext):
-                    self._drafts.judge_context(operation, self._rows)
+                    self._drafts.judge_context(operation, rows)
                 else:
-                    self._compare(self._drafts.judge(operation, self._rows), operation.bytes_left)
+                    self._cache.tables[operation.group] = operation.block_table
+                    self._compare(self._drafts.judge(operation, rows), operation.bytes_left)
         return self._breaches.take()
 
     def dummy_step(self, writes: Sequence[Write]) -> list[Finding]:
@@ -138,7 +145,7 @@ class Ledger:
             slots = write.slot_mapping
             if slots is not None and len(strays := slots[slots >= write.group.block_size]):
                 what = f"{write.writer} writes {write.group.describe(strays[0])}, though no request is run."
-                self._cache.breach("write-is-exclusive", "dummy-step", what, write)
+                self._cache.breach("write-is-exclusive", "dummy-step", what, write, slot=strays[0])
         return self._breaches.take()
 
     def conclude_loads(self) -> list[Finding]:
@@ -162,7 +169,7 @@ class Ledger:
             self._contents.read(look, contexts)
 
     def _use_states(self, uses: list[StateUse], rows: list[Row], tokens: Ints) -> None:
-        self._states.step(self._cache.step, uses, rows, tokens)
+        self._states.step(uses, rows, tokens)
         for use in uses:
             blocks = np.array([stored.block for stored in use.stored if stored.after is not None], dtype=int)
             if use.row < len(rows) and len(blocks):

@@ -102,7 +102,8 @@ class Loads:
             f"slots {ranges(slots)}.\n{source}"
         )
         rule: Rule = "load-holds-chain" if is_loaded else "cache-hit-holds-chain"
-        report = functools.partial(self._contents.breach, rule, facts, what, look, self._cache.step)
+        access = self._cache.access(look, request.name, slots[0])
+        report = functools.partial(self._contents.breach, rule, facts, what, look, access, self._cache.step)
         self._suspects.append(_Suspect(np.unique(slots // look.group.block_size), self._cache.step, report))
 
     def _describe(self, wrong: Context, heads: Ints, sides: Ints) -> tuple[str, str]:

@@ -50,6 +50,7 @@ class AttentionGroup:
     kernel_block_stride: int  # from one block's first kernel block to the next block's
     chunk: int = 0  # attention is given a row for each chunk of this many positions
     shard: Shard = Shard()
+    writer_lines: tuple[str, ...] = ()  # of vLLM's function that writes its cache
 
     @property
     def holds_state(self) -> bool:

@@ -57,14 +57,14 @@ class Reads:
                 f"{request.label} has {len(positions)} tokens scheduled, from {start} in the batch, "
                 f"but attention is given {query[1] - query[0]}, from {query[0]}."
             )
-            self._breach("scheduled-token-written", "token-count", what, read)
+            self._breach("scheduled-token-written", "token-count", what, read, request.name)
         end = _chunk_start(positions.start, read.group.chunk) + length  # a row starts with its chunk
         if end != positions.stop:
             what = (
                 f"{request.label} ends at position {positions[-1]}, but attention is given a length of {end}."
             )
             fact = "too-long" if end > positions.stop else "too-short"
-            self._breach("reads-whole-context", fact, what, read)
+            self._breach("reads-whole-context", fact, what, read, request.name)
         shard = read.group.shard
         if shard.ranks > 1 and read.local_seq_lens is not None:
             held, given = len(shard.own(range(positions.stop))), read.local_seq_lens[index]
@@ -73,13 +73,13 @@ class Reads:
                     f"context-parallel rank {shard.rank} holds {held} of the {positions.stop} positions of "
                     f"{request.label}, but attention is told that it holds {given}."
                 )
-                self._breach("position-on-one-rank", "read", what, read)
+                self._breach("position-on-one-rank", "read", what, read, request.name)
         if read.common_prefix > positions.start:
             what = (
                 f"{request.label} runs position {positions.start}, but cascade attention gives every query "
                 f"the first {read.common_prefix} positions, with no causal mask."
             )
-            self._breach("reads-whole-context", "common-prefix", what, read)
+            self._breach("reads-whole-context", "common-prefix", what, read, request.name)
 
     def context(self, read: Read, index: int, row: Row) -> Context | None:
         group, request, table = read.group, row.request, read.block_table[index]
@@ -90,7 +90,7 @@ class Reads:
         if len(columns) and columns[-1] >= len(table):
             length = row.positions.stop
             what = f"{request.label} reads {length} positions through {len(table)} columns of {size}."
-            self._breach("index-in-bounds", "short-row", what, read)
+            self._breach("index-in-bounds", "short-row", what, read, request.name)
             return None
         entries = table[columns].astype(np.int64)
         if read.common_prefix:
@@ -103,7 +103,7 @@ class Reads:
                 f"{request.label} reads position {positions[at]} through table entry {entries[at]}, "
                 f"outside a pool of {group.num_blocks} blocks."
             )
-            self._breach("index-in-bounds", "table-entry", what, read)
+            self._breach("index-in-bounds", "table-entry", what, read, request.name)
             return None
         return Context(read, request, positions, blocks * group.block_size + parts * size + offsets)
 
@@ -117,7 +117,7 @@ class Reads:
                 f"{group.describe(context.slots[unowned[0]])}, which the scheduler does not hold for it. "
                 "Any request may be given that block, and overwrite it."
             )
-            self._breach("block-is-owned", "read", what, read)
+            self._breach("block-is-owned", "read", what, read, row.request.name, context.slots[unowned[0]])
 
     def _read_padding(self, read: Read, row: int, length: int) -> None:
         """What a padding row computes is thrown away, but a kernel still follows its table."""

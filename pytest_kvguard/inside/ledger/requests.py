@@ -13,6 +13,7 @@ import numpy as np
 from pytest_kvguard.domain import images
 from pytest_kvguard.domain.dependencies import AFTER_FAILED_LOAD, Dependencies
 from pytest_kvguard.domain.steps import Scheduled
+from pytest_kvguard.inside.ledger.accesses import Access
 from pytest_kvguard.inside.ledger.operations import AttentionGroup, Batch, Ints
 from pytest_kvguard.inside.ledger.rules import Breaches
 
@@ -72,8 +73,12 @@ class Request:
     holds: dict[AttentionGroup, Ints] = field(default_factory=dict)  # the slots that it will read again
 
     @property
+    def name(self) -> str:
+        return self.history.name
+
+    @property
     def label(self) -> str:
-        return f"request {self.history.name!r}"
+        return f"request {self.name!r}"
 
     def restart(self) -> None:
         """It has lost its place in the cache, and will go on from wherever the scheduler says."""
@@ -171,7 +176,7 @@ class Requests:
                 request.cached, request.loaded = first, min(scheduled.loaded, first)
             if first > len(request.chain):
                 what = f"runs position {first}, but only {len(request.chain)} of its tokens are known."
-                self._breaches.add("inputs-match-request", ("skipped",), step, f"{request.label} {what}")
+                self._mismatch(request.name, ("skipped",), step, f"{request.label} {what}")
                 return None
             self._compare_with_known(request, batch.tokens[own], first, step)
             self._advance(request, batch.tokens[own], first, scheduled.drafts, step)
@@ -207,8 +212,11 @@ class Requests:
                         f"request {history.name!r} runs token {token} at position {position}, "
                         f"where {tokens[index]} was sampled."
                     )
-                    self._breaches.add("inputs-match-request", ("sampled-token",), step, what)
+                    self._mismatch(history.name, ("sampled-token",), step, what)
         return unseen
+
+    def _mismatch(self, name: str, facts: tuple[str, ...], step: int, what: str) -> None:
+        self._breaches.add("inputs-match-request", facts, step, what, access=Access(name))
 
     def _has_scheduled_requests(self, batch: Batch, step: int) -> bool:
         total = sum(scheduled.tokens for scheduled in batch.scheduled.values())
@@ -244,7 +252,7 @@ class Requests:
             facts += (AFTER_FAILED_LOAD,)
             what += " Its load failed, and the runner has not gone back to compute those tokens."
             self._is_astray = True  # every rule would now fire, for this one cause
-        self._breaches.add("inputs-match-request", facts, step, what)
+        self._mismatch(request.name, facts, step, what)
         return min(max(first, earliest), scheduled.computed)
 
     def _compare_with_known(self, request: Request, tokens: Ints, first: int, step: int) -> None:
@@ -254,7 +262,7 @@ class Requests:
             what = (
                 f"{request.label} runs token {tokens[at]} at position {first + at}, where it has {known[at]}."
             )
-            self._breaches.add("inputs-match-request", ("prompt-token",), step, what)
+            self._mismatch(request.name, ("prompt-token",), step, what)
 
     def _advance(self, request: Request, tokens: Ints, first: int, drafts: int, step: int) -> None:
         history, end = request.history, first + len(tokens)

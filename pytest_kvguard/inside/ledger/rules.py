@@ -3,6 +3,7 @@
 from typing import Literal
 
 from pytest_kvguard.domain.findings import Finding
+from pytest_kvguard.inside.ledger.accesses import Access
 from pytest_kvguard.inside.ledger.operations import Operation
 
 Rule = Literal[
@@ -36,14 +37,20 @@ class Breaches:
         self.doubts: dict[int, str] = {}  # by KV group: what looks wrong, but is no evidence against vLLM
 
     def add(
-        self, rule: Rule, facts: tuple[str, ...], step: int, what: str, operation: Operation | None = None
+        self,
+        rule: Rule,
+        facts: tuple[str, ...],
+        step: int,
+        what: str,
+        operation: Operation | None = None,
+        access: Access | None = None,
     ) -> None:
         if operation and operation.in_pass == "drafter's pass":
             facts = ("drafter", *facts)
         if (rule, facts) in self._seen:
             return
         self._seen.add((rule, facts))
-        place = f"Step {step}"
+        place, access = f"Step {step}", access or Access()
         if operation:
             place += f", {operation.group.backend}"
             if operation.in_pass != "target":
@@ -53,7 +60,12 @@ class Breaches:
                 check="ledger",
                 rule=rule,
                 facts=facts,
-                message=f"{place}: {what}",
+                message=f"{place}: {what}\n{access.rows}".rstrip(),
+                step=step,
+                request=access.request,
+                block=access.block,
+                slot=access.slot,
+                source_block=access.source_block,
                 rank=self._rank,
                 group=operation.group.kv_group if operation else None,
             )

@@ -4,24 +4,26 @@ A state is known by a fingerprint of its bytes, taken as a layer leaves it. So w
 steps is judged by its result, and need not be followed.
 """
 
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
 
 from pytest_kvguard.domain.dependencies import DIFFERENCES, DRAFTS_AT_FIRST_TOKEN, ONE_TOKEN_PROMPT
+from pytest_kvguard.inside.ledger.accesses import Access
 from pytest_kvguard.inside.ledger.book import Book, StateOrigin
+from pytest_kvguard.inside.ledger.cache import Cache
 from pytest_kvguard.inside.ledger.operations import AttentionGroup, Ints, StateUse, StoredState
 from pytest_kvguard.inside.ledger.requests import Row
-from pytest_kvguard.inside.ledger.rules import Breaches, Rule
+from pytest_kvguard.inside.ledger.rules import Rule
 
 
 class States:
-    def __init__(self, breaches: Breaches, book: Book) -> None:
-        self._breaches, self._step = breaches, 0
+    def __init__(self, cache: Cache, book: Book) -> None:
+        self._cache, self._breaches = cache, cache.breaches
         self._origins = book.states
 
-    def step(self, step: int, uses: Sequence[StateUse], rows: list[Row], tokens: Ints) -> None:
-        self._step = step
+    def step(self, uses: Sequence[StateUse], rows: list[Row], tokens: Ints) -> None:
         for use in uses:
             if use.row >= len(rows):
                 self._check_padding(use)
@@ -35,13 +37,17 @@ class States:
             for stored in use.stored:
                 self._store(use, stored, rows[use.row], tokens)
 
-    def _breach(self, rule: Rule, fact: str, what: str, use: StateUse) -> None:
-        self._breaches.add(rule, ("state", fact), self._step, what, use)
+    def _breach(self, rule: Rule, fact: str, what: str, use: StateUse, block: int) -> None:
+        rows = self._cache.rows
+        access = self._cache.access(
+            use, rows[use.row].request.name if use.row < len(rows) else None, block=block
+        )
+        self._breaches.add(rule, ("state", fact), self._cache.step, what, use, access)
 
     def _check_padding(self, use: StateUse) -> None:
         if blocks := [stored.block for stored in use.stored if stored.block > 0]:
             what = f"row {use.row} is padding, but writes the state in block {blocks[0]}."
-            self._breach("write-is-exclusive", "padding", what, use)
+            self._breach("write-is-exclusive", "padding", what, use, blocks[0])
 
     def _require_rows(self, group: AttentionGroup, uses: list[StateUse], rows: list[Row]) -> None:
         given = {use.row: use.tokens for use in uses if use.group is group}
@@ -51,8 +57,9 @@ class States:
                     f"{request.label} has {len(positions)} tokens scheduled, but its state takes in {tokens}."
                 )
                 operation = next((use for use in uses if use.group is group), None)
+                facts, step = ("state", "token-count"), self._cache.step
                 self._breaches.add(
-                    "scheduled-token-written", ("state", "token-count"), self._step, what, operation
+                    "scheduled-token-written", facts, step, what, operation, Access(request.name)
                 )
 
     def _check_start(self, use: StateUse, row: Row) -> None:
@@ -61,7 +68,7 @@ class States:
         if use.starts_afresh:
             if first:
                 what = f"{runs} from an empty {use.part} state, as if no token came before it."
-                self._breach("state-holds-chain", "initial-state-lost", what, use)
+                self._breach("state-holds-chain", "initial-state-lost", what, use, use.block)
             return
         if not self._is_usable(use, use.block, f"{runs} from the {use.part} state in"):
             return
@@ -85,7 +92,10 @@ class States:
         if not first and len(request.known) == 1:
             facts.append(ONE_TOKEN_PROMPT)
         rule: Rule = "cache-hit-holds-chain" if is_hit else "state-holds-chain"
-        self._breaches.add(rule, tuple(facts), self._step, "\n".join(lines), use)
+        access = self._cache.access(use, request.name, block=use.block)
+        if origins and origins[-1].block != use.block:
+            access = dataclasses.replace(access, source_block=origins[-1].block)
+        self._breaches.add(rule, tuple(facts), self._cache.step, "\n".join(lines), use, access)
 
     def _contents(self, origins: list[StateOrigin], row: Row) -> tuple[str, str]:
         if not origins:
@@ -108,14 +118,16 @@ class States:
                 f"the {use.part} state of {row.request.label} is {access} in block {block}, "
                 "which the scheduler does not hold for it."
             )
-            self._breach("block-is-owned", access, what, use)
+            self._breach("block-is-owned", access, what, use, block)
 
     def _is_usable(self, use: StateUse, block: int, what: str) -> bool:
         if block == 0:
-            self._breach("null-block-untouched", "used", f"{what} the null block, which kernels skip.", use)
+            self._breach(
+                "null-block-untouched", "used", f"{what} the null block, which kernels skip.", use, block
+            )
         elif not 0 < block < use.group.num_blocks:
             outside = f"{what} block {block}, in a pool of {use.group.num_blocks}."
-            self._breach("index-in-bounds", "block", outside, use)
+            self._breach("index-in-bounds", "block", outside, use, block)
         return 0 < block < use.group.num_blocks
 
     def _check_sharing(self, uses: list[StateUse], rows: list[Row]) -> None:
@@ -130,7 +142,7 @@ class States:
                         for each in (other, use)
                     )
                     what = f"{first} and {second} both write their state to block {stored.block}."
-                    self._breach("write-is-exclusive", "same-step", what, use)
+                    self._breach("write-is-exclusive", "same-step", what, use, stored.block)
 
     def _store(self, use: StateUse, stored: StoredState, row: Row, tokens: Ints) -> None:
         request, taken = row.request, min(stored.tokens, len(row.positions))
@@ -149,6 +161,7 @@ class States:
                 "unchanged",
                 f"{what} block {stored.block}, which has not changed.",
                 use,
+                stored.block,
             )
             return
         chain = int(request.chain[length - 1])
@@ -159,10 +172,12 @@ class States:
                 chain,
                 last_token,
                 stored.block,
-                self._step,
+                self._cache.step,
                 request.dependencies,
             )
         )
+        detail = f"its {use.part} state after {length} tokens"
+        self._cache.note("written", use.group, np.array([stored.block]), request.name, detail)
 
 
 def _is_own(origin: StateOrigin, row: Row) -> bool:

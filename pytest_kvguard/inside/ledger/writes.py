@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_kvguard.inside.ledger.cache import Cache
+from pytest_kvguard.inside.ledger.cache import Cache, ranges
 from pytest_kvguard.inside.ledger.operations import AttentionGroup, Copy, Ints, Operation, Write, Zero
 from pytest_kvguard.inside.ledger.requests import Request, Row
 from pytest_kvguard.inside.ledger.shadow import ENTRY, NEVER_WRITTEN, ZEROED
@@ -22,6 +22,7 @@ class Writes:
             entries = np.zeros(len(slots), dtype=ENTRY)
             entries["chain"], entries["step"] = ZEROED, self._cache.step
             self._replace(zero, slots, entries, "zeroed", "zeroing new blocks clears")
+            self._cache.note("zeroed", zero.group, zero.blocks)
 
     def copy(self, copy: Copy) -> bool:
         """Gives whether its blocks exist."""
@@ -31,6 +32,7 @@ class Writes:
         entries = shadow.entries(shadow.slots_of(copy.sources))
         slots = shadow.slots_of(copy.destinations)
         self._replace(copy, slots, entries, "copied-over", "a block copy overwrites")
+        self._cache.note("copied", copy.group, copy.destinations, detail=f"from {ranges(copy.sources)}")
         return True
 
     def _is_in_pool(self, operation: Operation, blocks: Ints) -> bool:
@@ -49,7 +51,9 @@ class Writes:
         for holder in self._cache.requests.live.values():
             if len(lost := changed[_is_held(holder, operation.group, slots[changed])]):
                 place = self._in_use(operation.group, slots[lost[0]], holder, before[lost[0]])
-                self._breach("write-is-exclusive", fact, f"{action} {place}", operation)
+                self._breach(
+                    "write-is-exclusive", fact, f"{action} {place}", operation, holder.name, slots[lost[0]]
+                )
 
     def write(self, writes: list[Write], rows: list[Row]) -> dict[AttentionGroup, Written]:
         tokens = np.zeros(sum(len(row.positions) for row in rows), dtype=ENTRY)
@@ -73,6 +77,10 @@ class Writes:
             self.store(write, slots[stored], tokens[stored])
             self._check_owners(write, slots, rows)
             written[write.group] = slots[stored], stored
+            for request, start, positions, _ in rows:
+                taken = slots[start : start + len(positions)]
+                blocks = taken[taken >= 0] // write.group.block_size
+                self._cache.note("written", write.group, blocks, request.name, _span(positions))
         return written
 
     def _slots_written(self, write: Write, tokens: Ints) -> Ints | None:
@@ -84,7 +92,7 @@ class Writes:
         slots, padding = write.slot_mapping[: len(tokens)], write.slot_mapping[len(tokens) :]
         if len(strays := padding[padding >= 0]):
             what = f"a padding token writes {write.group.describe(strays[0])}."
-            self._breach("write-is-exclusive", "padding", what, write)
+            self._breach("write-is-exclusive", "padding", what, write, slot=strays[0])
         if len(slots) < len(tokens):
             slots = np.concatenate([slots, np.full(len(tokens) - len(slots), -1)])
         return slots
@@ -98,7 +106,9 @@ class Writes:
                 f"{self._cache.token(tokens[at])} is written to slot {first_slots[at]} by {first.writer}, "
                 f"but to slot {slots[at]} by {other.writer}."
             )
-            self._breach("layers-write-alike", "other-slot", what, other)
+            self._breach(
+                "layers-write-alike", "other-slot", what, other, self._cache.writer(tokens[at]), slots[at]
+            )
 
     def _usable(self, write: Write, slots: Ints, tokens: Ints) -> Ints:
         """The indices of the tokens that go to a slot of the pool."""
@@ -114,7 +124,9 @@ class Writes:
                 f"{group.shard.owner(token['position'])}, but rank {group.shard.rank} writes it too, "
                 f"to {group.describe(slots[doubled[0]])}."
             )
-            self._breach("position-on-one-rank", "written", what, write)
+            self._breach(
+                "position-on-one-rank", "written", what, write, self._cache.writer(token), slots[doubled[0]]
+            )
         return np.flatnonzero(is_usable)
 
     def store(self, write: Operation, slots: Ints, tokens: Ints) -> None:
@@ -125,7 +137,14 @@ class Writes:
             winner = self._cache.last_write(shadow.entries(slots)[lost[0]])
             place = group.describe(slots[lost[0]])
             what = f"{self._cache.token(tokens[lost[0]])} shares {place} with a write {winner}."
-            self._breach("write-is-exclusive", "same-step", what, write)
+            self._breach(
+                "write-is-exclusive",
+                "same-step",
+                what,
+                write,
+                self._cache.writer(tokens[lost[0]]),
+                slots[lost[0]],
+            )
         self._check_holders(write, slots, tokens, before)
         # KV groups draw on one pool, so a block written by one is lost to the others.
         for other, theirs in self._cache.shadows.items():
@@ -133,16 +152,16 @@ class Writes:
                 theirs.lose_to_other_group(slots // group.block_size, tokens)
 
     def _report_unusable(self, write: Write, slot: Any, token: Any) -> None:
-        group, whose = write.group, self._cache.token(token)
+        group, whose, name = write.group, self._cache.token(token), self._cache.writer(token)
         if slot < 0:
             what = f"{whose} has slot {slot}, so it is never written."
-            self._breach("scheduled-token-written", "no-slot", what, write)
+            self._breach("scheduled-token-written", "no-slot", what, write, name, slot)
         elif slot < group.block_size:
             what = f"{whose} is written to the null block, at slot {slot}."
-            self._breach("null-block-untouched", "written", what, write)
+            self._breach("null-block-untouched", "written", what, write, name, slot)
         else:
             what = f"{whose} is written to {group.describe(slot)}, in a pool of {group.num_blocks}."
-            self._breach("index-in-bounds", "slot", what, write)
+            self._breach("index-in-bounds", "slot", what, write, name, slot)
 
     def _check_holders(self, write: Operation, slots: Ints, tokens: Ints, before: Ints) -> None:
         changed = np.flatnonzero((before["chain"] != tokens["chain"]) & (before["chain"] != NEVER_WRITTEN))
@@ -153,7 +172,7 @@ class Writes:
             if len(lost := rivals[_is_held(holder, write.group, slots[rivals])]):
                 place = self._in_use(write.group, slots[lost[0]], holder, before[lost[0]])
                 what = f"{self._cache.token(tokens[lost[0]])} overwrites {place}"
-                self._breach("write-is-exclusive", "in-use", what, write)
+                self._breach("write-is-exclusive", "in-use", what, write, holder.name, slots[lost[0]])
                 return
 
     def _check_owners(self, write: Write, slots: Ints, rows: list[Row]) -> None:
@@ -166,11 +185,15 @@ class Writes:
                         f"{row.request.label} writes position {row.positions[at]} to "
                         f"{group.describe(own[at])}, which the scheduler does not hold for it."
                     )
-                    self._breach("block-is-owned", "written", what, write)
+                    self._breach("block-is-owned", "written", what, write, row.request.name, own[at])
                     return
 
     def _in_use(self, group: AttentionGroup, slot: Any, holder: Request, entry: Any) -> str:
         return f"{group.describe(slot)}, which {holder.label} is using. It {self._cache.contents(entry)}."
+
+
+def _span(positions: range) -> str:
+    return f"positions {positions[0]}-{positions[-1]}" if len(positions) > 1 else f"position {positions[0]}"
 
 
 def _is_usable(group: AttentionGroup, slots: Ints) -> Ints:

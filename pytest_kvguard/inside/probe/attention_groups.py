@@ -9,6 +9,7 @@ from pytest_kvguard.inside.ledger.operations import AttentionGroup, Shard
 from pytest_kvguard.inside.probe import cache_views, groups, states
 from pytest_kvguard.inside.probe.slot_bytes import SlotBytes
 from pytest_kvguard.inside.probe.states import Views
+from pytest_kvguard.support.event_log import line_of
 from pytest_kvguard.support.patching import need
 
 _DRAFTS_ONE_BY_ONE = ("mtp", "eagle", "eagle3", "draft_model")
@@ -76,7 +77,7 @@ def survey(worker: Any, state: State) -> Survey:
                 found.unfollowed[index] = reason
                 continue
             chunk, shard = groups.chunk_of(layers[served[0]]), _shard(worker.vllm_config, group)
-            described = _describe(where, attention, group, state, chunk, shard)
+            described = _describe(where, attention, group, state, layers[served[0]], chunk, shard)
             if group.holds_state:
                 if parts := states.views([layers[name] for name in served], group.draft_blocks):
                     found.followed.append(Followed(described, builder, served, [], False, parts))
@@ -116,7 +117,8 @@ def _drafters(worker: Any, state: State, layers: dict[str, Any]) -> list[Followe
             continue
         group = by_index[index]
         _require_followable(need(config, "speculative_config"), group, attention, served)
-        described = _describe(f"{where}, the drafter's", attention, group, state, 0, _shard(config, group))
+        layer, shard = next(iter(served.values())), _shard(config, group)
+        described = _describe(f"{where}, the drafter's", attention, group, state, layer, 0, shard)
         try:
             memory = SlotBytes(described, attention, served, config)
         except cache_views.UnreadableCacheError as error:
@@ -158,7 +160,7 @@ def _shard(config: Any, group: Group) -> Shard:
 
 
 def _describe(
-    where: str, attention: Any, group: Group, state: State, chunk: int, shard: Shard
+    where: str, attention: Any, group: Group, state: State, layer: Any, chunk: int, shard: Shard
 ) -> AttentionGroup:
     # The tensor decides which slot a table entry leads to, whatever the builder believes.
     kernel_block_size = next(
@@ -178,7 +180,13 @@ def _describe(
         kernel_block_stride=packed_stride or max(group.block_size // kernel_block_size, 1),
         chunk=chunk,
         shard=shard,
+        writer_lines=_writer_lines(layer),
     )
+
+
+def _writer_lines(layer: Any) -> tuple[str, ...]:
+    owner = getattr(layer, "impl", layer)
+    return line_of(getattr(owner, "do_kv_cache_update", None) or getattr(owner, "forward", None))
 
 
 def _why_unfollowed(group: Group, attention: Any) -> str | None:

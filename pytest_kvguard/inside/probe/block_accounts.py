@@ -25,14 +25,19 @@ def owned(manager: Any, request_ids: Iterable[str]) -> dict[str, list[list[int]]
     }
 
 
-def fault(pool: Any, free_at_start: int) -> str | None:
-    """Of a pool that no request or transfer should be using."""
+def fault(pool: Any, free_at_start: int) -> tuple[str | None, int | None]:
+    """Of a pool that no request or transfer should be using, with a block that shows it."""
     if miscounted := [block for block in need(pool, "blocks") if block.ref_cnt < 0 and not block.is_null]:
-        return f"block {miscounted[0].block_id} has been freed more often than it was taken"
+        block_id = miscounted[0].block_id
+        return f"block {block_id} has been freed more often than it was taken", block_id
     free = need(pool, "get_num_free_blocks")()
     if free < free_at_start:
         held = [block.block_id for block in pool.blocks if block.ref_cnt and not block.is_null]
-        return f"{free_at_start - free} blocks are still held, such as {', '.join(map(str, held[:6]))}"
+        some = ", ".join(map(str, held[:6]))
+        return f"{free_at_start - free} blocks are still held, such as {some}", next(iter(held), None)
     if free > free_at_start:
-        return f"{free} blocks are counted as free, where there were {free_at_start}: some were freed twice"
-    return None
+        return (
+            f"{free} blocks are counted as free, where there were {free_at_start}: some were freed twice",
+            None,
+        )
+    return None, None

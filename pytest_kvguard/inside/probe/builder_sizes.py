@@ -1,12 +1,13 @@
 """Reads the block sizes and the buffers that an attention group and its metadata builder hold."""
 
+import dataclasses
 import inspect
 from typing import Any
 
 import torch
 
 from pytest_kvguard.domain.snapshot import BlockSizeCopy, Buffer, Builder, Holds
-from pytest_kvguard.inside.probe import known_builders, source
+from pytest_kvguard.inside.probe import declarations, known_builders, source
 from pytest_kvguard.inside.probe.known_builders import Expected
 from pytest_kvguard.support.patching import attributes, need, on_device
 
@@ -21,10 +22,14 @@ def read(where: str, attention: Any, builder: Any, config: Any) -> tuple[Builder
 
     name, backend = type(builder).__name__, backend_name(need(attention, "backend"))
     listed = known_builders.expected_of(type(builder), backend)
+    declared = declarations.Declarations(builder)
     expected = listed or Expected()
+    expected = dataclasses.replace(expected, unrelated=(*expected.unrelated, *declared.meanings))
     kernel_block_size = need(builder, "kv_cache_spec.block_size")
-    sizes = _block_sizes(builder, expected)
+    sizes = _block_sizes(builder, expected) | declared.numbers(declarations.BLOCK_SIZE)
     buffers = _buffers(f"{where}.builder", builder, expected, need(config, "scheduler_config.max_num_seqs"))
+    for path, (holds, size) in declared.buffers().items():
+        buffers.append(Buffer(where=f"{where}.builder.{path}", size=size, holds=holds))
 
     absent = []
     if current_platform.is_cuda() or not expected.only_on_cuda:
@@ -48,7 +53,7 @@ def read(where: str, attention: Any, builder: Any, config: Any) -> tuple[Builder
             for path, size in {"kv_cache_spec.block_size": kernel_block_size, **sizes}.items()
         ],
         buffers=buffers + kernel_block_tables(where, attention),
-        is_known=listed is not None,
+        is_known=listed is not None or declared.are_made,
         decode_threshold=getattr(builder, "reorder_batch_threshold", None) or 0,
         context_workspace=getattr(builder, "chunked_prefill_workspace_size", 0),
     )

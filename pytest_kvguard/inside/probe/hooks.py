@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pytest_kvguard.domain import snapshot
-from pytest_kvguard.inside import swallowed
+from pytest_kvguard.inside import debugger, swallowed, worker_setup
 from pytest_kvguard.inside.probe import (
     calls,
     core,
@@ -45,15 +45,13 @@ def install(config_json: str) -> None:
 
     config = ProbeConfig.model_validate_json(config_json)
     swallowed.install(config.folder)
+    debugger.install()
     if config.meeting_folder:
         replicas.meet_in(config.meeting_folder)
 
     def init_device(original: Callable[..., Any], wrapper: Any) -> Any:
         worker = need(wrapper, "worker")
-        if isinstance(getattr(worker, "distributed_init_method", None), str):
-            # torch's TCP rendezvous listens on every interface, whatever address it is given.
-            # It takes the path as it stands, so an escaped space would name another file.
-            worker.distributed_init_method = f"file://{config.folder / 'rendezvous'}"
+        worker_setup.prepare(worker, config.folder)
         probe = WorkerProbe(worker, config)
         inject.into_worker(config, probe.watcher)
         return original(wrapper)
@@ -73,19 +71,13 @@ def _returns_outputs(worker: Any) -> bool:
     return bool(need(worker, "rank") == ranks - ranks // need(parallel, "pipeline_parallel_size"))
 
 
-def _with_numbers(sample: Callable[..., Any], hidden_states: Any) -> Any:
-    """A dummy step leaves rows unwritten. In the host's memory they may hold NaN, which has no greatest."""
-    is_virtual = not hidden_states.is_cuda
-    return sample(hidden_states=hidden_states.nan_to_num(0.0, 0.0, 0.0) if is_virtual else hidden_states)
-
-
 class WorkerProbe:
     """Follows one worker. The engine's process reaches it by the methods that `calls` names."""
 
     def __init__(self, worker: Any, config: ProbeConfig) -> None:
         self._worker, self._config = worker, config
         self._stages: list[str] = []
-        self.watcher = StepWatcher(worker, self._write, config.is_generated)
+        self.watcher = StepWatcher(worker, self._write, config)
         for method, stage in _STAGES.items():
             self._watch(method, after=stage)
         for method in _SPEC_QUERIES:
@@ -103,6 +95,7 @@ class WorkerProbe:
         setattr(worker, calls.EMBED, functools.partial(weights.embed, worker))
         setattr(worker, calls.RELOAD, self._reload)
         setattr(worker, calls.RUN_FUNCTION, functools.partial(functions.run, worker))
+        setattr(worker, calls.STOP, self._stop)
         self._idle_steps = replicas.IdleSteps(self.watcher)
         self._hand_overs = HandOvers(self.watcher)
         setattr(worker, calls.GIVE_BOOK, self._hand_overs.give_book)
@@ -115,9 +108,10 @@ class WorkerProbe:
             if self._config.is_generated:
                 generated_models.set_cache_scales(self._worker.vllm_config)
             self.watcher.follow_captures()
-            runner = self._worker.model_runner
-            if hasattr(runner, "_dummy_sampler_run"):
-                around(runner, "_dummy_sampler_run", _with_numbers)
+
+    def _stop(self, rank: str, why: str) -> None:
+        if int(rank) == self._worker.rank:
+            debugger.in_worker(why, self._worker, self._worker.model_runner)
 
     def _dummy_step(self) -> None:
         with self._journalling_errors():
@@ -168,6 +162,7 @@ class WorkerProbe:
         except Exception as error:
             self._write(Entry(raised=Raised.of(error)))
             tracing.save()
+            debugger.after_crash(error)
             raise
 
     def _write(self, entry: Entry) -> None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pytest_kvguard.domain.snapshot import LengthCopy, LengthUse, Missing
-from pytest_kvguard.inside.probe import groups, runners, source
+from pytest_kvguard.inside.probe import declarations, groups, runners, source
 from pytest_kvguard.inside.probe.runners import Adapter
 from pytest_kvguard.support.patching import attributes, need
 
@@ -24,8 +24,13 @@ def read(runner: Any, config: Any, has_cache: bool) -> list[LengthCopy]:
             copies.append(_copy(f"runner.{name}", length, _use(name, holder, drafter)))
     if has_cache:
         for where, _, _, builder in groups.builders(runner):
-            if (length := _length_in(builder)) is not None:
+            declared = declarations.Declarations(builder)
+            if (length := _length_in(builder)) is not None and _NAME not in declared.meanings:
                 copies.append(_copy(where, length, "unread"))
+            for path, length in declared.numbers(declarations.LENGTH).items():
+                copies.append(
+                    LengthCopy(label="copy", where=f"{where}.builder.{path}", value=length, use="read")
+                )
     return copies
 
 

@@ -8,6 +8,7 @@ _ATTRIBUTE = "kvguard_notes"
 
 @dataclass
 class Notes:
+    step: int = 0
     owned: dict[str, list[list[int]]] = field(default_factory=dict)  # by request id, and then by KV group
     loaded: dict[str, int] = field(default_factory=dict)  # tokens, of the requests that are admitted
     failed_blocks: list[int] = field(default_factory=list)  # whose loads have failed since the last output

@@ -5,10 +5,14 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from pytest_kvguard.domain.schedule import Mode
 from pytest_kvguard.domain.steps import Ending
+from pytest_kvguard.inside import debugger
 from pytest_kvguard.inside.probe import block_accounts, large_pools, notes
+from pytest_kvguard.inside.probe.block_history import BlockHistory
 from pytest_kvguard.inside.probe.transfers import Transfers
 from pytest_kvguard.support import functions, tracing
+from pytest_kvguard.support.event_log import SCHEDULER, EventLog
 from pytest_kvguard.support.journal import ProbeConfig
 from pytest_kvguard.support.patching import after, need
 
@@ -27,12 +31,12 @@ def install() -> None:
     setattr(need(core, "EngineCore"), CALL, call)
 
 
-def attach(_config: ProbeConfig, scheduler: Any) -> None:
-    scheduler.kvguard_probe = SchedulerProbe(scheduler)
+def attach(config: ProbeConfig, scheduler: Any) -> None:
+    scheduler.kvguard_probe = SchedulerProbe(scheduler, EventLog(config.folder, SCHEDULER))
 
 
 class SchedulerProbe:
-    def __init__(self, scheduler: Any) -> None:
+    def __init__(self, scheduler: Any, log: EventLog) -> None:
         self._scheduler = scheduler
         self._manager = need(scheduler, "kv_cache_manager")
         self._pool = need(self._manager, "block_pool")
@@ -42,17 +46,22 @@ class SchedulerProbe:
         self._transfers = None
         if need(scheduler, "connector"):
             self._transfers = Transfers(scheduler)
+        self._history = BlockHistory(scheduler, log)
+        self._stop: tuple[int, str] | None = None  # a step of the next run, and why
         after(scheduler, "schedule", self._annotate)
 
-    def begin(self, notes_owners: bool) -> None:
-        self._notes_owners = notes_owners
+    def begin(self, mode: Mode) -> None:
+        self._notes_owners = mode in ("ledger", "dry")
+        self._history.begin(is_on=mode == "ledger")
         large_pools.hand_out_first(self._scheduler, highest=True)
         self._free_at_start = need(self._pool, "get_num_free_blocks")()
         if self._transfers:
             self._transfers.begin()
 
     def end(self) -> Any:
-        ending = Ending(pool_fault=block_accounts.fault(self._pool, self._free_at_start))
+        self._history.save()
+        ending = Ending(evictions=self._history.evictions)
+        ending.pool_fault, ending.pool_block = block_accounts.fault(self._pool, self._free_at_start)
         if self._transfers:
             ending.failed_loads, ending.aborted_loads = self._transfers.failed, self._transfers.aborted
             bases = type(self._scheduler.connector).__mro__
@@ -65,16 +74,18 @@ class SchedulerProbe:
 
     def hold_blocks_back(self, blocks: int | None) -> None:
         """Leaves that many free. They are taken as a request would take them, so the accounts stay right."""
-        if self._held:
-            need(self._pool, "free_blocks")(self._held)
-        spare = 0 if blocks is None else need(self._pool, "get_num_free_blocks")() - blocks
-        large_pools.hand_out_first(self._scheduler, highest=False)
-        self._held = need(self._pool, "get_new_blocks")(spare) if spare > 0 else []
-        large_pools.hand_out_first(self._scheduler, highest=True)
+        with self._history.paused():
+            if self._held:
+                need(self._pool, "free_blocks")(self._held)
+            spare = 0 if blocks is None else need(self._pool, "get_num_free_blocks")() - blocks
+            large_pools.hand_out_first(self._scheduler, highest=False)
+            self._held = need(self._pool, "get_new_blocks")(spare) if spare > 0 else []
+            large_pools.hand_out_first(self._scheduler, highest=True)
 
     def evict_free_blocks(self) -> list[int]:
-        blocks = need(self._pool, "get_new_blocks")(need(self._pool, "get_num_free_blocks")())
-        need(self._pool, "free_blocks")(blocks)
+        with self._history.paused():
+            blocks = need(self._pool, "get_new_blocks")(need(self._pool, "get_num_free_blocks")())
+            need(self._pool, "free_blocks")(blocks)
         return [block.block_id for block in blocks]
 
     def fail_loads(self, names: list[str]) -> None:
@@ -105,8 +116,14 @@ class SchedulerProbe:
     def run_function(self, packed: str) -> str:
         return functions.run(self._scheduler, packed)
 
+    def stop_at(self, step: int, why: str) -> None:
+        self._stop = step, why
+
     def _annotate(self, output: Any) -> None:
-        made = notes.Notes()
+        made = notes.Notes(self._history.step)
+        if self._stop and self._stop[0] <= made.step:
+            why, self._stop = self._stop[1], None
+            debugger.in_scheduler(why, self._scheduler, output)
         if self._notes_owners:
             made.owned = block_accounts.owned(self._manager, output.num_scheduled_tokens)
         if self._transfers:

@@ -11,7 +11,7 @@ import torch
 from pytest_kvguard.domain.findings import Finding
 from pytest_kvguard.domain.snapshot import State
 from pytest_kvguard.domain.steps import FAST_PREFILL, SPLIT_PREFILL, Scheduled, Step
-from pytest_kvguard.inside import request_ids
+from pytest_kvguard.inside import debugger, request_ids
 from pytest_kvguard.inside.ledger.book import Book
 from pytest_kvguard.inside.ledger.ledger import Ledger
 from pytest_kvguard.inside.ledger.operations import AttentionGroup, Batch, Operation, Read
@@ -30,7 +30,8 @@ from pytest_kvguard.inside.probe.dry_runner import DryRunner
 from pytest_kvguard.inside.probe.forward_pass import ForwardPass
 from pytest_kvguard.inside.probe.junk import Junk, near_prompt_ends
 from pytest_kvguard.inside.probe.run import Run
-from pytest_kvguard.support.journal import Entry
+from pytest_kvguard.support.event_log import EventLog
+from pytest_kvguard.support.journal import Entry, ProbeConfig
 from pytest_kvguard.support.patching import around, need
 
 _STEPS_BETWEEN_SAMPLES = 32  # of a trained model, whose contexts are too large to fingerprint at each
@@ -39,8 +40,9 @@ _STEPS_BETWEEN_SAMPLES = 32  # of a trained model, whose contexts are too large 
 class StepWatcher:
     """One worker's hooks. The target runs in `execute_model`, and a drafter in `sample_tokens`."""
 
-    def __init__(self, worker: Any, write: Callable[[Entry], None], is_generated: bool) -> None:
-        self.worker, self._is_generated = worker, is_generated
+    def __init__(self, worker: Any, write: Callable[[Entry], None], config: ProbeConfig) -> None:
+        self.worker, self._is_generated = worker, config.is_generated
+        self._events = EventLog(config.folder, f"rank{worker.rank}")
         self.book: Book | None = None  # only under a connector
         # For faults: called once the hooks are in, and with each builder's input before anything reads it.
         self.on_attach: list[Callable[[], None]] = []
@@ -109,6 +111,7 @@ class StepWatcher:
 
     def begin(self, beginning: Beginning) -> None:
         mode, self._run = beginning.mode, Run()
+        self._events.clear()
         if need(self.worker, "vllm_config.kv_transfer_config"):
             if not (self.book and beginning.is_store_kept):
                 self.book = Book()
@@ -210,7 +213,7 @@ class StepWatcher:
         run.running.update(scheduled)
         if scheduled or preempted:
             names = [request_ids.request_name(request_id) for request_id in preempted]
-            run.steps.append(Step(list(scheduled.values()), names))
+            run.steps.append(Step(list(scheduled.values()), names, notes.of(output).step or None))
         if run.ledger:
             scheduler_output.announce_requests(output, run.ledger)
         return scheduled
@@ -221,7 +224,8 @@ class StepWatcher:
         batch, operations, self._dry_reply = runner.step(output, scheduled)
         operations += scheduler_output.block_operations(output, runner.groups)
         if operations:
-            self._report(ledger.step(self._with_owners(batch, output), operations))
+            self._report(ledger.step(self._with_owners(batch, output), operations, notes.of(output).step))
+            ledger.take_events()  # they would slow the fuzzer, which confirms a find on the full engine
         if batch:
             self._run.checked.update(group.where for group in runner.groups)
 
@@ -251,7 +255,11 @@ class StepWatcher:
             run.steps_with[SPLIT_PREFILL] += len(self.inputs()[0]) > len(output.num_scheduled_tokens)
         run.split_steps += any(each.group.shard.ranks > 1 for each in operations if isinstance(each, Read))
         if operations:
-            self._report(ledger.step(self._with_owners(forward.batch, output), operations))
+            findings = ledger.step(
+                self._with_owners(forward.batch, output), operations, notes.of(output).step
+            )
+            self._events.add(ledger.take_events())
+            self._report(findings, output)
         if not has_run:
             self._report(ledger.conclude_loads())
 
@@ -264,9 +272,10 @@ class StepWatcher:
             return batch
         return dataclasses.replace(batch, owned=owned)
 
-    def _report(self, findings: list[Finding]) -> None:
+    def _report(self, findings: list[Finding], output: Any = None) -> None:
         for finding in findings:
             self._write(Entry(finding=finding))
+        debugger.at_findings(findings, self.worker, output)
 
     def _build(self, group: AttentionGroup, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         build = functools.partial(original, *args, **kwargs)

@@ -1,9 +1,11 @@
 """Splits what was typed after --kvguard-serve into variables and words, as a shell would."""
 
+import json
 import re
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pytest_kvguard.domain.errors import SetupError
 
@@ -49,7 +51,17 @@ class Line:
             else:
                 shown = _HIDDEN if follows_secret_flag else word
             words.append(shlex.quote(_SECRET_IN_TABLE.sub(rf"\1{_HIDDEN}", shown)))
-        return _PASSWORD_IN_URL.sub(f"{_HIDDEN}@", " ".join(words))
+        return without_passwords(" ".join(words))
+
+
+def without_passwords(text: str) -> str:
+    return _PASSWORD_IN_URL.sub(f"{_HIDDEN}@", text)
+
+
+def table_without_secrets(table: dict[str, Any]) -> dict[str, Any]:
+    text = _SECRET_IN_TABLE.sub(rf"\1{_HIDDEN}", json.dumps(table, default=str))
+    hidden: dict[str, Any] = json.loads(without_passwords(text))
+    return hidden
 
 
 def is_secret(name: str) -> bool:

@@ -24,8 +24,8 @@ from pytest_kvguard.fuzz.shrink import Settings
 from pytest_kvguard.models import families
 from pytest_kvguard.report.text import first_line, printable
 from pytest_kvguard.support import installation
+from pytest_kvguard.tools.bench import OF_NO_USE, Bench, compare
 from pytest_kvguard.tools.engines import EngineMaker
-from pytest_kvguard.tools.hunt.bench import OF_NO_USE, Bench, compare
 from pytest_kvguard.tools.hunt.keeper import Keeper
 
 _ENGINE_SECONDS = 5.0  # since it last showed something new

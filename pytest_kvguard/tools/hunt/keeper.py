@@ -1,21 +1,17 @@
 """Counts a hunt's finds by their cause, and shrinks and saves the first of each."""
 
 import collections
-import contextlib
 import hashlib
 import re
 from pathlib import Path
 
-from pytest_kvguard.checks import fuzz
 from pytest_kvguard.domain.findings import Finding
 from pytest_kvguard.domain.schedule import Workload
 from pytest_kvguard.fuzz import finds
 from pytest_kvguard.fuzz.causes import Cause
-from pytest_kvguard.fuzz.shrink import Settings, shrink, shrink_settings
+from pytest_kvguard.fuzz.shrink import Settings, shrink_settings
 from pytest_kvguard.report.text import printable
-from pytest_kvguard.tools.hunt.bench import OF_NO_USE, Bench
-
-_TRIES_WITH_A_NEW_ENGINE = 12
+from pytest_kvguard.tools.bench import Bench
 
 
 class Keeper:
@@ -33,24 +29,10 @@ class Keeper:
             return
         self._save(settings, workload, cause, finding)  # at once, in case the hunt is stopped
         print(printable(f"{'Known' if cause.is_known else 'NEW'}: {cause.name}"), flush=True)
-        workload = self._shrunk(settings, workload, cause, finding)
+        workload = self._bench.shrunk(settings, workload, cause, finding)
         settings = shrink_settings(settings, lambda each: cause in self._bench.on_new_engine(each, workload))
         if smallest := self._bench.on_new_engine(settings, workload).get(cause):
             self._save(settings, workload, cause, smallest)
 
     def _save(self, settings: Settings, workload: Workload, cause: Cause, finding: Finding) -> None:
         finds.Find(finding=str(finding), **finds.fields(settings, workload)).write(self.path(cause))
-
-    def _shrunk(self, settings: Settings, workload: Workload, cause: Cause, finding: Finding) -> Workload:
-        bench, compares = self._bench, finding.check == "logprobs"
-        if finding.check == "engine" or finding.rule in fuzz.LEAVE_IT_STUCK:
-            return shrink(
-                workload, lambda each: cause in bench.on_new_engine(settings, each), _TRIES_WITH_A_NEW_ENGINE
-            )
-        with contextlib.suppress(*OF_NO_USE), bench.examiner(settings) as examiner:
-            return shrink(
-                workload,
-                lambda each: cause in bench.on(examiner, settings, each, compares),
-                block_size=examiner.examination.sizes.block_size,
-            )
-        return workload

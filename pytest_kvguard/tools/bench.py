@@ -1,9 +1,9 @@
-"""Starts a hunt's engines, and says what a schedule shows on one."""
+"""Starts engines, says what a schedule shows on one, and shrinks it. For hunts and reproducers."""
 
 import contextlib
 from collections.abc import Iterator
 
-from pytest_kvguard.checks import standing_bugs
+from pytest_kvguard.checks import fuzz, standing_bugs
 from pytest_kvguard.checks.examination import Examination, Run
 from pytest_kvguard.checks.logprobs import comparison
 from pytest_kvguard.domain.ask import Ask, RunSettings
@@ -14,7 +14,7 @@ from pytest_kvguard.domain.schedule import Workload
 from pytest_kvguard.domain.settings import KnownFailure
 from pytest_kvguard.fuzz import causes, known, variations
 from pytest_kvguard.fuzz.causes import Cause
-from pytest_kvguard.fuzz.shrink import Settings
+from pytest_kvguard.fuzz.shrink import Settings, shrink
 from pytest_kvguard.matrix import suite
 from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.session.examiner import Examiner
@@ -24,6 +24,7 @@ from pytest_kvguard.tools.engines import EngineMaker
 OF_NO_USE = (NotRunError, RefusedError, SetupError)  # what an engine raises when vLLM is not to blame
 # The bug of a case that sets one of these needs it, and its sign on another engine would have another cause.
 _PART_OF_THE_CAUSE = {"pipeline_parallel_size", "video_pruning_rate", "kv_transfer_config"}
+_TRIES_WITH_A_NEW_ENGINE = 12
 Shown = dict[Cause, Finding]
 
 
@@ -70,6 +71,20 @@ class Bench:
         if compares and not tried.findings:
             compare(examination, tried, result)
         return self.causes_of(tried.findings + result.findings, settings)
+
+    def shrunk(self, settings: Settings, workload: Workload, cause: Cause, finding: Finding) -> Workload:
+        compares = finding.check == "logprobs"
+        if finding.check == "engine" or finding.rule in fuzz.LEAVE_IT_STUCK:
+            return shrink(
+                workload, lambda each: cause in self.on_new_engine(settings, each), _TRIES_WITH_A_NEW_ENGINE
+            )
+        with contextlib.suppress(*OF_NO_USE), self.examiner(settings) as examiner:
+            return shrink(
+                workload,
+                lambda each: cause in self.on(examiner, settings, each, compares),
+                block_size=examiner.examination.sizes.block_size,
+            )
+        return workload
 
 
 def compare(examination: Examination, tried: Run, result: Result) -> None:

@@ -1,0 +1,44 @@
+"""Runs a vLLM script in a process of its own."""
+
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pytest_kvguard import virtual_gpu
+from pytest_kvguard.domain.errors import MissingKernelError, SetupError
+from pytest_kvguard.engine import launch, servers
+from pytest_kvguard.support.journal import Journal
+
+Ended = subprocess.CompletedProcess[str]
+
+
+def on_virtual_gpu(
+    command: Sequence[str], capability: tuple[int, int], compiles: bool = False, **options: Any
+) -> Ended:
+    """`options` are those of `subprocess.run`. What vLLM catches and carries on from still counts."""
+    variables = {**virtual_gpu.graph_variables(not compiles), **_environment(), **virtual_gpu.ENVIRONMENT}
+    with tempfile.TemporaryDirectory(prefix="kvguard-") as folder:
+        start = [sys.executable, "-P", "-m", "pytest_kvguard.inside.script", str(list(capability)), folder]
+        ended = subprocess.run([*start, *command], env=variables, text=True, errors="replace", **options)
+        journal = Journal(Path(folder))
+        if builds := journal.failed_builds():
+            raise SetupError(builds[0])
+        if kernels := journal.missing_kernels():
+            raise MissingKernelError(kernels[0])
+        if (faults := journal.kernel_faults()) and not ended.returncode:
+            print(f"kvguard: {faults[0].rule}: {faults[0].message}\n{faults[0].callers}", file=sys.stderr)
+            ended.returncode = 1
+    return ended
+
+
+def on_real_gpu(command: Sequence[str], **options: Any) -> Ended:
+    return subprocess.run(
+        [sys.executable, *command], env=_environment(), text=True, errors="replace", **options
+    )
+
+
+def _environment() -> dict[str, str]:
+    return servers.environment() | launch.PRIVATE

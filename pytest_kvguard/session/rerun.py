@@ -1,0 +1,30 @@
+"""The part of the environment that a rerun needs."""
+
+import os
+import re
+import shlex
+
+from pytest_kvguard.checkout import choice
+from pytest_kvguard.matrix.deployment import line
+from pytest_kvguard.support import tracing
+
+# These change what is imported, built or chosen. Where caches lie, and which GPUs are free, is the machine's.
+_CHANGES_A_RUN = re.compile(
+    r"(KVGUARD|VLLM|FLASHINFER|TRITON|TORCH|TORCHDYNAMO|TORCHINDUCTOR|PYTORCH|NCCL|UCX)_\w+"
+    r"|PYTHONHASHSEED|PYTEST_PLUGINS|HF_HUB_OFFLINE|CC|CUDA_LAUNCH_BLOCKING"
+)
+_OF_THIS_RUN = re.compile(
+    rf"KVGUARD_(TEST_\w+|SOURCE|REPORT|RELEASES)|\w*(CACHE|VERSION)\w*|{tracing.VARIABLE}"
+)
+
+
+def assignments() -> list[str]:
+    """As words for a shell. Secrets are left out."""
+    variables = {
+        name: line.without_passwords(value)
+        for name, value in sorted(os.environ.items())
+        if _CHANGES_A_RUN.fullmatch(name) and not _OF_THIS_RUN.fullmatch(name) and not line.is_secret(name)
+    }
+    if paths := choice.users_python_path():
+        variables["PYTHONPATH"] = os.pathsep.join(paths)
+    return [f"{name}={shlex.quote(value)}" for name, value in variables.items()]

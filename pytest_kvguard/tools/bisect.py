@@ -1,0 +1,201 @@
+"""`kvguard bisect`."""
+
+import contextlib
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pytest_kvguard import options
+from pytest_kvguard.checkout import choice, overlay
+from pytest_kvguard.domain import subjects
+from pytest_kvguard.domain.errors import SetupError
+from pytest_kvguard.domain.findings import Finding, errors
+from pytest_kvguard.domain.record import CaseRecord
+from pytest_kvguard.fuzz import causes
+from pytest_kvguard.report import record
+from pytest_kvguard.report.record import Report
+from pytest_kvguard.report.text import first_line, printable
+from pytest_kvguard.support import git, logs
+from pytest_kvguard.workloads import general
+
+Term = Literal["good", "bad", "skip"]
+_CHOOSE_CASES = tuple(map(options.flag, options.CHOOSE_CASES))
+_FOUND = re.compile(r"^([0-9a-f]{40,}) is the first .?bad.? commit", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Target:
+    """The one finding that makes a commit bad."""
+
+    case: str
+    finding: Finding
+    usual: frozenset[str]  # the causes that the good commit has too
+
+    def judge(self, case: CaseRecord | None) -> tuple[Term, str]:
+        """A commit is good only if it was examined where the finding would have shown."""
+        if case is None:
+            return "skip", "the run gave no verdict"
+        found = [each for each in errors(case.findings) if each.cause not in self.usual]
+        if any(map(self._is_same, found)):
+            return "bad", self.finding.rule
+        if crash := next((each for each in found if each.check == "engine"), None):
+            return "skip", first_line(crash.message)
+        if case.outcome not in ("passed", "known-failure", "failed") or not self._was_examined(case):
+            return "skip", f"{case.outcome}: {first_line(case.reason)}"
+        return "good", case.outcome
+
+    def _is_same(self, other: Finding) -> bool:
+        """Any crash breaks one rule, so its message must agree too."""
+        return (
+            other.cause == self.finding.cause if other.check == "engine" else other.rule == self.finding.rule
+        )
+
+    def _was_examined(self, case: CaseRecord) -> bool:
+        workload = self.finding.workload
+        subject = subjects.workload(workload) if workload in general.ALL else subjects.check("geometry")
+        return subject in case.coverage.examined
+
+    def narrowing(self) -> list[str]:
+        workload = self.finding.workload
+        only = [f"{options.flag('workload')}={workload}"] if workload in general.ALL else []
+        return [f"{options.flag('case')}={self.case}", *only]
+
+
+class Bisection:
+    """It works in a worktree of its own, which has its own state of `git bisect`."""
+
+    def __init__(self, tree: Path, pytest_options: Sequence[str]) -> None:
+        self._tree, self._options = tree, list(pytest_options)
+        self._report, self._log = tree.with_name("report"), tree.with_name("pytest.log")
+
+    def find_target(self, good: str, bad: str, rule: str | None) -> Target:
+        report = self._run_at(bad, ["-x"] if rule is None else [])
+        cases = sorted(report.cases, key=lambda case: case.outcome != "failed")
+        case = next((case for case in cases if _findings(case, rule)), None)
+        if case is None:
+            what = f"breaks {rule}" if rule else "has a finding"
+            reasons = [first_line(case.reason) for case in cases if case.is_red] + report.problems
+            raise SetupError(" ".join([f"No case {what} at {bad[:9]}: {report.totals}.", *reasons[:1]]))
+        self._options = [word for word in self._options if not word.startswith(f"{options.flag('case')}=")]
+        at_good = _only_case(self._run_at(good, [f"{options.flag('case')}={case.id}"]))
+        usual = frozenset(finding.cause for finding in errors(at_good.findings if at_good else []))
+        if not (new := [each for each in _findings(case, rule) if each.cause not in usual]):
+            raise SetupError(f"{good[:9]} is not good: {case.id} has the same findings there.")
+        target = Target(case.id, (causes.nearest(new) or new)[0], usual)
+        term, why = target.judge(at_good)
+        has_crashed = at_good and any(each.check == "engine" for each in errors(at_good.findings))
+        if term != "good" or (has_crashed and at_good and at_good.is_red):
+            raise SetupError(f"{good[:9]} cannot be judged on {case.id}: {why}")
+        return target
+
+    def first_bad(self, good: str, bad: str, target: Target) -> str | None:
+        """None if commits that were skipped hide it."""
+        said = git.text(self._tree, "bisect", "start", bad, good, "--")
+        while not (found := _FOUND.search(said)):
+            try:
+                term, why = target.judge(_only_case(self._run(target.narrowing())))
+            except SetupError as error:
+                term, why = "skip", str(error).splitlines()[-1]
+            _say(f"{term:4}  {self.title('HEAD')} ({why[:120]})")
+            try:
+                said = git.text(self._tree, "bisect", term)
+            except SetupError as error:
+                if "skip" not in str(error):
+                    raise
+                _say("Commits that cannot be judged hide it. It is one of:")
+                for commit in re.findall(r"^[0-9a-f]{40,}$", str(error), re.MULTILINE):
+                    _say(f"  {self.title(commit)}")
+                return None
+        return found[1]
+
+    def title(self, commit: str) -> str:
+        return git.text(self._tree, "show", "--no-patch", "--format=%h %s", commit)
+
+    def _run_at(self, commit: str, more: Sequence[str]) -> Report:
+        git.output(self._tree, "checkout", "--quiet", "--detach", commit)
+        _say(f"Trying {self.title(commit)}")
+        return self._run(more)
+
+    def _run(self, more: Sequence[str]) -> Report:
+        command = [sys.executable, "-P", "-m", "pytest", "-p", "kvguard", "-p", "no:cacheprovider"]
+        command += [*self._options, *more, f"--kvguard-vllm={self._tree}", f"--kvguard-report={self._report}"]
+        with self._log.open("wb") as log:
+            subprocess.run(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        if not record.file_of(self._report).is_file():
+            raise SetupError(f"{shlex.join(command[3:])} wrote no report:\n{logs.tail(self._log, 8).strip()}")
+        return record.load(self._report)
+
+
+def run(repository: Path, good: str, bad: str, rule: str | None, pytest_options: Sequence[str]) -> int:
+    if choice.package_around(repository.absolute()) is None:
+        raise SetupError(
+            f"{repository.absolute()} is not in a checkout of vLLM. Go there, or pass --vllm DIR."
+        )
+    good, bad = (_commit(repository, name) for name in (good, bad))
+    if good == bad or git.answer(repository, "merge-base", good, bad) == bad:
+        raise SetupError("The good commit must come before the bad one: kvguard bisect GOOD BAD.")
+    has_cases = any(word.startswith(_CHOOSE_CASES) or ".py" in word for word in pytest_options)
+    with _worktree(repository, bad) as tree:
+        bisection = Bisection(tree, [*pytest_options, *([] if has_cases else ["--kvguard-suite=smoke"])])
+        target = bisection.find_target(good, bad, rule)
+        _say(f"Looking for the first commit at which {target.case} has\n{target.finding}\n")
+        if (commit := bisection.first_bad(good, bad, target)) is None:
+            return 1
+        _say(f"\n{commit} is the first bad commit")
+        _say(git.text(tree, "show", "--stat", "--format=medium", commit))
+    return 0
+
+
+def _commit(repository: Path, name: str) -> str:
+    if commit := git.answer(repository, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}"):
+        return commit
+    raise SetupError(f"git knows no commit {name!r} in {repository.absolute()}.")
+
+
+@contextlib.contextmanager
+def _worktree(repository: Path, commit: str) -> Iterator[Path]:
+    installed = choice.installed_package()
+    with _ending_by_exception(), tempfile.TemporaryDirectory(prefix="kvguard-bisect-") as scratch:
+        tree = Path(scratch, "tree").resolve()
+        try:
+            git.output(repository, "worktree", "add", "--quiet", "--detach", str(tree), commit)
+            yield tree
+        finally:
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # a second one must not stop this
+                signal.signal(number, signal.SIG_IGN)
+            git.answer(repository, "worktree", "remove", "--force", "--force", str(tree))
+            shutil.rmtree(overlay.folder_for(tree / "vllm", installed), ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _ending_by_exception() -> Iterator[None]:
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    handlers = {number: signal.getsignal(number) for number in numbers}
+    for number, handler in handlers.items():
+        if handler is signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _findings(case: CaseRecord, rule: str | None) -> list[Finding]:
+    return [finding for finding in errors(case.findings) if rule in (None, finding.rule)]
+
+
+def _only_case(report: Report) -> CaseRecord | None:
+    return report.cases[0] if report.cases else None
+
+
+def _say(text: str) -> None:
+    print(printable(text), flush=True)

@@ -1,0 +1,143 @@
+"""`kvguard reproduce`: shrinks a failing case, and writes it as a script that needs only vLLM."""
+
+import dataclasses
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+from pytest_kvguard.checks import fuzz
+from pytest_kvguard.domain.ask import RunSettings
+from pytest_kvguard.domain.errors import SetupError
+from pytest_kvguard.domain.findings import Finding
+from pytest_kvguard.domain.schedule import Workload
+from pytest_kvguard.engine import launch, scripts
+from pytest_kvguard.fuzz import finds
+from pytest_kvguard.fuzz.causes import Cause
+from pytest_kvguard.fuzz.shrink import Settings, shrink_settings
+from pytest_kvguard.matrix.axes import gpu
+from pytest_kvguard.report import record
+from pytest_kvguard.report.text import printable, some_of
+from pytest_kvguard.support import files
+from pytest_kvguard.tools.bench import Bench
+from pytest_kvguard.tools.engines import EngineMaker
+from pytest_kvguard.tools.reproduce import pages
+from pytest_kvguard.tools.reproduce.failure import Failure
+
+SCRIPT, PAGE, FIND = "reproduce.py", "report.md", "find.json"
+_DUE_BY_EARLIER_REQUESTS = ("cached-prefix-hits", "stored-prefix-loads", "event-happened")
+_SCRIPT_SECONDS = 1800
+_LIMIT = 1024 * files.MEBIBYTE
+
+
+def load(source: Path, case_id: str | None) -> finds.Find:
+    """Of a find's file, or of a report's case: by default its first that has a finding, and is red."""
+    if source.is_file() and "requests" in files.read_object(source, _LIMIT):
+        return finds.load(source)
+    report = record.load(source)
+    if report.fault:
+        raise SetupError(
+            f"That run had the fault {report.fault} injected, which no script of vLLM alone has."
+        )
+    failed = sorted((case for case in report.cases if case.find), key=lambda case: not case.is_red)
+    chosen = next((case for case in failed if case_id in (None, case.id)), None)
+    if chosen is None:
+        others = f" These have one: {some_of([case.id for case in failed], 10)}." if failed else ""
+        raise SetupError(f"{source} has no case {case_id or 'at all'} with a finding to reproduce.{others}")
+    return files.parse(finds.Find, chosen.find, source)
+
+
+def write(find: finds.Find, output: Path, make_engine: EngineMaker, settings: RunSettings) -> bool:
+    """Gives whether the script shows the bug."""
+    for name in (SCRIPT, PAGE, FIND):
+        files.write_atomically(output / name, "")
+        (output / name).unlink()
+    bench, workload = Bench(make_engine, settings), find.workload("reproducer")
+    cause, whole = _confirmed(bench, find, workload)
+    small = _shrunk(bench, cause, whole)
+    requests = len(small.workload.requests)
+    print(printable(f"Reduced from {len(workload.requests)} requests to {requests}:\n{small.finding}\n"))
+    finds.Find(finding=str(small.finding), **finds.fields(small.settings, small.workload)).write(
+        output / FIND
+    )
+    failure, shown, obstacle = small, None, small.obstacle
+    for failure, carries_model in _attempts(small, whole) if not obstacle else ():
+        shown, obstacle = _try_script(failure, output, carries_model)
+        if shown:
+            break
+    script = files.read_text(output / SCRIPT, _LIMIT) if (output / SCRIPT).exists() else None
+    files.write_atomically(output / PAGE, pages.report(failure, script, shown, obstacle))
+    print(printable(shown or f"No script shows it: {obstacle}."))
+    print(
+        f"\nWrote {', '.join(name for name in (SCRIPT, PAGE, FIND) if (output / name).exists())} in {output}."
+    )
+    return shown is not None
+
+
+def _confirmed(bench: Bench, find: finds.Find, workload: Workload) -> tuple[Cause, Failure]:
+    rule = re.match(r"\w+: ([\w-]+)|", find.finding)
+    wanted = rule[1] if rule else None
+    if wanted not in _DUE_BY_EARLIER_REQUESTS:  # these would break as soon as a request was dropped
+        requests = [dataclasses.replace(each, min_hit=0, min_load=0) for each in workload.requests]
+        workload = dataclasses.replace(workload, requests=requests, events=())
+    failures = _failures(bench, find.case, workload)
+    if not failures:
+        raise SetupError(
+            f"On a new engine of this vLLM, that workload no longer shows {wanted or 'a finding'}."
+        )
+    return min(failures.items(), key=lambda each: each[1].finding.rule != wanted)
+
+
+def _failures(bench: Bench, settings: Settings, workload: Workload) -> dict[Cause, Failure]:
+    with bench.examiner(settings) as examiner:
+        shown = bench.on(examiner, settings, workload) if examiner.has_started else {}
+        shown = shown or bench.causes_of(examiner.record.findings, settings)
+        return {cause: Failure.of(examiner, settings, workload, finding) for cause, finding in shown.items()}
+
+
+def _shrunk(bench: Bench, cause: Cause, whole: Failure) -> Failure:
+    workload = _up_to_finding(whole.workload, whole.finding)
+    if whole.finding.rule not in _DUE_BY_EARLIER_REQUESTS:
+        workload = bench.shrunk(whole.settings, workload, cause, whole.finding)
+    settings = whole.settings
+    if whole.finding.rule not in (*_DUE_BY_EARLIER_REQUESTS, *fuzz.LEAVE_IT_STUCK):
+        settings = shrink_settings(settings, lambda each: cause in bench.on_new_engine(each, workload))
+    return _failures(bench, settings, workload).get(cause, whole)
+
+
+def _up_to_finding(workload: Workload, finding: Finding) -> Workload:
+    waves = [each.wave for each in workload.samples if each.name == finding.request] or workload.waves
+    return dataclasses.replace(
+        workload, requests=[each for each in workload.requests if each.wave <= max(waves)]
+    )
+
+
+def _attempts(small: Failure, whole: Failure) -> Iterator[tuple[Failure, bool]]:
+    """kvguard's own weights show a smaller error than random ones do, and a longer run may show more."""
+    if small.makes_own_model:
+        yield small, False
+    yield small, small.model.is_generated
+    if whole.workload != small.workload and not whole.obstacle:
+        yield whole, whole.model.is_generated
+
+
+def _try_script(failure: Failure, output: Path, carries_model: bool) -> tuple[str | None, str | None]:
+    """What it printed of the bug, or else why it did not."""
+    for name, folder in failure.folders.items() if carries_model else ():
+        shutil.copytree(folder, output / name, dirs_exist_ok=True)
+    files.write_atomically(output / SCRIPT, pages.script(failure, carries_model))
+    command = [str((output / SCRIPT).absolute())]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "timeout": _SCRIPT_SECONDS}
+    try:
+        if failure.device.virtual and (capability := gpu.capability(failure.spec.gpu)):
+            ended = scripts.on_virtual_gpu(command, capability, launch.compiles(failure.spec), **options)
+        else:
+            ended = scripts.on_real_gpu(command, **options)
+    except subprocess.TimeoutExpired:
+        return None, f"it had not ended after {_SCRIPT_SECONDS} s"
+    if shown := failure.shown_in(ended.stdout):
+        return shown, None
+    if ended.returncode:
+        return None, f"it failed in another way: {ended.stdout.strip().splitlines()[-1]}"
+    return None, "it runs, and its outputs are within tolerance, so only kvguard's own checks see this"

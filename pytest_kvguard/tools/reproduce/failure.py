@@ -1,0 +1,98 @@
+"""A finding, with all that a script needs to bring it about."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from pytest_kvguard.domain import images
+from pytest_kvguard.domain.engine import Device
+from pytest_kvguard.domain.findings import Finding
+from pytest_kvguard.domain.schedule import Workload
+from pytest_kvguard.domain.spec import EngineSpec
+from pytest_kvguard.engine import launch
+from pytest_kvguard.fuzz.shrink import Settings
+from pytest_kvguard.models import families, store
+from pytest_kvguard.models.spec import ModelSpec
+from pytest_kvguard.session.examiner import Examiner
+
+WRONG = "WRONG:"  # starts each line in which a script shows the bug
+
+
+@dataclass(frozen=True)
+class Failure:
+    finding: Finding
+    workload: Workload
+    settings: Settings
+    spec: EngineSpec
+    device: Device
+    resolved: dict[str, Any]  # empty if the engine never started
+
+    @classmethod
+    def of(cls, examiner: Examiner, settings: Settings, workload: Workload, finding: Finding) -> Self:
+        assert examiner.engine.device is not None
+        return cls(
+            finding, workload, settings, examiner.spec, examiner.engine.device, examiner.record.resolved
+        )
+
+    @property
+    def model(self) -> ModelSpec:
+        return families.describe(self.spec.model)
+
+    @property
+    def folders(self) -> dict[str, Path]:
+        """Those of the models that kvguard made."""
+        drafter = store.drafter_folder(self.spec)
+        return {"model": store.served_folder(self.spec), **({"drafter": drafter} if drafter else {})}
+
+    @property
+    def makes_own_model(self) -> bool:
+        """Whether transformers can make one like it, so that the script is all there is to send."""
+        return self.model.is_generated and len(self.folders) == 1
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """As kvguard gave them, with the pool that it brought about by other means."""
+        folders, device = self.folders, self.device
+        plan = launch.launch(self.spec, folders["model"], False, device.capability, folders.get("drafter"))
+        arguments = {name: value for name, value in plan.arguments.items() if value is not None}
+        if blocks := self.workload.pool_blocks:
+            longest = max(self._length(request.name) for request in self.workload.requests)
+            arguments |= {"num_gpu_blocks_override": blocks + 1, "max_model_len": longest}
+        elif self.resolved and not self.spec.sizes_own_pool:
+            arguments["num_gpu_blocks_override"] = self.resolved["num_blocks"]
+        return arguments
+
+    @property
+    def obstacle(self) -> str | None:
+        requests = self.workload.requests
+        needs = {
+            "two engines": self.spec.hands_over or self.spec.replicas > 1,
+            "a load that fails on cue": any(each.fails_to_load for each in requests),
+            "streamed input": any(each.continues for each in requests),
+            "images or embeddings": any(each.embedded or images.are_in(each.prompt) for each in requests),
+            "other weights": self.workload.reload_before,
+            "a second fit of the pool": self.spec.length_kind == "refit",
+        }
+        lacking = [name for name, is_needed in needs.items() if is_needed]
+        return f"it takes {' and '.join(lacking)}, which a short script cannot give" if lacking else None
+
+    def shown_in(self, output: str) -> str | None:
+        """The lines of a script's output that show it."""
+        lines = [line for line in output.splitlines() if line.startswith(WRONG)]
+        if raised := re.search(r": (\w+(?:Error|Exception)): ", self.finding.message.partition("\n")[0]):
+            lines = (
+                lines
+                or [line for line in output.splitlines() if re.match(rf"[\w.]*{raised[1]}\b", line)][-1:]
+            )
+        return "\n".join(lines) or None
+
+    def _length(self, name: str) -> int:
+        request = next(
+            each for each in self.workload.requests if name in (one.name for one in each.samples())
+        )
+        return (
+            (self._length(request.earlier) if request.earlier else 0)
+            + len(request.prompt)
+            + request.max_tokens
+        )
