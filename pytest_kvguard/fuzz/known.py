@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 
-from pytest_kvguard.checks import events
-from pytest_kvguard.domain.dependencies import LEFT_BY_PREEMPTION
+from pytest_kvguard.domain.dependencies import IMAGE_OVER_CHUNK, LEFT_BY_PREEMPTION
 from pytest_kvguard.domain.settings import KnownFailure
 from pytest_kvguard.fuzz.shrink import Settings
 from pytest_kvguard.models import families
@@ -32,7 +31,7 @@ _BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
         lambda settings: settings["model"] == "tiny-image-spans",
         KnownFailure(
             rule="request-finishes",
-            facts=(events.IMAGE_OVER_CHUNK,),
+            facts=(IMAGE_OVER_CHUNK,),
             vllm="==0.35.*",
             link=f"{_SOURCE}/v1/core/sched/scheduler.py#L2268",
         ),

@@ -36,8 +36,13 @@ class Fault:
     function: str | None = None  # of the scheduler or the pool, which some finding's history must name
 
     def is_told_by(self, findings: list[Finding]) -> bool:
-        lines = (line for finding in findings for event in finding.history for line in event.lines)
-        return self.function is None or any(line.endswith(f" {self.function}") for line in lines)
+        """In the history's fields, and in what the message shows of it."""
+        named = re.compile(rf":\d+ {self.function}\b")
+        return self.function is None or any(
+            named.search(finding.message) and any(map(named.search, event.lines))
+            for finding in findings
+            for event in finding.history
+        )
 
     @property
     def needs_graphs(self) -> bool:

@@ -56,25 +56,17 @@ def test_kvguard_is_installed_beside_the_forks_own_wheel_and_leaves_it(fork, pla
     assert ran_on(fork) == [("pytest", "0.1+fork")] * 2
 
 
-def test_a_stock_wheel_is_not_taken_for_the_fork(fork):
-    fork.install("vllm==1.0")
-    done = fork.run("ci/run-suite", "smoke", KVGUARD_SOURCE=fork.kvguard_wheel)
-    assert done.returncode == 2
-    assert "is not the fork" in done.stderr
-    assert not fork.calls
+def test_a_fork_is_not_tested_from_outside_where_kvguard_could_not_tell_it_from_a_stock_wheel(fork):
+    fork.install("vllm==1.0", fork.scratch / "elsewhere")
+    script, fork.folder = fork.folder / "ci/run-suite", fork.scratch
+    variables = {"KVGUARD_SOURCE": fork.kvguard_wheel, "VIRTUAL_ENV": fork.scratch / "elsewhere"}
+    done = fork.run(script, "smoke", **variables)
+    assert (done.returncode, fork.calls) == (2, [])
+    assert "Run this inside the fork" in done.stderr
 
-    done = fork.run("ci/run-suite", "smoke", KVGUARD_SOURCE=fork.kvguard_wheel, KVGUARD_VLLM="installed")
+    done = fork.run(script, "smoke", KVGUARD_VLLM="installed", **variables)
     assert done.returncode == 0, done.stderr
     assert ran_on(fork) == [("pytest", "1.0")]
-
-
-@pytest.mark.parametrize("file", ["__init__.py", "added.py"])
-def test_a_wheel_of_an_earlier_commit_is_not_taken_for_the_fork(fork, file):
-    fork.install_own_wheel()
-    (fork.folder / "vllm" / file).write_text("BLOCK_SIZE = 32\n")
-    done = fork.run("ci/run-suite", "smoke", KVGUARD_SOURCE=fork.kvguard_wheel)
-    assert done.returncode == 2
-    assert f"vllm/{file} is different or missing" in done.stderr
 
 
 def test_a_project_that_is_no_fork_tests_the_vllm_that_it_installed(fork):

@@ -217,9 +217,9 @@ def test_the_false_alarm_bound_is_shared_among_all_gsm8k_cases(faked, pytester, 
     )
     counts, runtime = [], session.Runtime
 
-    def watched_runtime(folder, settings, owner):
+    def watched_runtime(folder, settings, *rest):
         counts.append(settings.gsm8k_cases)
-        return runtime(folder, settings, owner)
+        return runtime(folder, settings, *rest)
 
     monkeypatch.setattr(session, "Runtime", watched_runtime)
     monkeypatch.setattr("pytest_kvguard.session.preflight.check", lambda *_: None)  # it would want the data

@@ -7,6 +7,10 @@ import pytest
 CASE = "h100-tiny-gqa-{}-bs{}-full"
 
 
+def options_of(rerun):
+    return shlex.split(rerun.partition("pytest -p kvguard ")[2])
+
+
 def suite(pytester, name, block_size):
     pytester.makefile(".toml", **{name: f'[[matrix]]\nchecks = "geometry"\nblock_size = {block_size}'})
     return f"--kvguard-suite={name}.toml"
@@ -22,7 +26,7 @@ def test_repeated_axes_add_up_and_a_rerun_finds_each_case(faked):
         CASE.format(name, size) for name in ("FLASHINFER", "FLASH_ATTN") for size in (16, 32)
     ]
     for case_id, case in cases.items():
-        assert list(faked(*shlex.split(case["rerun"])[3:], "-k", "geometry").cases) == [case_id]
+        assert list(faked(*options_of(case["rerun"]), "-k", "geometry").cases) == [case_id]
 
 
 def test_repeated_suites_waivers_and_cases_add_up(faked, pytester):
@@ -33,7 +37,7 @@ def test_repeated_suites_waivers_and_cases_add_up(faked, pytester):
     assert (ran.status, list(ran.cases)) == (0, ids)
     assert ran.report["waive"] == ["group:0", "workload:preemption"]
 
-    again = faked(*shlex.split(ran.cases[ids[0]]["rerun"])[3:])
+    again = faked(*options_of(ran.cases[ids[0]]["rerun"]))
     assert (list(again.cases), again.report["waive"]) == (ids[:1], ["group:0", "workload:preemption"])
     assert list(faked(*suites, f"--kvguard-case={ids[2]}", f"--kvguard-case={ids[0]}").cases) == ids[::2]
 

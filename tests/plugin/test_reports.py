@@ -114,7 +114,7 @@ def test_a_cell_of_the_page_opens_its_case(pages):
         assert page.locator("article:visible").count() == 0
         assert page.locator("td:has(a.passed)").first.inner_text() == "passed 1 waived"
         page.get_by_text("passed: 1 of 2 workloads, 1 of 1 groups; waived: workload:preemption").click()
-        page.click("details[open] a")
+        page.click("details[open]:has-text('1 of 2 workloads') a")
         assert (
             "workload:preemption: over the budget </pre><script>" in opened.locator(".subjects").inner_text()
         )

@@ -120,7 +120,7 @@ def test_a_drained_pool_has_its_accounts_in_order(counts, free, words):
     blocks = [
         SimpleNamespace(block_id=index, ref_cnt=count, is_null=False) for index, count in enumerate(counts)
     ]
-    fault = block_accounts.fault(SimpleNamespace(blocks=blocks, get_num_free_blocks=lambda: free), 2)
+    fault, _ = block_accounts.fault(SimpleNamespace(blocks=blocks, get_num_free_blocks=lambda: free), 2)
     assert words in fault if words else fault is None
 
 

@@ -13,6 +13,8 @@ _LASTING = ("hashed", "streamed", "loading", "handed over")  # their effect show
 
 def told(finding: Finding, history: Sequence[Event]) -> Finding:
     """`history` is that of the run in which it was found."""
+    if finding.rule == "event-happened":  # about the whole run
+        return finding
     before = [
         event
         for event in history
@@ -48,7 +50,8 @@ def _of_blocks(finding: Finding, blocks: set[int | None], history: Sequence[Even
     for index, event in enumerate(history):
         is_telling = event.action in _LASTING or (event.request, event.step) in moments
         if not event.blocks and event.request in requests and is_telling:
-            decisions[event.request, event.action] = index
+            # The same functions hash every request.
+            decisions[event.lines if event.action == "hashed" else event.request, event.action] = index
     resets = [
         index for index, event in enumerate(history) if event.action == "reset" and index > on_blocks[0]
     ]
@@ -59,7 +62,11 @@ def _of_blocks(finding: Finding, blocks: set[int | None], history: Sequence[Even
 
 
 def _of_request(request: str | None, history: Sequence[Event]) -> list[Event]:
-    own = [index for index, event in enumerate(history) if request is None or event.request == request]
+    own = [
+        index
+        for index, event in enumerate(history)
+        if (event.request == request if request else event.action != "hashed")
+    ]
     latest = _without_repeats(own, history)[-_LATEST:]
     pool = [index for index, event in enumerate(history) if event.action == "made" and latest]
     return [history[index] for index in sorted({*pool, *latest})]
@@ -84,7 +91,8 @@ def _table(events: Sequence[Event], block: int | None) -> list[str]:
             what = ", ".join(filter(None, [what, f"block {named}"]))
         elif len(event.blocks) > 1:
             what = ", ".join(filter(None, [what, f"{len(event.blocks)} times at once"]))
-        rows.append((f"step {event.step}", event.action, what, _lines(event)))
+        first, *others = _lines(event)
+        rows += [(f"step {event.step}", event.action, what, first), *(("", "", "", each) for each in others)]
     widths = [max(len(row[column]) for row in rows) for column in range(3)]
     return [
         f"  {step:{widths[0]}}  {action:{widths[1]}}  {what:{widths[2]}}  {lines}".rstrip()
@@ -92,6 +100,9 @@ def _table(events: Sequence[Event], block: int | None) -> list[str]:
     ]
 
 
-def _lines(event: Event) -> str:
-    """Without their folders, which report.json has."""
-    return (", " if event.action == "hashed" else " < ").join(line.rpartition("/")[2] for line in event.lines)
+def _lines(event: Event) -> list[str]:
+    """report.json also has their folders, and the callers in between."""
+    lines = [line.rpartition("/")[2] for line in event.lines]
+    if event.action == "hashed" and lines:  # all that took part, and no chain of callers
+        return lines
+    return [" < ".join(lines[:1] + lines[1:][-1:])]

@@ -130,9 +130,7 @@ class BlockHistory:
             cached = [block for block in _blocks_among(args) if block.block_hash]
             was_evicted = original(*args, **kwargs)
             self.evictions += len(cached)
-            self._note_blocks(
-                "evicted", original, cached, "" if was_evicted else "which says that it was not"
-            )
+            self._note_blocks("evicted", original, cached, "" if was_evicted else "but it returned False")
             return was_evicted
 
         self._wrap(self._pool, "get_new_blocks", allocate)

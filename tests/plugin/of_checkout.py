@@ -1,0 +1,31 @@
+"""A pytest plugin whose fake engines do as the file vllm/health in the checkout says."""
+
+import os
+import signal
+
+from fakes import StaleLength, WrongSlot
+
+from pytest_kvguard.engine.fake import FakeEngine
+from pytest_kvguard.session.engines import ENGINE_MAKER
+from pytest_kvguard.support import installation
+
+
+class Unimportable(FakeEngine):
+    def start(self):
+        self.go_down("The engine raised ImportError: no module named 'gone'")
+
+
+class Interrupted(FakeEngine):
+    def start(self):
+        os.kill(os.getppid(), signal.SIGTERM)
+        return super().start()
+
+
+class WrongInOneWorkload(WrongSlot):
+    workloads = ("prefix-hits",)
+
+
+def pytest_configure(config):
+    kinds = (FakeEngine, StaleLength, WrongInOneWorkload, Unimportable, Interrupted)
+    health = (installation.vllm_folder() / "health").read_text()
+    config.stash[ENGINE_MAKER] = next(kind for kind in kinds if kind.__name__ == health)

@@ -1,0 +1,73 @@
+"""`kvguard bisect`, on fake engines whose health each commit sets."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import checkouts
+import pytest
+
+HERE = Path(__file__).parent
+GOOD, BAD, OTHER_BUG, UNIMPORTABLE = "FakeEngine", "WrongInOneWorkload", "StaleLength", "Unimportable"
+
+
+@pytest.fixture
+def bisect(tmp_path):
+    """Bisects a history of these healths, in a tree with work of the user's own, which must stay as it is."""
+    fork = checkouts.outline(tmp_path / "my fork")
+    paths = os.pathsep.join(map(str, [HERE, HERE.parent, HERE.parents[1]]))
+    environment = {**os.environ, "PYTHONPATH": paths, "KVGUARD_CACHE": str(tmp_path / "cache")}
+
+    def run(*healths, between=None):
+        commits = []
+        for number, health in enumerate(healths):
+            fork.write("vllm/health", health)
+            commits.append(fork.commit(f"Change {number}"))
+        fork.write("vllm/health", "unsaved work")
+        before = fork.state()
+        command = [sys.executable, "-P", "-m", "pytest_kvguard", "bisect"]
+        command += between or [commits[0], "HEAD"]
+        command += ["--kvguard-backend", "FLASH_ATTN", "--kvguard-length=reduced:200", "-pof_checkout"]
+        done = subprocess.run(command, cwd=fork.root, env=environment, capture_output=True, text=True)
+        assert fork.state() == before
+        assert not list(tmp_path.glob("cache/checkouts/*"))
+        assert "Traceback" not in done.stderr
+        return done, commits
+
+    return run
+
+
+def test_it_skips_what_cannot_be_judged_and_follows_one_finding(bisect):
+    done, commits = bisect(GOOD, GOOD, UNIMPORTABLE, OTHER_BUG, BAD)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert f"{commits[4]} is the first bad commit" in done.stdout
+    assert f"skip  {commits[2][:7]}" in done.stdout
+    assert f"good  {commits[3][:7]}" in done.stdout
+
+
+def test_it_names_no_commit_if_a_skipped_one_may_be_it(bisect):
+    done, commits = bisect(GOOD, UNIMPORTABLE, BAD)
+    assert (done.returncode, "first bad commit" in done.stdout) == (1, False)
+    suspects = done.stdout.partition("It is one of:")[2]
+    assert [commit[:7] in suspects for commit in commits] == [False, True, True]
+
+
+def test_an_interruption_leaves_nothing_behind(bisect):
+    done, _ = bisect("Interrupted", BAD)
+    assert (done.returncode, done.stderr) == (130, "kvguard: interrupted.\n")
+
+
+@pytest.mark.parametrize(
+    ("healths", "between", "words"),
+    [
+        ((GOOD, GOOD), None, "No case has a finding"),
+        ((BAD, BAD), None, "is not good"),
+        ((UNIMPORTABLE, BAD), None, "cannot be judged"),
+        ((GOOD, BAD), ["HEAD", "HEAD~"], "must come before"),
+        ((GOOD, BAD), ["v9", "HEAD"], "knows no commit 'v9'"),
+    ],
+)
+def test_ends_that_are_not_good_and_bad_are_refused(bisect, healths, between, words):
+    done, _ = bisect(*healths, between=between)
+    assert (done.returncode, words in done.stderr) == (2, True), done.stderr
