@@ -4,11 +4,14 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from pytest_kvguard.domain import subjects
 from pytest_kvguard.domain.coverage import Coverage
 from pytest_kvguard.domain.findings import Finding
 from pytest_kvguard.domain.history import BlockMap
 from pytest_kvguard.domain.result import LogprobErrors
 from pytest_kvguard.domain.verdict import RED, Outcome
+
+_MOST_WORKLOADS_NAMED = 6
 
 
 class StageChanges(BaseModel):
@@ -73,7 +76,7 @@ class CaseRecord(BaseModel):
         """Such as "11 of 12 workloads, 2 of 2 groups; waived: workload:preemption"."""
         parts = [self.coverage.summary]
         if self.coverage.waived:
-            parts.append(f"waived: {', '.join(self.coverage.waived)}")
+            parts.append(f"waived: {', '.join(_with_workloads_counted(self.coverage.waived))}")
         if self.coverage.gaps:
             parts.append(f"gaps: {', '.join(self.coverage.gaps)}")
         return "; ".join(part for part in parts if part)
@@ -86,3 +89,10 @@ class CaseRecord(BaseModel):
         return {
             where: value for stage in self.stages if stage.rank == 0 for where, value in stage.values.items()
         }
+
+
+def _with_workloads_counted(names: list[str]) -> list[str]:
+    """To choose one workload waives all the others."""
+    others = [name for name in names if subjects.kind_of(name) != "workload"]
+    count = len(names) - len(others)
+    return names if count <= _MOST_WORKLOADS_NAMED else [*others, f"{count} workloads"]

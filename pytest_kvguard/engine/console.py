@@ -53,6 +53,5 @@ class Console:
             log.seek(start)
             lines, newline, _ = log.read().rpartition(b"\n")
             self._shown = start + len(lines + newline)
-            self._terminal.show(
-                logs.printable((lines + newline).decode(errors="replace").replace("\r", "\n"))
-            )
+            for line in lines.decode(errors="replace").splitlines():
+                self._terminal.show(f"{logs.printable(line)}\n")

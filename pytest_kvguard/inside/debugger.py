@@ -34,6 +34,16 @@ class _Console(io.StringIO):
         return line or "continue\n"
 
 
+class _Debugger(pdb.Pdb):
+    def canonic(self, filename: str) -> str:
+        """A checkout is imported through links, and its user knows its own paths."""
+        name = super().canonic(filename)
+        return name if name.startswith("<") else _real_path(name)
+
+
+_real_path = functools.cache(os.path.realpath)
+
+
 @functools.cache
 def _console() -> _Console:
     return _Console()
@@ -45,7 +55,7 @@ def _debugger(why: str) -> pdb.Pdb | None:
     if logs.CONSOLE_VARIABLE not in os.environ or not console.is_attended:
         return None
     console.write(f"\nStopped in the engine's process {os.getpid()}. {why}\n")
-    return pdb.Pdb(stdin=console, stdout=console, nosigint=True)
+    return _Debugger(stdin=console, stdout=console, nosigint=True)
 
 
 def install() -> None:

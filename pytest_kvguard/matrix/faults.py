@@ -402,7 +402,7 @@ FAULTS = {
     "wrong-accepted-count": Fault(
         "state",
         "state layers are told that no draft was accepted",
-        _HYBRID.replace(speculation="ngram"),
+        _HYBRID.replace(speculation="ngram", workloads=("speculation",)),
         (_ledger("state-holds-chain", "wrong-position"), _LOGPROBS),
     ),
     "state-cached-off-boundary": Fault(

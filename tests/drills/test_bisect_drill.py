@@ -17,7 +17,7 @@ def test_bisect_names_the_commit_that_broke_the_cache(kvguard, command, pytester
     for number in range(1, 30):
         fork.write(POOL, f"{(fork.root / POOL).read_text()}# {number}\n")
         if number == GUILTY:
-            fork.replace(POOL, EVICTION, f"{EVICTION}        return False\n")
+            fork.replace(POOL, EVICTION, f"{EVICTION}        return block.reset_hash()\n")
         elif number == UNIMPORTABLE - 1:
             fork.write(POOL, f"import not_yet_written\n{(fork.root / POOL).read_text()}")
         elif number == UNIMPORTABLE + 1:

@@ -11,7 +11,7 @@ BROKEN = f"""{EVICTION}\
         if block.block_hash and not hasattr(self, "has_stopped"):
             self.has_stopped = print("The pool", "evicts", flush=True)
             breakpoint()
-        return False
+        return block.reset_hash()  # but the pool can still find it by that hash
 """
 TYPED = """
 p "at the breakpoint: " + type(block).__name__
@@ -32,12 +32,14 @@ def test_a_checkouts_bug_is_red_and_can_be_debugged_in_the_engine(kvguard, pytes
     output = "\n".join(ran.outlines + ran.errlines)
     assert ran.ret == 1, output
     assert "The pool evicts" in output
+    assert f"> {fork.root}/vllm/v1/core/block_pool.py(" in output
     assert "'at the breakpoint: KVCacheBlock'" in output
     assert "'at the finding: partly-evicted" in output
     assert fork.state() == before
 
     report = json.loads((pytester.path / "report/report.json").read_text())
     (case,) = report["cases"]
+    assert "workloads" in output.partition("; waived: ")[2].splitlines()[0]
     assert (report["environment"]["vllm_commit"], list(case["prompts"])) == (commit, ["eviction"])
     assert [name for name, state in case["workloads"].items() if state == "ran"] == ["eviction"]
     finding = next(each for each in case["findings"] if each["rule"] == "cache-hit-holds-chain")

@@ -1,5 +1,6 @@
 """Decides whom an engine's failure blames. It is vLLM only when the evidence points at nothing else."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,13 @@ from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.support import installation, logs
 from pytest_kvguard.support.journal import BackendLoad, Journal
 from pytest_kvguard.support.raised import Raised
+
+_LOG_LINES = 6
+_FATAL_TRACE = re.compile(r"^(?!.*WARNING).*Traceback \(most recent", re.MULTILINE)
+# One that only passes a call on. The innermost frame stays, whoever's it is.
+_PROBES_FRAME = re.compile(
+    r'^  File ".*/pytest_kvguard/(support/patching|inside/probe/).*\n(    .*\n)*(?=  File )', re.MULTILINE
+)
 
 
 @dataclass(frozen=True)
@@ -35,7 +43,7 @@ class Diagnosis:
             return RefusedError(reason)
         if error := settings.rejection(self.case, raised, self.has_started, retry):
             return error
-        log = logs.tail(self.log, 400).partition("Traceback (most recent")[0][-1500:]
+        log = "\n".join(_FATAL_TRACE.split(logs.tail(self.log, 400))[0].splitlines()[-_LOG_LINES:])
         origin = f"\nIt was raised from {raised.origin.summary}" if raised.causes else ""
         return self._down("no-crash", f"{raised.summary}{origin}\n{_trace(raised)}\nIts log ends:\n{log}")
 
@@ -110,11 +118,10 @@ class Diagnosis:
         when = "While serving" if self.has_started else "While starting"
         if not self.has_started and (ranks := self.journal.ranks()):
             when += f", after stage {ranks[0][-1].stage}"
-        what = what.replace(
-            f"{installation.vllm_folder()}/", f"{installation.vllm_source()}/"
-        )  # a checkout's
+        links, checkout = installation.vllm_folder(), installation.vllm_source()
+        what = what.replace(f"{links}/", f"{checkout}/")
         return EngineDownError(Finding(check="engine", rule=rule, message=f"{when}: {what}"))
 
 
 def _trace(raised: Raised) -> str:
-    return "\n".join(raised.text.splitlines()[-30:])
+    return "\n".join(_PROBES_FRAME.sub("", raised.text).splitlines()[-30:])

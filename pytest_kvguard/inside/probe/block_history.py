@@ -130,7 +130,9 @@ class BlockHistory:
             cached = [block for block in _blocks_among(args) if block.block_hash]
             was_evicted = original(*args, **kwargs)
             self.evictions += len(cached)
-            self._note_blocks("evicted", original, cached, "" if was_evicted else "but it returned False")
+            self._note_blocks(
+                "evicted", original, cached, "" if was_evicted else f"but it gave {was_evicted}"
+            )
             return was_evicted
 
         self._wrap(self._pool, "get_new_blocks", allocate)
