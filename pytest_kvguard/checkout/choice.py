@@ -66,7 +66,15 @@ def installed_package() -> Path:
             "vLLM is not installed here, and a checkout takes its compiled files from there. "
             "Install the release that is nearest to it: uv pip install vllm==VERSION"
         )
-    return package
+    return _built_one_hidden_by(package) or package
+
+
+def _built_one_hidden_by(package: Path) -> Path | None:
+    """A checkout that was never built may lie on PYTHONPATH, in front of the wheel."""
+    wheels = (Path(str(each.locate_file("vllm"))) for each in importlib.metadata.distributions(name="vllm"))
+    return (
+        None if any(package.glob("*.so")) else next((each for each in wheels if any(each.glob("*.so"))), None)
+    )
 
 
 def require_one_vllm(chosen: str | None, places: Sequence[Path]) -> None:
@@ -77,6 +85,10 @@ def require_one_vllm(chosen: str | None, places: Sequence[Path]) -> None:
         raise SetupError(
             f"pytest would import the vLLM in {ours}, but its engines would import {theirs or 'none'}. "
             + _remedy(ours)
+        )
+    if not chosen and _built_one_hidden_by(installation.vllm_folder()):
+        raise SetupError(
+            f"The vLLM in {ours} is first on the path, and has no compiled files. {_remedy(ours)}"
         )
     if chosen or os.environ.get(_CHOICE_IN_CI, "pinned").lower() not in ("", "pinned"):
         return

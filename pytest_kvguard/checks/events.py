@@ -88,6 +88,8 @@ def _check_one(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
     if fault := trace.ending.pool_fault:
         message = f"Every request and transfer should be over, but {fault}."
         return finding("blocks-return-to-pool", message, block=trace.ending.pool_block)
+    if lapse := next(iter(trace.ending.lapses), None):
+        return finding(lapse.rule, lapse.message, request=lapse.request, block=lapse.block)
     if missing := sorted(set(workload.events) - observed(trace, sizes, workload)):
         return finding(
             "event-happened",

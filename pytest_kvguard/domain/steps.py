@@ -29,6 +29,16 @@ class Step:
     number: int | None = None  # as findings and histories give it
 
 
+@dataclass(frozen=True)
+class Lapse:
+    """A rule that the scheduler's own records break."""
+
+    rule: str
+    message: str
+    request: str | None = None
+    block: int | None = None
+
+
 @dataclass
 class Ending:
     """What the engine's core says of a run that is over. Requests go by their names."""
@@ -40,6 +50,7 @@ class Ending:
     pool_fault: str | None = None  # how the pool differs from one that has all its blocks back
     pool_block: int | None = None  # one that shows it
     evictions: int = 0
+    lapses: list[Lapse] = field(default_factory=list)
 
 
 @dataclass

@@ -24,6 +24,10 @@ class Core:
     def end(self) -> Ending:
         return scheduler_probe.ENDING.validate_python(self._call("end"))
 
+    def abort_unknown_request(self) -> None:
+        """As a server does when a client hangs up just as its request ends."""
+        need(self._client, "abort_requests")(["long-gone"])
+
     def hold_blocks_back(self, blocks: int | None) -> None:
         """Leaves the idle scheduler that many free blocks. None gives it all of them back."""
         self._call("hold_blocks_back", blocks)

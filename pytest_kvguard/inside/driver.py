@@ -122,6 +122,8 @@ class Driver:
         run = self._run
         seconds = time.monotonic() - run.started_at
         self._client.close_streams()
+        if any(request.abort_after is not None for request in run.workload.requests):
+            self._core.abort_unknown_request()
         self._upkeep.drain()
         self._upkeep.limit_pool(None)
         ending = self._core.end()

@@ -90,8 +90,12 @@ def several_chunks(builder: WorkloadBuilder) -> None:
     if length + 4 > sizes.max_model_len or 2 * builder.blocks_to_finish(length + 4) > sizes.usable_blocks:
         length = sizes.step_tokens + 1
     builder.needs_blocks(2 * builder.blocks_to_finish(length + 4))
+    blocks = 3 * builder.blocks_to_finish(length + 4)
+    has_third = length > sizes.step_tokens + 1 and sizes.max_num_seqs >= 3 and blocks <= sizes.usable_blocks
     builder.add("first", builder.tokens(length))
-    builder.add("second", builder.tokens(length + 2))
+    builder.add("second", builder.tokens(sizes.step_tokens + 1 if has_third else length + 2))
+    if has_third:  # beside a decode and a chunk, it is both the longest query and the shortest sequence
+        builder.add("third", builder.tokens(sizes.step_tokens // 2))
     builder.events += ["several-chunks"]
 
 

@@ -81,7 +81,21 @@ def hits_inside_blocks(builder: WorkloadBuilder) -> None:
         builder.add(f"other-ending-{index}", shared + builder.tokens(2 + index), 4, wave=1, step=index)
     builder.add("once-more", first, wave=2)
     builder.add("next-turn", builder.tokens(2), follows="again", wave=3)
+    _hit_what_one_step_computed(builder)
     builder.events += ["hit-inside-block"]
+
+
+def _hit_what_one_step_computed(builder: WorkloadBuilder) -> None:
+    """From inside the first block, a long request then crosses several, and another resumes at the first."""
+    sizes, block, unit = builder.sizes, builder.sizes.block_size, builder.sizes.match_unit
+    if sizes.has_model_drafter or sizes.sliding_window or 3 * block + 6 > sizes.max_model_len:
+        return
+    short = builder.tokens(unit + 1)
+    long = short[:unit] + builder.tokens(3 * block - unit + 2)
+    builder.add("short", short, 1, wave=4)
+    builder.add("short-again", short, 1, wave=5, min_hit=unit)
+    builder.add("across-blocks", long, 1, wave=6)
+    builder.add("from-first-boundary", long[:block] + builder.tokens(2), 1, wave=7)
 
 
 def conversation(builder: WorkloadBuilder) -> None:

@@ -1,6 +1,11 @@
 """A kernel hook that breaks vLLM's prefix cache in the way that the engine's seed picks."""
 
+from pytest_kvguard.support.patching import after
+
 NEVER_HITS, IGNORES_RESETS, TURNS_CACHING_OFF = range(201, 204)
+UNDERESTIMATES, LOSES_A_LINK, KEEPS_REQUESTS, LOSES_ENCODER_SLOT, HIDES_EVICTIONS, TELLS_NO_PARENT = range(
+    204, 210
+)
 
 
 def register(_kernels):
@@ -21,5 +26,32 @@ def register(_kernels):
             pool.get_cached_block = lambda *_: None
         elif seed == IGNORES_RESETS:
             pool.reset_prefix_cache = lambda: True
+        else:
+            _break_records(scheduler, seed)
 
     EngineArgs.create_engine_config, Scheduler.__init__ = create_other_config, create_broken_scheduler
+
+
+def _break_records(scheduler, seed):
+    manager = scheduler.kv_cache_manager
+    pool, (group,) = manager.block_pool, manager.coordinator.single_type_managers[:1]
+    queue = pool.free_block_queue
+
+    def lose_link(_blocks):
+        queue.fake_free_list_head.next_free_block.prev_free_block = queue.fake_free_list_tail
+
+    if seed == UNDERESTIMATES:
+        group._get_num_evictable_blocks = lambda _blocks: 0
+    elif seed == LOSES_A_LINK:
+        after(queue, "popleft_n", lose_link)
+    elif seed == KEEPS_REQUESTS:
+        scheduler.ever_scheduled = set()
+        after(
+            scheduler, "schedule", lambda output: scheduler.ever_scheduled.update(output.num_scheduled_tokens)
+        )
+    elif seed == LOSES_ENCODER_SLOT:
+        scheduler.encoder_cache_manager.num_freeable_slots -= 1
+    elif seed == HIDES_EVICTIONS:
+        pool._emit_block_removed_events = lambda _hashes: None
+    elif seed == TELLS_NO_PARENT:
+        after(pool, "_build_block_stored_event", lambda event: setattr(event, "parent_block_hash", None))

@@ -5,8 +5,12 @@ from pathlib import Path
 
 import cache_breaker
 
-HITS = 'length = "reduced:200"\nworkloads = "prefix-hits"\n'
+HITS = 'length = "reduced:200"\neager = true\nworkloads = "prefix-hits"\n'
 POOL = 'workloads = ["prefix-hits", "eviction", "preemption"]\n'
+RECORDS = (
+    'block_size = 16\nlength = "reduced:99"\neager = true\nworkloads = ["chunked-prefill", "eviction"]\n'
+)
+EVENTS = 'kv_events_config = { enable_kv_cache_events = true, publisher = "null" }'
 # Each case's own table, its engine arguments, and the workload rules that it must break.
 CASES = [
     (
@@ -21,6 +25,13 @@ CASES = [
     (HITS, f"seed = {cache_breaker.NEVER_HITS}", {"cached-prefix-hits"}),
     (HITS, f"seed = {cache_breaker.IGNORES_RESETS}", {"no-hit-after-reset"}),
     (HITS, f"seed = {cache_breaker.TURNS_CACHING_OFF}", {"cached-prefix-hits"}),
+    (RECORDS, EVENTS, set()),
+    (RECORDS, f"seed = {cache_breaker.UNDERESTIMATES}", {"allocation-within-estimate"}),
+    (RECORDS.replace(', "eviction"', ""), f"seed = {cache_breaker.LOSES_A_LINK}", {"free-queue-intact"}),
+    (RECORDS, f"seed = {cache_breaker.KEEPS_REQUESTS}", {"request-is-forgotten"}),
+    (RECORDS, f"seed = {cache_breaker.LOSES_ENCODER_SLOT}", {"encoder-cache-balances"}),
+    (RECORDS, f"seed = {cache_breaker.HIDES_EVICTIONS}, {EVENTS}", {"events-mirror-cache"}),
+    (RECORDS, f"seed = {cache_breaker.TELLS_NO_PARENT}, {EVENTS}", {"events-mirror-cache"}),
 ]
 SUITE = '[[matrix]]\nbackend = "FLASH_ATTN"\nchecks = "ledger"\n{}engine = {{ {} }}\n'
 TOO_LONG = (

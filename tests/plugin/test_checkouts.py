@@ -49,6 +49,15 @@ def test_pytest_and_its_engines_must_import_one_vllm(faked, fork, monkeypatch):
     assert f"pytest would import the vLLM in {fork.root}/vllm, but its engines" in ran.text
 
 
+def test_a_checkout_on_pythonpath_needs_the_option_to_get_compiled_files(faked, fork, monkeypatch):
+    monkeypatch.syspath_prepend(fork.root)
+    monkeypatch.setenv("PYTHONPATH", str(fork.root))
+    assert "has no compiled files. To check the checkout's Python" in faked(*CASE).text
+    with choice.using(str(fork.root)):
+        assert list(installation.vllm_folder().glob("*.so"))
+        choice.require_one_vllm(str(fork.root), [fork.root])
+
+
 def test_a_report_names_the_checkout_and_a_comparison_its_commits(faked, fork, capsys):
     first, untouched = fork.git("rev-parse", "HEAD"), fork.state()
     before = faked(*CASE, f"--kvguard-vllm={fork.root}", report="before")
@@ -93,6 +102,7 @@ def test_what_is_no_checkout_is_refused(faked, value):
 @pytest.mark.parametrize("changed", [None, "__init__.py", "added.py"])
 def test_a_wheel_stands_for_the_checkout_only_if_it_was_built_from_it(fork, tmp_path, monkeypatch, changed):
     shutil.copytree(fork.root / "vllm", tmp_path / "site/vllm")
+    (tmp_path / "site/vllm/_C.abi3.so").touch()
     monkeypatch.syspath_prepend(tmp_path / "site")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
     with pytest.raises(SetupError, match="which was not built from it"):

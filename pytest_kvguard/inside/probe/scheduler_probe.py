@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 from pytest_kvguard.domain.schedule import Mode
 from pytest_kvguard.domain.steps import Ending
 from pytest_kvguard.inside import debugger
-from pytest_kvguard.inside.probe import block_accounts, large_pools, notes
+from pytest_kvguard.inside.probe import block_accounts, bookkeeping, large_pools, notes
 from pytest_kvguard.inside.probe.block_history import BlockHistory
 from pytest_kvguard.inside.probe.transfers import Transfers
 from pytest_kvguard.support import functions, tracing
@@ -47,6 +47,7 @@ class SchedulerProbe:
         if need(scheduler, "connector"):
             self._transfers = Transfers(scheduler)
         self._history = BlockHistory(scheduler, log)
+        self._auditors = bookkeeping.attach(scheduler)
         self._stop: tuple[int, str] | None = None  # a step of the next run, and why
         after(scheduler, "schedule", self._annotate)
 
@@ -55,6 +56,8 @@ class SchedulerProbe:
         self._history.begin(is_on=mode == "ledger")
         large_pools.hand_out_first(self._scheduler, highest=True)
         self._free_at_start = need(self._pool, "get_num_free_blocks")()
+        for auditor in self._auditors:
+            auditor.begin()
         if self._transfers:
             self._transfers.begin()
 
@@ -62,6 +65,7 @@ class SchedulerProbe:
         self._history.save()
         ending = Ending(evictions=self._history.evictions)
         ending.pool_fault, ending.pool_block = block_accounts.fault(self._pool, self._free_at_start)
+        ending.lapses = [lapse for auditor in self._auditors for lapse in auditor.lapses()]
         if self._transfers:
             ending.failed_loads, ending.aborted_loads = self._transfers.failed, self._transfers.aborted
             bases = type(self._scheduler.connector).__mro__

@@ -25,6 +25,7 @@ _MODULES = (
     "mqa",
     "narrow_values",
     "many_heads",
+    "odd_heads",
 )
 _MODELS: list[ModelSpec] = [importlib.import_module(f"{__name__}.{module}").MODEL for module in _MODULES]
 TINY = {model.name: model for model in _MODELS}

@@ -116,7 +116,7 @@ def _up_to_finding(workload: Workload, finding: Finding) -> Workload:
 def _attempts(small: Failure, whole: Failure) -> Iterator[tuple[Failure, bool]]:
     """kvguard's own weights show a smaller error than random ones do, and a longer run may show more."""
     if small.makes_own_model:
-        yield small, False
+        yield small.with_more_outputs(), False
     yield small, small.model.is_generated
     if whole.workload != small.workload and not whole.obstacle:
         yield whole, whole.model.is_generated

@@ -1,5 +1,6 @@
 """A finding, with all that a script needs to bring it about."""
 
+import dataclasses
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from pytest_kvguard.models.spec import ModelSpec
 from pytest_kvguard.session.examiner import Examiner
 
 WRONG = "WRONG:"  # starts each line in which a script shows the bug
+_MORE_OUTPUTS = 31
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,19 @@ class Failure:
         }
         lacking = [name for name, is_needed in needs.items() if is_needed]
         return f"it takes {' and '.join(lacking)}, which a short script cannot give" if lacking else None
+
+    def with_more_outputs(self) -> Self:
+        """Of the request that goes wrong. Each is one more chance for that to show."""
+        requests = list(self.workload.requests)
+        is_followed = any(each.earlier == self.finding.request for each in requests)
+        if not self.resolved or self.workload.pool_blocks or is_followed:
+            return self
+        for index, each in enumerate(requests):
+            if each.name == self.finding.request and each.stop_after is None:
+                room = self.resolved["max_model_len"] - self._length(each.name)
+                more = max(min(room - 1, _MORE_OUTPUTS), 0)
+                requests[index] = dataclasses.replace(each, max_tokens=each.max_tokens + more)
+        return dataclasses.replace(self, workload=dataclasses.replace(self.workload, requests=requests))
 
     def shown_in(self, output: str) -> str | None:
         """The lines of a script's output that show it."""

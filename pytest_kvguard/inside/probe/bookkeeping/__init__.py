@@ -1,0 +1,27 @@
+"""Audits the scheduler's own records. A wrong one does harm only under a load that no workload may bring.
+
+Each auditor is a net below the ledger, and passes over a vLLM that keeps its records in another way.
+"""
+
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from pytest_kvguard.domain.steps import Lapse
+from pytest_kvguard.inside.probe.bookkeeping import allocations, cache_events, leftovers, queues
+
+
+class Auditor(Protocol):
+    def begin(self) -> None: ...
+
+    def lapses(self) -> Iterator[Lapse]:
+        """Of the run, once it has drained."""
+
+
+def attach(scheduler: Any) -> list[Auditor]:
+    return [
+        allocations.Allocations(scheduler),
+        queues.FreeQueue(scheduler),
+        queues.EncoderCache(scheduler),
+        leftovers.Leftovers(scheduler),
+        cache_events.CacheEvents(scheduler),
+    ]

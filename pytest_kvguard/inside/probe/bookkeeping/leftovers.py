@@ -1,0 +1,48 @@
+"""`request-is-forgotten`. What is kept of an ended request leaks, and misleads the next one with its id."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from pytest_kvguard.domain.steps import Lapse
+from pytest_kvguard.inside.request_ids import request_name
+from pytest_kvguard.support.patching import after, attributes
+
+_GRACE_STEPS = 3  # the workers have yet to hear of an ending, and steps may be in flight
+
+
+class Leftovers:
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self._step = 0
+        self._last_seen: dict[str, int] = {}  # by request id
+        after(scheduler, "schedule", self._note_requests)
+
+    def begin(self) -> None:
+        self._last_seen = {}
+
+    def lapses(self) -> Iterator[Lapse]:
+        ended = {each for each, step in self._last_seen.items() if step + _GRACE_STEPS <= self._step}
+        for owner in self._owners():
+            for name, container in attributes(owner).items():
+                if kept := sorted(ended.intersection(_ids_in(container))):
+                    request = request_name(kept[0])
+                    message = f"{type(owner).__name__}.{name} still holds {request!r}, which ended long ago."
+                    yield Lapse("request-is-forgotten", message, request=request)
+                    return
+
+    def _note_requests(self, _output: Any) -> None:
+        self._step += 1
+        self._last_seen |= dict.fromkeys(getattr(self._scheduler, "requests", ()), self._step)
+
+    def _owners(self) -> list[Any]:
+        scheduler, manager = self._scheduler, self._scheduler.kv_cache_manager
+        encoder = getattr(scheduler, "encoder_cache_manager", None)
+        return [scheduler, manager, manager.coordinator, *manager.coordinator.single_type_managers, encoder]
+
+
+def _ids_in(container: Any) -> Iterator[str]:
+    """One of bounded length is a log, and no leak."""
+    if isinstance(container, dict | set | list | deque) and not getattr(container, "maxlen", None):
+        ids = (getattr(each, "request_id", each) for each in container)
+        yield from (each for each in ids if isinstance(each, str))
