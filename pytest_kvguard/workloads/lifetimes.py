@@ -15,6 +15,7 @@ def aborts(builder: WorkloadBuilder) -> None:
     blocks = 2 * builder.blocks_to_finish(9) + builder.blocks_to_finish(len(long_prompt))
     wave = 0 if sizes.max_num_seqs >= 3 and blocks <= sizes.usable_blocks else 1
     builder.add("while-prefilling", long_prompt, 16, abort_after=0, wave=wave)
+    builder.add("while-waiting", builder.tokens(4), 16, abort_after=0, wave=wave)  # the step is full
     builder.add("successor", long_prompt, wave=wave + 1)
     builder.events += ["abort"]
 

@@ -95,5 +95,6 @@ def preempt_while_storing(builder: WorkloadBuilder) -> None:
     builder.add("victim", prompt, slack + 3)
     _overwrite_pool(builder, victim, wave=1)
     builder.add("victim-again", prompt, 1, wave=3)
-    builder.add("after-victim", builder.tokens(1), follows="victim", wave=4)
+    if not 0 < sizes.match_unit < block:  # its hit would take a copy in each group, and the pool has no room
+        builder.add("after-victim", builder.tokens(1), follows="victim", wave=4)
     builder.events += ["preemption", "load"]

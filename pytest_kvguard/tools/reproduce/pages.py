@@ -39,7 +39,6 @@ def script(failure: Failure, carries_model: bool) -> str:
         arguments["speculative_config"] = {**arguments["speculative_config"], "model": drafter}
     victim = next((each for each in requests if each.name == finding.request), None)
     is_of_output = finding.check in ("ledger", "logprobs")
-    dtype = failure.resolved.get("dtype", "bfloat16")
     return _render(
         "script.py",
         finding=finding,
@@ -51,7 +50,7 @@ def script(failure: Failure, carries_model: bool) -> str:
         aborts={each.name: each.abort_after for each in requests if each.abort_after is not None},
         detects_repeats=any((each.stop_after or 0) > 1 for each in requests),
         calls=list(_calls(failure.workload)) if finding.workload else [],
-        tolerance=deviations.tolerance(dtype, cold_prefill=True) if is_of_output else None,
+        tolerance=_tolerance(failure) if is_of_output else None,
         compared=_compared(failure.workload),
         reset="reset_connector=True" if "kv_" in " ".join(arguments.keys() - {"kv_cache_dtype"}) else "",
         victim=victim if _OF_HITS.fullmatch(finding.rule) else None,
@@ -84,6 +83,14 @@ def _render(name: str, **values: Any) -> str:
     )
     environment.filters |= {"repr": repr, "text": markdown_text, "code_block": code_block}
     return printable(environment.get_template(f"{name}.jinja").render(**values))
+
+
+def _tolerance(failure: Failure) -> float:
+    """Two runs of a tiny model are each within its measured tolerance of the reference."""
+    dtype, model = failure.resolved.get("dtype", "bfloat16"), failure.model
+    if model.is_generated and not model.is_twin and failure.resolved.get("kv_cache_dtype") == "auto":
+        return 2 * deviations.tolerance(dtype, cold_prefill=False)
+    return deviations.tolerance(dtype, cold_prefill=True)
 
 
 def _config(folder: Path) -> str:
