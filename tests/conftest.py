@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,6 +81,21 @@ def faked(pytester, kvguard):
         return Ran(result, folder)
 
     return run
+
+
+@pytest.fixture
+def page():
+    """Of a real browser. A script's error fails the test."""
+    from playwright.sync_api import sync_playwright
+
+    browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if not browser:
+        pytest.skip("no Chromium on PATH")
+    with sync_playwright() as playwright:
+        opened, mistakes = playwright.chromium.launch(executable_path=browser).new_page(), []
+        opened.on("pageerror", lambda error: mistakes.append(error))
+        yield opened
+    assert mistakes == []
 
 
 @pytest.fixture(scope="session")

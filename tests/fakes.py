@@ -3,6 +3,7 @@
 from pytest_kvguard.domain.ask import RunSettings
 from pytest_kvguard.domain.engine import Device
 from pytest_kvguard.domain.findings import Finding
+from pytest_kvguard.domain.history import AFTER, RUNNING, SCHEDULING, Event
 from pytest_kvguard.engine.fake import FakeEngine
 from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.session.examiner import Examiner
@@ -72,3 +73,27 @@ class WrongSlot(FakeEngine):
                 Finding(check="ledger", rule="read-holds-chain", message="A wrong slot.", facts=facts)
             )
         return super().run(workload, mode)
+
+
+class HandsOutTwice(FakeEngine):
+    """Block 7 goes to a second request, while the one named first holds it."""
+
+    events = (
+        Event(
+            1, SCHEDULING, "allocated", "first", (7, 8), lines=("vllm/pool.py:10 take", "vllm/s.py:5 plan")
+        ),
+        Event(1, RUNNING, "written", "first", (7, 8), "positions 0-19", ("vllm/attention.py:3 write",)),
+        Event(2, SCHEDULING, "allocated", "<b>whole</b>", (7,), lines=("vllm/pool.py:20 take_again",)),
+        Event(3, AFTER, "freed", "first", (8, 7), lines=("vllm/pool.py:30 give_back",)),
+    )
+
+    def run(self, workload, mode):
+        if mode != "plain" and any(request.name == "first" for request in workload.requests):
+            place = {"step": 2, "request": "first", "group": 0, "block": 7, "slot": 112}
+            self.ledger_findings.append(
+                Finding(check="ledger", rule="write-is-exclusive", message="Two requests write.", **place)
+            )
+        return super().run(workload, mode)
+
+    def history(self, finding):
+        return list(self.events)

@@ -1,6 +1,5 @@
 import io
 import json
-import shutil
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -89,37 +88,26 @@ def test_markdown_holds_the_grid_and_fences_the_findings(pages):
     assert "\x1b" not in text
 
 
-def test_a_cell_of_the_page_opens_its_case(pages):
-    from playwright.sync_api import sync_playwright
-
-    browser_path = (
-        shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    )
-    if not browser_path:
-        pytest.skip("no Chromium on PATH")
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=browser_path).new_page()
-        requests = []
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto((pages / "report.html").as_uri())
-        assert page.locator("article:visible").count() == 0
-        page.click("td a.failed")
-        opened = page.locator("article:visible")
-        assert "<script>" in opened.locator(".finding-error").inner_text()
-        assert opened.locator("mark").all_inner_texts() == ["1024"]
-        assert opened.locator("circle").count() == 3
-        assert opened.locator(".boundaries").get_attribute("d").count("M") == 2
-        assert "bs32" in opened.locator(".rerun").inner_text()
-        opened.get_by_text("Close").click()
-        assert page.locator("article:visible").count() == 0
-        assert page.locator("td:has(a.passed)").first.inner_text() == "passed 1 waived"
-        page.get_by_text("passed: 1 of 2 workloads, 1 of 1 groups; waived: workload:preemption").click()
-        page.click("details[open]:has-text('1 of 2 workloads') a")
-        assert (
-            "workload:preemption: over the budget </pre><script>" in opened.locator(".subjects").inner_text()
-        )
-        assert page.title().startswith("kvguard")
-        assert len(requests) == 1
+def test_a_cell_of_the_page_opens_its_case(pages, page):
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto((pages / "report.html").as_uri())
+    opened = page.locator("article:visible")
+    assert opened.count() == 0
+    page.click("td a.failed")
+    assert "<script>" in opened.locator(".finding-error").inner_text()
+    assert opened.locator("mark").all_inner_texts() == ["1024"]
+    assert opened.locator("circle").count() == 3
+    assert opened.locator(".boundaries").get_attribute("d").count("M") == 2
+    assert "bs32" in opened.locator(".rerun").inner_text()
+    opened.get_by_text("Close").click()
+    opened.wait_for(state="hidden")
+    assert page.locator("td:has(a.passed)").first.inner_text() == "passed 1 waived"
+    page.get_by_text("passed: 1 of 2 workloads, 1 of 1 groups; waived: workload:preemption").first.click()
+    page.click("details[open]:not(.cause) a")
+    assert "workload:preemption: over the budget </pre><script>" in opened.locator(".subjects").inner_text()
+    assert page.title().startswith("kvguard")
+    assert len(requests) == 1
 
 
 def test_merging_needs_every_shard_once(tmp_path, capsys):

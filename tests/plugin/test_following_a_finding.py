@@ -1,0 +1,110 @@
+"""What a run gives whoever follows a finding: its fields, each cause once, a rerun and a reproducer."""
+
+import ast
+import shlex
+import subprocess
+
+import pytest
+from fakes import HandsOutTwice
+
+from pytest_kvguard.domain.ask import RunSettings
+from pytest_kvguard.engine import scripts
+from pytest_kvguard.engine.fake import FakeEngine
+from pytest_kvguard.tools import cli, reproduce
+
+CASE = ("--kvguard-backend=FLASH_ATTN", "--kvguard-length=reduced:200")
+
+
+def test_a_finding_has_its_place_as_fields_and_its_cause_is_told_once(faked):
+    ran = faked(*CASE, "--kvguard-block-size=16,32", "--junitxml=junit.xml", engine=HandsOutTwice)
+    for case in ran.cases.values():
+        finding = case["findings"][0]
+        place = [finding[name] for name in ("step", "request", "group", "block", "slot")]
+        assert place == [2, "first", 0, 7, 112]
+        assert "first" in case["prompts"][finding["workload"]]
+        assert case["engine_arguments"]["max_model_len"] == 200
+    assert ran.text.count("History of block 7:") == 1
+    assert (ran.folder / "report.md").read_text().count("\n  History of block 7:") <= 4
+    assert (ran.folder.parent / "junit.xml").read_text().count("pool.py:20 take_again") >= 2
+    assert "in h100-tiny-gqa-FLASH_ATTN-bs16-reduced200 [virtual], h100" in ran.text.partition("\nCauses")[2]
+
+
+def test_one_workload_runs_alone_and_the_others_show_as_waived(faked):
+    (case,) = faked(*CASE, "--kvguard-workload", "Eviction").cases.values()
+    assert case["outcome"] == "passed"
+    assert [name for name, state in case["workloads"].items() if state == "ran"] == ["eviction"]
+    assert "workload:preemption" in case["coverage"]["waived"]
+
+    (unfit,) = faked(*CASE, "--kvguard-workload=speculation").cases.values()
+    assert (unfit["outcome"], "workload:speculation" in unfit["coverage"]["gaps"]) == ("error", True)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [(["--kvguard-workload=evict"], "there is no 'evict'"), (["--kvguard-pdb", "-n2"], "Leave out -n")],
+)
+def test_a_bad_debugging_option_is_refused(faked, options, words):
+    ran = faked(*CASE, *options)
+    assert (ran.status, words in ran.text) == (pytest.ExitCode.USAGE_ERROR, True)
+
+
+def test_a_rerun_has_the_environment_that_matters_and_no_secret(faked, monkeypatch):
+    variables = {"KVGUARD_KERNELS": "acme:register", "VLLM_MODE": "a b; $(c)", "PYTHONPATH": "/my plugins"}
+    for name, value in (variables | {"VLLM_API_KEY": "hunter2", "EDITOR": "vi"}).items():
+        monkeypatch.setenv(name, value)
+    (case,) = faked(*CASE, "-k", "geometry").cases.values()
+    assignments = dict(word.split("=", 1) for word in shlex.split(case["rerun"].partition(" pytest -p")[0]))
+    assert assignments.items() >= variables.items()
+    assert not assignments.keys() & {"VLLM_API_KEY", "EDITOR"}
+
+
+def test_a_comparison_shows_changed_counts_and_does_not_fail_on_them(faked, capsys):
+    class EvictsMore(FakeEngine):
+        def run(self, workload, mode):
+            trace = super().run(workload, mode)
+            trace.ending.evictions += 5 * (workload.name == "eviction")
+            return trace
+
+    before, after = faked(*CASE, report="before"), faked(*CASE, engine=EvictsMore, report="after")
+    counts = before.report["cases"][0]["counts"]
+    assert counts["prefix-hits"]["cached tokens"] > 0 < counts["preemption"]["preemptions"]
+    capsys.readouterr()
+    assert cli.main(["compare", str(before.folder), str(after.folder)]) == 0
+    changes = capsys.readouterr().out.partition("preemptions changed:\n")[2]
+    assert changes.endswith(", eviction: evictions 0 -> 5\n")
+    assert changes.count("\n") == 1
+
+
+@pytest.mark.parametrize(("printed", "is_shown"), [("WRONG: output 0 differs", True), ("", False)])
+def test_a_reproducer_is_shrunk_and_claims_only_what_its_script_printed(
+    faked, monkeypatch, printed, is_shown
+):
+    ran = faked(*CASE, "--kvguard-workload=prefix-hits", engine=HandsOutTwice)
+    monkeypatch.setattr(
+        scripts, "on_virtual_gpu", lambda *_, **__: subprocess.CompletedProcess([], int(is_shown), printed)
+    )
+    monkeypatch.setattr("shutil.copytree", lambda *_, **__: None)
+    output, find = ran.folder / "upstream", reproduce.load(ran.folder, None)
+    assert reproduce.write(find, output, lambda case, _: HandsOutTwice(case), RunSettings()) == is_shown
+
+    assert len(find.requests) > 1 == len(reproduce.load(output / "find.json", None).requests)
+    script, page = (output / "reproduce.py").read_text(), (output / "report.md").read_text()
+    assert ast.parse(script).body
+    assert ("kvguard" in script, len(script.splitlines()) < 50) == (False, True)
+    assert "not confirmed on a real GPU" in page
+    assert ("It prints:" in page, "No script shows it" in page) == (is_shown, not is_shown)
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        (["reproduce", "report"], "has no case at all with a finding"),
+        (["reproduce", "absent"], "absent"),
+        (["run", "absent.py"], "There is no script absent.py"),
+        (["run", "--gpu", "local", "absent.py"], "names the GPU to simulate"),
+        (["bisect", "a", "b"], "is not in a checkout of vLLM"),
+    ],
+)
+def test_a_tool_says_what_is_wrong_with_its_input(faked, capsys, words, complaint):
+    faked(*CASE, "-k", "geometry")
+    assert (cli.main(words), complaint in capsys.readouterr().err) == (2, True)
