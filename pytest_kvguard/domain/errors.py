@@ -11,7 +11,7 @@ class MissingKernelError(SetupError):
     def __init__(self, kernel: str) -> None:
         super().__init__(
             f"The virtual GPU has no reference for {kernel}. Run this case on a real GPU, or supply one "
-            "through KVGUARD_KERNELS (docs/extending.md)."
+            "through KVGUARD_KERNELS (docs/backends.md)."
         )
 
 

@@ -191,6 +191,6 @@ def refuse_in_capture(what: str) -> None:
     if line.partition(":")[0] in {hook.partition(":")[0] for hook in hooks}:
         raise SetupError(
             f"A stand-in from KVGUARD_KERNELS cannot be captured in a graph: at {line}, {what}. "
-            "Call it through kernels.launch (docs/extending.md), or set eager = true."
+            "Call it through kernels.launch (docs/backends.md), or set eager = true."
         )
     raise CaptureError(f"At {line}, {what} during the capture of a graph. CUDA forbids that.")

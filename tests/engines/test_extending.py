@@ -17,7 +17,7 @@ def test_the_kind_is_known():
 SUITE = """
 tests = ["test_kind.py"]
 [[matrix]]
-model = "tiny-mqa"
+model = "tiny-mha"
 hashing = "sha256_cbor"
 length = "reduced:300"
 block_size = 16
@@ -42,5 +42,5 @@ def test_each_example_takes_one_file_and_one_line(kvguard, pytester):
     pytester.makepyfile(test_kind=TESTS)
     ran = kvguard(f"--kvguard-suite={pytester.makefile('.toml', SUITE)}")
     ran.result.assert_outcomes(passed=5)
-    case = ran.cases["h100-tiny-mqa-auto-bs16-reduced300-sha256_cbor"]
+    case = ran.cases["h100-tiny-mha-auto-bs16-reduced300-sha256_cbor"]
     assert {"axis:hashing", "check:repeatable", "feature:prefix-caching"} <= set(case["coverage"]["examined"])

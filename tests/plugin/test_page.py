@@ -31,12 +31,12 @@ def test_the_map_marks_the_bad_access_and_tells_a_cells_history(ran, page):
     cell, told = page.get_by_role("button"), page.locator(".told")
     bad = page.get_by_label("the bad access")
     assert bad.get_attribute("title") == "Block 7, step 2: first, <b>whole</b>; the bad access"
-    assert "Step 2: allocated, <b>whole</b>vllm/pool.py:20 take_again" in told.text_content()
+    assert "Step 2: allocated, '<b>whole</b>'vllm/pool.py:20 take_again" in told.text_content()
     colours = cell.evaluate_all("cells => cells.map(each => each.style.background)")
     assert colours[0] == colours[3] != colours[1]  # the first request alone holds both blocks at step 1
 
     page.get_by_label("Block 8, step 3").click()
-    assert "freed, first" in told.text_content()
+    assert "freed, 'first'" in told.text_content()
     assert "take_again" not in told.text_content()
     for key in ("ArrowUp", "ArrowLeft", "ArrowLeft", "ArrowLeft"):  # the last is off the edge
         page.keyboard.press(key)

@@ -22,7 +22,7 @@ def check(audit: Audit) -> None:
                 audit.note(
                     f"kvguard does not know {builder.name}, so it cannot tell whether it found all of that "
                     f"builder's sizes and buffers. It compared {len(builder.copies) + len(builder.buffers)}. "
-                    "A builder can declare them (docs/extending.md)."
+                    "A builder can declare them (docs/backends.md)."
                 )
             for buffer in builder.buffers:
                 if buffer.holds == "pages":

@@ -131,7 +131,7 @@ class BlockHistory:
             was_evicted = original(*args, **kwargs)
             self.evictions += len(cached)
             self._note_blocks(
-                "evicted", original, cached, "" if was_evicted else f"but it gave {was_evicted}"
+                "evicted", original, cached, "" if was_evicted else f"but it returned {was_evicted}"
             )
             return was_evicted
 

@@ -1,6 +1,7 @@
 "use strict";
 const COLOURS = ["#7fb8e6", "#f2b866", "#7fd1ae", "#d9a3d0", "#e8e06e", "#b3a6f0", "#c9b08f", "#9fd8e0"];
-const MARKS = { allocated: "a", reused: "r", written: "w", zeroed: "z", copied: "y", cached: "c", evicted: "e", freed: "f" };
+// A cell shows the first of these that happened in its step.
+const MARKS = { evicted: "e", copied: "y", reused: "r", written: "w", zeroed: "z", allocated: "a", cached: "c", freed: "f" };
 const MOVES = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
 
 function add(parent, tag, text = "") {
@@ -15,7 +16,7 @@ function tell(panel, map, block, step) {
   add(panel, "b", `Block ${block} up to step ${step}${isBad ? ": the bad access" : ""}`);
   const list = add(panel, "ol");
   for (const event of map.events.filter((each) => each.blocks.includes(block) && each.step <= step)) {
-    const what = [event.action, event.request, event.detail].filter(Boolean).join(", ");
+    const what = [event.action, event.request && `'${event.request}'`, event.detail].filter(Boolean).join(", ");
     const item = add(list, "li", `Step ${event.step}: ${what}`);
     event.lines.forEach((line) => add(item, "code", line));
   }
@@ -43,9 +44,10 @@ function drawMap(place) {
     add(line, "th", `block ${block}`).scope = "row";
     return map.steps.map((step, column) => {
       const holders = map.holders[row][column];
-      const latest = map.events.findLast((each) => each.step === step && each.blocks.includes(block));
+      const events = map.events.filter((each) => each.step === step && each.blocks.includes(block));
+      const action = Object.keys(MARKS).find((name) => events.some((each) => each.action === name));
       const isBad = block === map.block && step === map.step;
-      const cell = add(add(line, "td"), "button", isBad ? "!" : MARKS[latest?.action]);
+      const cell = add(add(line, "td"), "button", isBad ? "!" : MARKS[action]);
       cell.ariaLabel = cell.title = `Block ${block}, step ${step}: ${holders.join(", ") || "free"}${isBad ? "; the bad access" : ""}`;
       cell.classList.toggle("bad", isBad);
       cell.classList.toggle("held", holders.length > 0);
