@@ -107,7 +107,8 @@ read_vllm() {
         stop "'$1' names no vLLM. Use pinned, installed, newest, or a release such as 0.35.0."
 }
 
-# choose_python VLLM: sets `python` to one that has kvguard and that vLLM, and puts its tools on PATH.
+# choose_python VLLM [OPTION...]: sets `python` to one that has kvguard and that vLLM, and puts its tools on PATH.
+# `vllm_option` then goes beside the options.
 choose_python() {
     read_vllm "$1"
     export KVGUARD_VLLM=$vllm
@@ -117,6 +118,11 @@ choose_python() {
         use_installed_vllm "$vllm"
     else
         use_release "$vllm"
+    fi
+    # In a fork kvguard must be told that another vLLM is meant. A later --kvguard-vllm would clash with it.
+    vllm_option=()
+    if [ "$vllm" != pinned ] && [ -f vllm/__init__.py ] && [[ ${*:2} != *-vllm[\ =]* ]]; then
+        vllm_option=(--kvguard-vllm=installed)
     fi
     PATH=$(dirname "$python"):$PATH
     "$python" -P -c 'import importlib.util; print("Testing the vLLM in", *importlib.util.find_spec("vllm").submodule_search_locations)'
@@ -130,7 +136,7 @@ run_pytest() {
     if [[ $* == *--kvguard-suite* ]] || [ -f vllm/__init__.py ]; then
         collect_nothing=(--rootdir=. -o "testpaths=${ci@Q}")
     fi
-    "$python" -P -m pytest -p kvguard "${collect_nothing[@]}" --kvguard-report="$1" "${@:2}"
+    "$python" -P -m pytest -p kvguard "${collect_nothing[@]}" "${vllm_option[@]}" --kvguard-report="$1" "${@:2}"
 }
 
 # forget_report FOLDER: a script that stops before kvguard starts must not leave an earlier run's report.

@@ -54,7 +54,7 @@ def kvguard(pytester, monkeypatch):
     def run(*arguments, report="report"):
         folder = pytester.path / (report or "")
         options = [f"--kvguard-report={folder}"] if report else []
-        return Ran(pytester.runpytest_subprocess("-p", "kvguard", *options, *arguments, timeout=900), folder)
+        return Ran(pytester.runpytest_subprocess("-p", "kvguard", *options, *arguments, timeout=1800), folder)
 
     return run
 

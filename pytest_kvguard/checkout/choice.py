@@ -5,6 +5,7 @@ import filecmp
 import importlib.metadata
 import json
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,6 @@ from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.support import installation
 
 INSTALLED = "installed"  # in place of a checkout
-_CHOICE_IN_CI = "KVGUARD_VLLM"  # by which the scripts in ci/ are told to test something other than the fork
 _FIND = "import importlib.util as u; s = u.find_spec('vllm'); print(s and s.origin or '')"
 
 
@@ -90,7 +90,7 @@ def require_one_vllm(chosen: str | None, places: Sequence[Path]) -> None:
         raise SetupError(
             f"The vLLM in {ours} is first on the path, and has no compiled files. {_remedy(ours)}"
         )
-    if chosen or os.environ.get(_CHOICE_IN_CI, "pinned").lower() not in ("", "pinned"):
+    if chosen:
         return
     for package in filter(None, map(package_around, places)):
         if difference := _difference(package, ours):
@@ -140,6 +140,10 @@ def _difference(package: Path, installed: Path) -> str | None:
 
 
 def _was_built_here() -> bool:
-    """Installers record a file or a folder that they installed from, and nothing for an index."""
-    records = (each.read_text("direct_url.json") for each in importlib.metadata.distributions(name="vllm"))
-    return any(json.loads(record)["url"].startswith("file:") for record in records if record)
+    """Installers record a file or a folder that they installed from. A release's own wheel may be one."""
+    for each in importlib.metadata.distributions(name="vllm"):
+        origin = json.loads(each.read_text("direct_url.json") or "{}")
+        is_own_build = "dir_info" in origin or not re.fullmatch(r"[\d.]+(\+cu\d+)?", each.version)
+        if origin.get("url", "").startswith("file:") and is_own_build:
+            return True
+    return False

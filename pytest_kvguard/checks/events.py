@@ -19,6 +19,7 @@ from pytest_kvguard.domain.schedule import (
     Trace,
     Workload,
 )
+from pytest_kvguard.domain.steps import Lapse
 
 EVENTS = (
     "abort", "all-decoding", "chunk-beside-decode", "decode-across-boundary", "draft-accepted",
@@ -85,11 +86,14 @@ def _check_one(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
                 f"{described} ended with {len(done.tokens)} of {wanted} tokens.",
                 request=done.name,
             )
+    lapses = list(trace.ending.lapses)
     if fault := trace.ending.pool_fault:
         message = f"Every request and transfer should be over, but {fault}."
-        return finding("blocks-return-to-pool", message, block=trace.ending.pool_block)
-    if lapse := next(iter(trace.ending.lapses), None):
-        return finding(lapse.rule, lapse.message, request=lapse.request, block=lapse.block)
+        lapses.insert(0, Lapse("blocks-return-to-pool", message, block=trace.ending.pool_block))
+    if lapses:
+        return [
+            finding(each.rule, each.message, request=each.request, block=each.block)[0] for each in lapses
+        ]
     if missing := sorted(set(workload.events) - observed(trace, sizes, workload)):
         return finding(
             "event-happened",

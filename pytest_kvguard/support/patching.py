@@ -19,6 +19,10 @@ def need(owner: Any, *paths: str) -> Any:
     raise unrecognised(f"{name} has no attribute {' or '.join(paths)}")
 
 
+def has(owner: Any, *names: str) -> bool:
+    return all(hasattr(owner, name) for name in names)
+
+
 def unrecognised(what: str) -> SetupError:
     return SetupError(
         f"kvguard does not recognise this vLLM: {what}. See docs/extending.md for how to support a fork."

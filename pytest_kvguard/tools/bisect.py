@@ -1,6 +1,7 @@
 """`kvguard bisect`."""
 
 import contextlib
+import dataclasses
 import re
 import shlex
 import shutil
@@ -37,35 +38,45 @@ class Target:
 
     case: str
     finding: Finding
-    usual: frozenset[str]  # the causes that the good commit has too
+    at_good: CaseRecord
+    workload: str | None = None  # if that alone shows it
 
     def judge(self, case: CaseRecord | None) -> tuple[Term, str]:
         """A commit is good only if it was examined where the finding would have shown."""
         if case is None:
             return "skip", "the run gave no verdict"
-        found = [each for each in errors(case.findings) if each.cause not in self.usual]
+        found = _new_findings(case, self.at_good)
         if any(map(self._is_same, found)):
             return "bad", self.finding.rule
-        if crash := next((each for each in found if each.check == "engine"), None):
-            return "skip", first_line(crash.message)
-        if case.outcome not in ("passed", "known-failure", "failed") or not self._was_examined(case):
+        if other := next((each for each in found if each.check == "engine" or self._is_alike(each)), None):
+            return "skip", first_line(other.message)
+        if case.outcome not in ("passed", "known-failure", "failed"):
             return "skip", f"{case.outcome}: {first_line(case.reason)}"
+        if unseen := self._unexamined(case):
+            return "skip", f"{unseen[0]} was not examined"
         return "good", case.outcome
 
     def _is_same(self, other: Finding) -> bool:
         """Any crash breaks one rule, so its message must agree too."""
-        return (
-            other.cause == self.finding.cause if other.check == "engine" else other.rule == self.finding.rule
-        )
+        if other.check == "engine":
+            return other.cause == self.finding.cause
+        return self._is_alike(other) and set(self.finding.facts) <= set(other.facts)
 
-    def _was_examined(self, case: CaseRecord) -> bool:
-        workload = self.finding.workload
-        subject = subjects.workload(workload) if workload in general.ALL else subjects.check("geometry")
-        return subject in case.coverage.examined
+    def _is_alike(self, other: Finding) -> bool:
+        return other.rule == self.finding.rule
+
+    def _unexamined(self, case: CaseRecord) -> list[str]:
+        """A failed case may have gaps too."""
+        finding, usual = self.finding, self.at_good.coverage
+        places = (
+            subjects.workload(finding.workload or ""),
+            *map(subjects.check, (finding.check, "geometry")),
+        )
+        lost = [each for each in places if each in usual.examined and each not in case.coverage.examined]
+        return lost + [each for each in case.coverage.gaps if each not in usual.gaps]
 
     def narrowing(self) -> list[str]:
-        workload = self.finding.workload
-        only = [f"{options.flag('workload')}={workload}"] if workload in general.ALL else []
+        only = [f"{options.flag('workload')}={self.workload}"] if self.workload else []
         return [f"{options.flag('case')}={self.case}", *only]
 
 
@@ -86,15 +97,24 @@ class Bisection:
             raise SetupError(" ".join([f"No case {what} at {bad[:9]}: {report.totals}.", *reasons[:1]]))
         self._options = [word for word in self._options if not word.startswith(f"{options.flag('case')}=")]
         at_good = _only_case(self._run_at(good, [f"{options.flag('case')}={case.id}"]))
-        usual = frozenset(finding.cause for finding in errors(at_good.findings if at_good else []))
-        if not (new := [each for each in _findings(case, rule) if each.cause not in usual]):
+        if at_good is None:
+            raise SetupError(f"{good[:9]} cannot be judged on {case.id}: the run gave no verdict.")
+        if not (new := [each for each in _new_findings(case, at_good) if rule in (None, each.rule)]):
             raise SetupError(f"{good[:9]} is not good: {case.id} has the same findings there.")
-        target = Target(case.id, (causes.nearest(new) or new)[0], usual)
-        term, why = target.judge(at_good)
-        has_crashed = at_good and any(each.check == "engine" for each in errors(at_good.findings))
-        if term != "good" or (has_crashed and at_good and at_good.is_red):
-            raise SetupError(f"{good[:9]} cannot be judged on {case.id}: {why}")
-        return target
+        target = Target(case.id, (causes.nearest(new) or new)[0], at_good)
+        has_crashed = at_good.is_red and any(each.check == "engine" for each in errors(at_good.findings))
+        if has_crashed or target.judge(at_good)[0] != "good":
+            raise SetupError(f"{good[:9]} cannot be judged on {case.id}: {first_line(at_good.reason)}")
+        return self._narrowed(target, bad)
+
+    def _narrowed(self, target: Target, bad: str) -> Target:
+        """As little as shows it at the bad commit. It may need what an earlier workload left."""
+        workloads = [target.finding.workload] if target.finding.workload in general.ALL else []
+        for workload in (*workloads, None):
+            narrowed = dataclasses.replace(target, workload=workload)
+            if narrowed.judge(_only_case(self._run_at(bad, narrowed.narrowing())))[0] == "bad":
+                return narrowed
+        raise SetupError(f"{target.case} does not break {target.finding.rule} in every run at {bad[:9]}.")
 
     def first_bad(self, good: str, bad: str, target: Target) -> str | None:
         """None if commits that were skipped hide it."""
@@ -191,6 +211,11 @@ def _ending_by_exception() -> Iterator[None]:
 
 def _findings(case: CaseRecord, rule: str | None) -> list[Finding]:
     return [finding for finding in errors(case.findings) if rule in (None, finding.rule)]
+
+
+def _new_findings(case: CaseRecord, at_good: CaseRecord) -> list[Finding]:
+    usual = {finding.cause for finding in errors(at_good.findings)}
+    return [finding for finding in errors(case.findings) if finding.cause not in usual]
 
 
 def _only_case(report: Report) -> CaseRecord | None:

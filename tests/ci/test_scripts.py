@@ -106,6 +106,14 @@ def test_a_named_release_gets_its_wheel_and_an_environment_of_its_own(fork, rele
     assert done.returncode == 0, done.stderr
     assert ran_on(fork) == [("pytest", version)]
     assert Path(fork.calls[0]["prefix"]).parent == fork.folder / ".releases"
+    assert "--kvguard-vllm=installed" in fork.calls[0]["command"]
+
+
+def test_a_forks_python_can_be_checked_over_a_release(fork):
+    fork.run(
+        "ci/run-suite", "smoke", "--kvguard-vllm", ".", KVGUARD_SOURCE=fork.kvguard_wheel, KVGUARD_VLLM="1.0"
+    )
+    assert [word for word in fork.calls[0]["command"] if "-vllm" in word] == ["--kvguard-vllm"]
 
 
 def test_a_release_with_no_suite_named_still_collects_a_projects_own_tests(fork):
@@ -174,7 +182,10 @@ def test_a_hunt_runs_on_the_vllm_that_a_suite_would(fork):
     done = fork.run("ci/hunt", "kept", "--seed", "7", KVGUARD_SOURCE=fork.kvguard_wheel, KVGUARD_VLLM="1.0")
     assert done.returncode == 0, done.stderr
     (call,) = fork.calls
-    assert (call["vllm"], call["command"][1:]) == ("1.0", ["hunt", "kept", "--seed", "7"])
+    assert (call["vllm"], call["command"][1:]) == (
+        "1.0",
+        ["hunt", "kept", "--seed", "7", "--kvguard-vllm=installed"],
+    )
 
 
 @pytest.mark.parametrize("vllm", ["pinned", "1.0"])
@@ -185,7 +196,7 @@ def test_the_kernels_the_doctor_and_the_suite_share_an_environment(fork, vllm):
     assert fork.run("ci/run-suite", "h100-quick", **variables).returncode == 0
     kernels, doctor, suite = fork.calls
     assert kernels["command"] == ["flashinfer", "download-kernels"]
-    assert doctor["command"][1:] == ["doctor", "--device", "real", "h100-quick", "--gsm8k-data", "data"]
+    assert doctor["command"][1:7] == ["doctor", "--device", "real", "h100-quick", "--gsm8k-data", "data"]
     assert kernels["prefix"] == doctor["prefix"] == suite["prefix"]
 
 

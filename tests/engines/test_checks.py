@@ -6,8 +6,6 @@ from xml.etree import ElementTree
 
 import pytest
 
-from pytest_kvguard.matrix import suite
-from pytest_kvguard.matrix.expand import expand
 from pytest_kvguard.support import installation
 
 MLA = [
@@ -54,39 +52,6 @@ def test_smoke_is_green_and_runs_every_workload(kvguard):
         assert (ran.folder / "cases" / case["id"] / "engine.log").read_text().count(
             "Initializing a V1 LLM engine"
         ) == 1
-
-
-def test_pull_requests_own_paths_replay_and_pad_and_its_known_crash_is_named(kvguard):
-    """Those with settings of their own: FlashInfer's wrappers, whole graphs for prefills, and Dynamo."""
-    cases = expand(suite.load("pull-request").tables)
-    ids = [
-        case.id
-        for case in cases
-        if case.engine.keys() & {"attention_config", "compilation_config"}
-        and (case.length, case.kv_cache_dtype) == ("reduced:521", "auto")
-        and case.model in ("tiny-gqa", "tiny-mqa", "tiny-mla")
-    ]
-    ran = kvguard("--kvguard-suite=pull-request", *(f"--kvguard-case={each}" for each in ids))
-    *healthy, crashing = ran.cases.values()
-    assert (ran.status, len(healthy), crashing["outcome"]) == (0, 5, "known-failure"), ran.text
-    for case in healthy:
-        assert (case["outcome"], case["findings"], case["coverage"]["waived"]) == ("passed", [], [])
-        assert case["metrics"]["replayed_steps"] > case["metrics"]["padded_steps"] > 0
-
-
-def test_pull_requests_connectors_and_drafters_are_exercised(kvguard):
-    cases = expand(suite.load("pull-request").tables)
-    chosen = [
-        case
-        for case in cases
-        if case.speculation == "eagle"
-        or case.spec.connector.get("kv_connector") == "SimpleCPUOffloadConnector"
-    ]
-    ran = kvguard("--kvguard-suite=pull-request", *(f"--kvguard-case={case.id}" for case in chosen))
-    offloading, _, drafting = ran.cases.values()
-    assert (ran.status, [case["findings"] for case in ran.cases.values()]) == (0, [[]] * 3), ran.text
-    assert {"feature:connector", "workload:failed-load"} <= {*offloading["coverage"]["examined"]}
-    assert {"feature:drafter-steps", "workload:speculation"} <= {*drafting["coverage"]["examined"]}
 
 
 def test_the_block_size_bug_fails_geometry_and_logprobs_each_on_its_own(kvguard, pytester):

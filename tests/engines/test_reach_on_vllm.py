@@ -1,13 +1,10 @@
 """`kvguard reach` on a checkout, with an engine of several processes."""
 
-import os
-import shutil
-import subprocess
 import sys
-from pathlib import Path
+
+import checkouts
 
 from pytest_kvguard.reach.measured import Measured
-from pytest_kvguard.support import installation
 
 SUITE = """
 [[matrix]]
@@ -35,29 +32,16 @@ EDITS = {
 }
 
 
-def test_lines_count_in_every_process_and_a_diff_names_those_that_ran_in_none(kvguard, pytester, monkeypatch):
-    installed, vllm = installation.vllm_folder(), pytester.path / "fork/vllm"
-
-    def copy(source, target):
-        if source.endswith((".py", ".pyc")):
-            shutil.copy2(source, target)
-        else:
-            Path(target).symlink_to(source)
-
-    shutil.copytree(installed, vllm, copy_function=copy)
-    (vllm.parent / ".gitignore").write_text("*\n")
-    git = ["git", "-C", vllm, "-c", "user.name=kvguard", "-c", "user.email=kvguard@example.invalid"]
-    for command in (["init", ".."], ["add", "-f", "__init__.py", *EDITS], ["commit", "-m", "Start"]):
-        subprocess.run([*git, *command], check=True, capture_output=True)
+def test_lines_count_in_every_process_and_a_diff_names_those_that_ran_in_none(kvguard, pytester):
+    vllm = checkouts.whole(pytester.path / "fork").root / "vllm"
     for name, (anchor, line) in EDITS.items():
         source = (vllm / name).read_text()
         assert anchor in source, name
         (vllm / name).write_text(source.replace(anchor, anchor + line, 1))
-    monkeypatch.setenv("PYTHONPATH", str(vllm.parent), prepend=os.pathsep)
     pytester.makefile(".toml", suite=SUITE)
 
     def reach(*arguments):
-        return pytester.run(sys.executable, "-m", "pytest_kvguard", "reach", *arguments)
+        return pytester.run(sys.executable, "-m", "pytest_kvguard", "reach", "--vllm=fork", *arguments)
 
     ran = reach("--kvguard-device", "virtual", "suite.toml", "--diff", "HEAD", "--fail-under", "100")
     never = (vllm / "v1/request.py").read_text().splitlines().index("        return 0") + 1

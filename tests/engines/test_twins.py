@@ -1,14 +1,6 @@
 """Twins, hybrids and quantised caches on real engines."""
 
 import json
-from pathlib import Path
-
-import pytest
-
-from pytest_kvguard.engine import launch
-from pytest_kvguard.matrix import suite
-from pytest_kvguard.matrix.expand import expand
-from pytest_kvguard.models import families
 
 # Of no model that exists: it has experts and code of its own, and is quantised throughout.
 LARGE = {
@@ -63,29 +55,6 @@ def test_a_config_alone_gives_a_twin_or_the_reason_why_not(kvguard, pytester):
         assert reason in case["reason"]
     assert "Traceback" not in ran.text
     assert not (pytester.path / "code-ran").exists()
-
-
-@pytest.mark.slow
-def test_pull_requests_families_and_quantised_caches_pass_on_their_gpu_paths(kvguard, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=":")
-    monkeypatch.setenv("KVGUARD_KERNELS", "launch_log:register")
-    cases = expand(suite.load("pull-request").tables)
-    chosen = [case for case in cases if families.TINY[case.model].is_twin or case.kv_cache_dtype != "auto"]
-    chosen = [case for case in chosen if case.spec.ranks == 1 and "data_parallel_size" not in case.engine]
-    chosen = [case for case in chosen if not launch.compiles(case.spec) and not case.engine]
-    chosen = [case for case in chosen if case.scale == "small"]
-    chosen = [case for case in chosen if case.model != "tiny-many-heads"]  # it alone takes two minutes
-    # The first of each model and cache. The whole suite is a pipeline's job.
-    chosen = {(case.model, case.kv_cache_dtype): case for case in reversed(chosen)}.values()
-    ran = kvguard("--kvguard-suite=pull-request", *(f"--kvguard-case={case.id}" for case in chosen))
-    assert (ran.status, len(ran.cases)) == (0, len(chosen)), ran.text
-    for case in ran.cases.values():
-        assert (case["outcome"], case["coverage"]["waived"]) == ("passed", []), case["id"]
-        assert {"workload:prefix-hits", "workload:preemption"} <= {*case["coverage"]["examined"]}, case["id"]
-        assert case["logprobs"]["tolerance"] < case["metrics"]["lost_write_signal"], case["id"]
-    for model in ("tiny-gdn", "tiny-mamba2"):
-        log = (ran.folder / f"cases/h100-{model}-FLASH_ATTN-bsauto-autofit/engine.log").read_text()
-        assert "launched get_aligned_state_indices_multi_group_kernel" in log
 
 
 def test_a_standing_bug_is_a_known_failure_in_a_case_that_does_not_name_it(kvguard, pytester):

@@ -25,7 +25,21 @@ class WrongInOneWorkload(WrongSlot):
     workloads = ("prefix-hits",)
 
 
+class WrongAfterOthers(WrongSlot):
+    @property
+    def workloads(self):
+        return ("prefix-hits",) if self.served else ()
+
+
+class Unfollowed(StaleLength):
+    """It fails, and its ledger sees nothing."""
+
+    def run(self, workload, mode):
+        trace = super().run(workload, mode)
+        trace.activity.checked.clear()
+        return trace
+
+
 def pytest_configure(config):
-    kinds = (FakeEngine, StaleLength, WrongInOneWorkload, Unimportable, Interrupted)
     health = (installation.vllm_folder() / "health").read_text()
-    config.stash[ENGINE_MAKER] = next(kind for kind in kinds if kind.__name__ == health)
+    config.stash[ENGINE_MAKER] = globals()[health]

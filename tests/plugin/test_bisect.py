@@ -46,8 +46,13 @@ def test_it_skips_what_cannot_be_judged_and_follows_one_finding(bisect):
     assert f"good  {commits[3][:7]}" in done.stdout
 
 
-def test_it_names_no_commit_if_a_skipped_one_may_be_it(bisect):
-    done, commits = bisect(GOOD, UNIMPORTABLE, BAD)
+def test_a_finding_that_needs_earlier_workloads_is_followed_with_them(bisect):
+    done, commits = bisect(GOOD, "WrongAfterOthers", "WrongAfterOthers")
+    assert f"{commits[1]} is the first bad commit" in done.stdout
+
+
+def test_it_names_no_commit_if_one_that_was_not_looked_at_may_be_it(bisect):
+    done, commits = bisect(GOOD, "Unfollowed", BAD)
     assert (done.returncode, "first bad commit" in done.stdout) == (1, False)
     suspects = done.stdout.partition("It is one of:")[2]
     assert [commit[:7] in suspects for commit in commits] == [False, True, True]

@@ -18,8 +18,8 @@ CASE = ("--kvguard-backend=FLASH_ATTN", "-k", "geometry")
 
 
 @pytest.fixture(autouse=True)
-def no_choice_is_made(monkeypatch, tmp_path):
-    monkeypatch.delenv("KVGUARD_VLLM", raising=False)
+def own_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("KVGUARD_VLLM", "installed")  # which only the scripts in ci/ go by
     monkeypatch.setenv("KVGUARD_CACHE", str(tmp_path / "cache"))
 
 
@@ -110,7 +110,7 @@ def test_a_wheel_stands_for_the_checkout_only_if_it_was_built_from_it(fork, tmp_
 
     record = Checkout(tmp_path / "site/vllm-0.1.dist-info")
     record.write("METADATA", "Name: vllm\nVersion: 0.1\n")
-    record.write("direct_url.json", json.dumps({"url": fork.root.as_uri()}))
+    record.write("direct_url.json", json.dumps({"url": fork.root.as_uri(), "dir_info": {}}))
     importlib.invalidate_caches()
     if changed:
         fork.write(f"vllm/{changed}", "BLOCK_SIZE = 32\n")

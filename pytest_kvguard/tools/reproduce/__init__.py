@@ -140,4 +140,6 @@ def _try_script(failure: Failure, output: Path, carries_model: bool) -> tuple[st
         return shown, None
     if ended.returncode:
         return None, f"it failed in another way: {ended.stdout.strip().splitlines()[-1]}"
-    return None, "it runs, and its outputs are within tolerance, so only kvguard's own checks see this"
+    if failure.is_of_output:
+        return None, "it runs, and its outputs are within tolerance, so only kvguard's own checks see this"
+    return None, f"it runs to its end, and has no way to see {failure.finding.rule}"

@@ -42,6 +42,10 @@ class Failure:
         return families.describe(self.spec.model)
 
     @property
+    def is_of_output(self) -> bool:
+        return self.finding.check in ("ledger", "logprobs")
+
+    @property
     def folders(self) -> dict[str, Path]:
         """Those of the models that kvguard made."""
         drafter = store.drafter_folder(self.spec)
@@ -95,12 +99,15 @@ class Failure:
     def shown_in(self, output: str) -> str | None:
         """The lines of a script's output that show it."""
         lines = [line for line in output.splitlines() if line.startswith(WRONG)]
-        if raised := re.search(r": (\w+(?:Error|Exception)): ", self.finding.message.partition("\n")[0]):
-            lines = (
-                lines
-                or [line for line in output.splitlines() if re.match(rf"[\w.]*{raised[1]}\b", line)][-1:]
-            )
-        return "\n".join(lines) or None
+        return "\n".join(lines) or self._same_crash_in(output)
+
+    def _same_crash_in(self, output: str) -> str | None:
+        """The same exception, from the same function."""
+        raised = re.search(r": (\w+(?:Error|Exception)): ", self.finding.message.partition("\n")[0])
+        functions = re.findall(r'^ *File ".*", line \d+(, in \S+)$', self.finding.message, re.MULTILINE)
+        if not raised or not functions or f"{functions[-1]}\n" not in output:
+            return None
+        return next(reversed(re.findall(rf"^[\w.]*{raised[1]}\b.*", output, re.MULTILINE)), None)
 
     def _length(self, name: str) -> int:
         request = next(

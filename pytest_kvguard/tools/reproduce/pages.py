@@ -23,7 +23,7 @@ from pytest_kvguard.tools.reproduce.failure import WRONG, Failure
 _DRAINING_STEPS = 1000
 _SPREAD = 1.6  # of a layer's outputs. With transformers' own, attention is flat and hides a wrong key
 _OF_HITS = re.compile(r"no-hit-.*|cached-prefix-hits")
-_PLACE_IN_RUNNER = re.compile(r"\brunner((?:\.\w+|\[\d+\])+)")
+_PLACE_IN_RUNNER = re.compile(r" (\d+) +runner((?:\.\w+|\[\d+\])+)")  # after its value
 
 
 class _Code(str):
@@ -38,7 +38,7 @@ def script(failure: Failure, carries_model: bool) -> str:
         drafter = _Code('str(Path(__file__).with_name("drafter"))')
         arguments["speculative_config"] = {**arguments["speculative_config"], "model": drafter}
     victim = next((each for each in requests if each.name == finding.request), None)
-    is_of_output = finding.check in ("ledger", "logprobs")
+    hit = re.search(r" got (\d+) tokens", finding.message)
     return _render(
         "script.py",
         finding=finding,
@@ -50,15 +50,14 @@ def script(failure: Failure, carries_model: bool) -> str:
         aborts={each.name: each.abort_after for each in requests if each.abort_after is not None},
         detects_repeats=any((each.stop_after or 0) > 1 for each in requests),
         calls=list(_calls(failure.workload)) if finding.workload else [],
-        tolerance=_tolerance(failure) if is_of_output else None,
+        tolerance=_tolerance(failure) if failure.is_of_output else None,
         compared=_compared(failure.workload),
         reset="reset_connector=True" if "kv_" in " ".join(arguments.keys() - {"kv_cache_dtype"}) else "",
         victim=victim if _OF_HITS.fullmatch(finding.rule) else None,
-        places=list(dict.fromkeys(_PLACE_IN_RUNNER.findall(finding.message)))
-        if finding.check == "geometry"
-        else [],
+        hit=int(hit[1]) if hit else 1,
+        places=_sizes_in_runner(failure),
         wrong=WRONG,
-        draining_steps=_DRAINING_STEPS,
+        draining_steps=max(_DRAINING_STEPS, 2 * failure.workload.tokens),
     )
 
 
@@ -83,6 +82,11 @@ def _render(name: str, **values: Any) -> str:
     )
     environment.filters |= {"repr": repr, "text": markdown_text, "code_block": code_block}
     return printable(environment.get_template(f"{name}.jinja").render(**values))
+
+
+def _sizes_in_runner(failure: Failure) -> dict[str, int]:
+    found = _PLACE_IN_RUNNER.findall(failure.finding.message) if failure.finding.check == "geometry" else []
+    return {place: int(size) for size, place in found}
 
 
 def _tolerance(failure: Failure) -> float:

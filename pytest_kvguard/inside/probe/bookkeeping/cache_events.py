@@ -6,68 +6,85 @@ from typing import Any
 
 from pytest_kvguard.domain.steps import Lapse
 from pytest_kvguard.inside.request_ids import request_name
-from pytest_kvguard.support.patching import after, around
+from pytest_kvguard.support.patching import after, around, has
 
 _RULE = "events-mirror-cache"
 _CACHE_FOR_A_REQUEST = ("cache_full_blocks", "cache_partial_block")
-_HELPERS = ("maybe_convert_block_hash", "get_block_hash")
+Told = tuple[int | None, Any]  # a group, if events name one, and a hash
 
 
 class CacheEvents:
     def __init__(self, scheduler: Any) -> None:
         from vllm.v1.core import kv_cache_utils
 
-        self._pool, self._hashing = scheduler.kv_cache_manager.block_pool, kv_cache_utils
-        self._copies: collections.Counter[Any] = collections.Counter()  # stores less removals, by hash
-        self._last_stored: set[Any] = set()  # a store may be told again, so a count can be too high
+        pool = self._pool = scheduler.kv_cache_manager.block_pool
+        self._hashing = kv_cache_utils
+        self._copies: collections.Counter[Told] = collections.Counter()  # stores, less removals
+        self._last_stored: set[Told] = set()  # a store may be told again, so a count can be too high
         self._lapses: list[Lapse] = []
-        self._is_on = getattr(self._pool, "enable_kv_cache_events", False)
-        self._is_on &= hasattr(self._pool, "kv_event_queue") and all(map(vars(kv_cache_utils).get, _HELPERS))
+        self._names_groups = self._were_taken = False
+        self._is_on = (
+            getattr(pool, "enable_kv_cache_events", False)
+            and has(pool, "kv_event_queue", "take_events")
+            and has(kv_cache_utils, "maybe_convert_block_hash", "get_block_hash", "get_group_id")
+        )
         if self._is_on:
-            after(self._pool, "take_events", self._replay)
-            for name in filter(dir(self._pool).__contains__, _CACHE_FOR_A_REQUEST):
-                around(self._pool, name, self._cache)
+            after(pool, "take_events", self._replay)
+            for name in _CACHE_FOR_A_REQUEST:
+                if hasattr(pool, name):
+                    around(pool, name, self._cache)
 
     def begin(self) -> None:
-        self._lapses = []
+        self._lapses, self._were_taken = [], False
 
     def lapses(self) -> Iterator[Lapse]:
-        if not self._is_on or self._pool.kv_event_queue:  # some are not yet told
+        if self._lapses or not self._is_on:
             yield from self._lapses
-            return
-        held = {self._as_told(self._hashing.get_block_hash(key)): block for key, block in self._cached()}
-        if untold := [block for told, block in held.items() if self._copies[told] < 1]:
-            self._lapses.append(Lapse(_RULE, "A block is cached, and no event says so.", block=untold[0]))
-        if gone := self._last_stored - held.keys():
-            self._lapses.append(Lapse(_RULE, f"By the events {len(gone)} hashes are cached, that are not."))
-        yield from self._lapses[:1]
+        elif not self._pool.kv_event_queue:
+            yield from self._differences()
+        elif not self._were_taken:
+            yield Lapse(_RULE, "The pool makes events, and nothing takes them.")
 
-    def _cached(self) -> Iterator[tuple[Any, int]]:
+    def _differences(self) -> Iterator[Lapse]:
+        held = dict(self._cached())
+        if untold := [block for told, block in held.items() if self._copies[told] < 1]:
+            yield Lapse(_RULE, "A block is cached, and no event says so.", block=untold[0])
+        elif gone := self._last_stored - held.keys():
+            yield Lapse(_RULE, f"By the events {len(gone)} hashes are cached, that are not.")
+
+    def _cached(self) -> Iterator[tuple[Told, int]]:
         further = getattr(self._pool, "cached_block_hashes_by_block", {})
         for block in self._pool.blocks:
-            if block.block_hash:
-                for key in (block.block_hash, *further.get(block.block_id, ())):
-                    yield key, block.block_id
+            for key in filter(None, (block.block_hash, *further.get(block.block_id, ()))):
+                group = self._hashing.get_group_id(key) if self._names_groups else None
+                yield (group, self._as_told(self._hashing.get_block_hash(key))), block.block_id
 
     def _as_told(self, block_hash: Any) -> Any:
         return self._hashing.maybe_convert_block_hash(block_hash)
 
     def _replay(self, events: list[Any]) -> None:
+        self._were_taken = True
         for event in events:
-            if not hasattr(event, "block_hashes"):  # all were cleared
-                self._copies, self._last_stored = collections.Counter(), set()
-            elif hasattr(event, "token_ids"):
-                self._copies.update(event.block_hashes)
-                self._last_stored.update(event.block_hashes)
-            else:
-                self._copies.subtract(event.block_hashes)
-                self._last_stored.difference_update(event.block_hashes)
+            group = getattr(event, "group_idx", None)
+            told = [(group, each) for each in getattr(event, "block_hashes", ())]
+            match type(event).__name__:
+                case "BlockStored":
+                    self._names_groups = group is not None
+                    self._copies.update(told)
+                    self._last_stored.update(told)
+                case "BlockRemoved":
+                    self._copies.subtract(told)
+                    self._last_stored.difference_update(told)
+                case "AllBlocksCleared":
+                    self._copies, self._last_stored = collections.Counter(), set()
 
     def _cache(self, original: Callable[..., Any], request: Any, *args: Any, **kwargs: Any) -> Any:
         earlier = len(self._pool.kv_event_queue)
         result = original(request, *args, **kwargs)
         for event in self._pool.kv_event_queue[earlier:]:
-            if hasattr(event, "token_ids") and not self._lapses and not self._describes(event, request):
+            if type(event).__name__ == "BlockStored" and not (
+                self._lapses or self._describes(event, request)
+            ):
                 name = request_name(request.request_id)
                 message = (
                     f"An event gives blocks of {name!r} another parent, or other tokens, than they have."

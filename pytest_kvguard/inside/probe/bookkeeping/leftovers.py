@@ -1,6 +1,6 @@
 """`request-is-forgotten`. What is kept of an ended request leaks, and misleads the next one with its id."""
 
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,7 +33,9 @@ class Leftovers:
 
     def _note_requests(self, _output: Any) -> None:
         self._step += 1
-        self._last_seen |= dict.fromkeys(getattr(self._scheduler, "requests", ()), self._step)
+        for request_id, request in getattr(self._scheduler, "requests", {}).items():
+            if not request.is_finished():
+                self._last_seen[request_id] = self._step
 
     def _owners(self) -> list[Any]:
         scheduler, manager = self._scheduler, self._scheduler.kv_cache_manager
@@ -42,7 +44,7 @@ class Leftovers:
 
 
 def _ids_in(container: Any) -> Iterator[str]:
-    """One of bounded length is a log, and no leak."""
-    if isinstance(container, dict | set | list | deque) and not getattr(container, "maxlen", None):
+    """One that is kept in order may be a log of recent requests."""
+    if isinstance(container, dict | set) and not isinstance(container, OrderedDict):
         ids = (getattr(each, "request_id", each) for each in container)
         yield from (each for each in ids if isinstance(each, str))

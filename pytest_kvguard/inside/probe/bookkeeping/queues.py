@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pytest_kvguard.domain.steps import Lapse
-from pytest_kvguard.support.patching import after
+from pytest_kvguard.support.patching import after, has
 
 _WALKED_AT_EACH_STEP = 8  # links. Blocks leave at the head, and a later step may mend a link by chance
 
@@ -14,7 +14,10 @@ class FreeQueue:
         self._pool = scheduler.kv_cache_manager.block_pool
         self._first: Lapse | None = None
         self._queue: Any = getattr(self._pool, "free_block_queue", None)
-        self._is_linked = hasattr(self._queue, "fake_free_list_head")
+        head = getattr(self._queue, "fake_free_list_head", None)
+        self._is_linked = has(head, "next_free_block", "prev_free_block") and has(
+            self._queue, "num_free_blocks"
+        )
         after(scheduler, "schedule", lambda _output: self._walk(_WALKED_AT_EACH_STEP))
 
     def begin(self) -> None:
@@ -28,7 +31,7 @@ class FreeQueue:
     def _walk(self, links: int) -> None:
         if not self._is_linked or self._first:
             return
-        block, counted = self._queue.fake_free_list_head, self._pool.get_num_free_blocks()
+        block, counted = self._queue.fake_free_list_head, self._queue.num_free_blocks
         for listed in range(links):
             following = block.next_free_block
             if following is None or following.prev_free_block is not block:
@@ -55,7 +58,7 @@ class EncoderCache:
 
     def lapses(self) -> Iterator[Lapse]:
         cache = self._cache
-        if not all(hasattr(cache, name) for name in ("num_free_slots", "num_freeable_slots", "freeable")):
+        if not has(cache, "cache_size", "num_free_slots", "num_freeable_slots", "freeable"):
             return
         within_reach = cache.num_free_slots + sum(cache.freeable.values())
         if not cache.cache_size == cache.num_freeable_slots == within_reach:
