@@ -7,19 +7,27 @@ from editing.mutants import is_kernel
 
 _MIRRORED = {ast.Lt: ast.Gt, ast.Gt: ast.Lt, ast.LtE: ast.GtE, ast.GtE: ast.LtE}
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
-# Blocks leave the free queue from its other end: the newest is evicted first.
+# The scheduler's pool gives its newest block first, even a cached one before an empty one. A connector's store
+# has the same classes and keeps its order, since this one would leave it nothing to load.
 OTHER_EVICTION_ORDER = """
 
-_popleft_n = FreeKVCacheBlockQueue.popleft_n
+_create = KVCacheManager.__init__
 
 
-def _newest_first(self, n):
-    blocks = _popleft_n(self, self.num_free_blocks if n else 0)
-    self.append_n(blocks[: len(blocks) - n])
-    return blocks[len(blocks) - n :][::-1]
+def _create_with_newest_first(self, *args, **kwargs):
+    _create(self, *args, **kwargs)
+    queue = self.block_pool.free_block_queue
+    take = queue.popleft_n
+
+    def take_newest(n):
+        blocks = take(queue.num_free_blocks if n else 0)
+        queue.append_n(blocks[: len(blocks) - n])
+        return blocks[len(blocks) - n :][::-1]
+
+    queue.popleft_n = take_newest
 
 
-FreeKVCacheBlockQueue.popleft_n = _newest_first
+KVCacheManager.__init__ = _create_with_newest_first
 """
 
 
@@ -29,7 +37,7 @@ def rewritten(source: bytes) -> bytes:
         if isinstance(function, ast.FunctionDef):
             _rename_locals(function)
     text = ast.unparse(_Equivalents().visit(tree))
-    if "class FreeKVCacheBlockQueue" in text:
+    if "class KVCacheManager:" in text:
         text += OTHER_EVICTION_ORDER
     return text.encode()
 

@@ -67,17 +67,22 @@ def unequal_contexts(builder: WorkloadBuilder) -> None:
     contexts = [each for each in contexts if len(each) + query + 5 <= sizes.max_model_len]
     builder.needs_length((2 + spare_blocks(sizes)) * block + query + 6)
     builder.needs_blocks(sum(builder.blocks_to_finish(len(each) + query + 5) + 1 for each in [[], *contexts]))
-    builder.add("cold", builder.runs(query), wave=1)
-    for index, context in enumerate(contexts):
+    # Any allocation may evict a context. So a hit is due only to the first, and on the blocks that it holds.
+    *shorter, longest = contexts
+    if not (sizes.sliding_window or sizes.state_groups):
+        shorter[0] = [*longest[: len(shorter[0]) - 1], builder.other_than(longest[len(shorter[0]) - 1])]
+    for index, context in enumerate([longest, *shorter]):
         prompt = context + builder.runs(query + index)
-        builder.add(f"context-{index}", context, 1)
-        builder.add(f"going-on-{index}", prompt, wave=1, min_hit=due_hit(sizes, prompt, context))
+        if not (min_hit := due_hit(sizes, prompt, longest)) or context is longest:
+            builder.add(f"context-{index}", context, 1)
+        builder.add(f"going-on-{index}", prompt, wave=1, min_hit=min_hit)
+    builder.add("cold", builder.runs(query), wave=1)
     # The longest query is then also the longest sequence, as it is in a step with no context at all.
     prompt = contexts[0] + builder.runs(query)
     if len(prompt) + 5 <= sizes.max_model_len and 2 * len(prompt) + 3 <= sizes.step_tokens:
         builder.add("going-on-briefly", prompt, wave=2)
         builder.add("long-and-cold", builder.runs(len(prompt) + 3), wave=2)
-    if any(request.min_hit for request in builder.requests):
+    if sum(bool(request.min_hit) for request in builder.requests) > 1:
         builder.events += ["unequal-contexts"]
 
 

@@ -16,4 +16,12 @@ def hand_out_first(scheduler: Any, highest: bool) -> None:
     if is_large(need(scheduler, "kv_cache_config")):
         free = need(scheduler, "kv_cache_manager.block_pool.free_block_queue")
         blocks = free.popleft_n(free.num_free_blocks)
-        free.append_n(sorted(blocks, key=lambda block: block.block_id, reverse=highest))
+        is_reversed = highest == _gives_the_oldest_first(free, blocks[:2])
+        free.append_n(sorted(blocks, key=lambda block: block.block_id, reverse=is_reversed))
+
+
+def _gives_the_oldest_first(empty_queue: Any, blocks: list[Any]) -> bool:
+    """A fork may evict in another order."""
+    empty_queue.append_n(blocks)
+    given = [empty_queue.popleft_n(1)[0].block_id for _ in blocks]
+    return given == [block.block_id for block in blocks]
