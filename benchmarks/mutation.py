@@ -89,7 +89,7 @@ def mutate(arguments: argparse.Namespace) -> None:
     cold = needing_an_import(reached, [mutant for mutant, reaching in drawn.items() if reaching])
     copies: queue.SimpleQueue[Copy] = queue.SimpleQueue()
     for number in range(arguments.n):
-        copy = Copy(arguments.copies / str(number), arguments.suite)
+        copy = Copy(arguments.copies / str(number), arguments.suite, reached)
         if number == 0:
             require_edits_to_count(copy, cases[0], is_warm=True)
         copies.put(copy)

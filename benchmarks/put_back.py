@@ -41,7 +41,7 @@ def main() -> None:
     copy, is_any_missed = Copy(arguments.copy / "own", "regressions"), False
     if arguments.reached:
         require_whole_and_green(arguments.reached)
-        general_copy = Copy(arguments.copy / "general", "pull-request")
+        general_copy = Copy(arguments.copy / "general", "pull-request", arguments.reached)
     if (unedited := copy.run({}, [], ["-k", " or ".join(arguments.bugs or BUGS)])).outcome != SURVIVED:
         raise SystemExit(f"{unedited.case} is red with no edit.")
     print("| Bug | Its own test | `pull-request` |", "|---|---|---|", sep="\n")

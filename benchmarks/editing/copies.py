@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,8 +50,11 @@ def require_whole_and_green(reached: Path) -> None:
 class Copy:
     """Of the installed vLLM, made of links. An edited file takes its link's place."""
 
-    def __init__(self, folder: Path, suite: str) -> None:
+    def __init__(self, folder: Path, suite: str, reached: Path | None = None) -> None:
+        """`reached` has the suite's report with no edit, whose known failures are then not taken for news."""
         self._folder, self._suite = folder.absolute(), suite
+        unedited = record.load(reached).cases if reached else []
+        self._usual = {(case.id, each.cause, each.workload) for case in unedited for each in case.findings}
         self._original, self._package = installation.vllm_folder(), self._folder / "vllm"
         shutil.rmtree(self._package, ignore_errors=True)
         shutil.copytree(self._original, self._package, copy_function=os.symlink)
@@ -86,7 +89,7 @@ class Copy:
             status = subprocess.run(command, env=environment, stdout=log, stderr=log).returncode
         if status not in (0, 1):
             raise SystemExit(f"pytest ended with status {status}. See {log.name}.")
-        ending = _ending(record.load(report), round(time.monotonic() - started, 1))
+        ending = _ending(record.load(report), self._usual, round(time.monotonic() - started, 1))
         if ending.outcome == SURVIVED and (left_out := set(cases) - set(ending.green)):
             raise SystemExit(f"{', '.join(left_out)} did not run. See {log.name}.")
         if edits and ending.is_doubtful and self.run({}, [ending.case], is_warm=is_warm).outcome != SURVIVED:
@@ -112,14 +115,15 @@ class Copy:
             each.unlink()
 
 
-def _ending(report: record.Report, seconds: float) -> Ending:
+def _ending(report: record.Report, usual: Container[tuple[str, str, str | None]], seconds: float) -> Ending:
     red = next((case for case in report.cases if case.is_red), None)
     if red is None and report.is_red:
         raise SystemExit(f"A run is red, and none of its cases is: {' '.join(report.problems)}")
     green = [case.id for case in report.cases if not case.is_red]
     if red is None:
         return Ending(SURVIVED, green, seconds=seconds)
-    found = [each for each in errors(red.findings) if each.check != "engine"]
+    new = [each for each in errors(red.findings) if (red.id, each.cause, each.workload) not in usual]
+    found = [each for each in new if each.check != "engine"]
     if found and red.outcome == "failed":
         return Ending(FOUND, green, red.id, found[0].heading, seconds)
     is_doubtful = all(each.rule != "no-crash" for each in red.findings)

@@ -7,8 +7,8 @@ from editing.mutants import is_kernel
 
 _MIRRORED = {ast.Lt: ast.Gt, ast.Gt: ast.Lt, ast.LtE: ast.GtE, ast.GtE: ast.LtE}
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
-# The scheduler's pool gives its newest block first, even a cached one before an empty one. A connector's store
-# has the same classes and keeps its order, since this one would leave it nothing to load.
+# The scheduler's pool gives its newest block first, even a cached one before an empty one. A connector's
+# store has the same classes and keeps its order, since this one would leave it nothing to load.
 OTHER_EVICTION_ORDER = """
 
 _create = KVCacheManager.__init__

@@ -59,8 +59,15 @@ def check_sockets_and_crash_the_other(kv_engine):
 def test_pair(kv_engine):
     for name in ("hand-over", "failed-hand-over", "abort-in-hand-over", "preempt-after-hand-over"):
         assert kv_engine.run(name).findings == []
+    assert kv_engine.run("aborts").findings == []
     check_sockets_and_crash_the_other(kv_engine)
     kv_engine.run("hand-over")
+
+
+@pair(NIXL, block_size=64)
+def test_freed_under_a_step(kv_engine):
+    kv_engine.in_scheduler(lambda scheduler: setattr(scheduler, "defer_block_free", False))
+    kv_engine.fail_on(kv_engine.run("aborts").findings)
 
 
 @pair(NIXL, block_size=16, prefiller={"block_size": 32})
@@ -107,6 +114,8 @@ def test_both_engines_are_checked_on_loopback_and_a_finding_names_its_own(kvguar
         case = case_with(part)
         assert [(each["rule"], each["facts"]) for each in errors(case)] == [("no-crash", [name])], ran.text
         assert features <= set(case["coverage"]["examined"])
+
+    assert [each["rule"] for each in errors(case_with("bs64"))] == ["freed-after-last-write"]
 
     refused = case_with("from-bs32")
     assert (refused["outcome"], "not divisible" in refused["reason"]) == ("unsupported", True)

@@ -7,7 +7,13 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from pytest_kvguard.domain.steps import Lapse
-from pytest_kvguard.inside.probe.bookkeeping import allocations, cache_events, leftovers, queues
+from pytest_kvguard.inside.probe.bookkeeping import (
+    allocations,
+    cache_events,
+    leftovers,
+    queues,
+    steps_in_flight,
+)
 
 
 class Auditor(Protocol):
@@ -24,4 +30,5 @@ def attach(scheduler: Any) -> list[Auditor]:
         queues.EncoderCache(scheduler),
         leftovers.Leftovers(scheduler),
         cache_events.CacheEvents(scheduler),
+        steps_in_flight.StepsInFlight(scheduler),
     ]
