@@ -8,6 +8,7 @@ RANKS = """
 import os, sys, torch
 from pytest_kvguard.domain.errors import KernelRuleError
 from pytest_kvguard.virtual_gpu.communicator import Communicator
+from pytest_kvguard.virtual_gpu.graphs import collectives
 
 rank = 0 if os.fork() else 1
 torch.distributed.init_process_group("gloo", init_method=f"file://{sys.argv[1]}", rank=rank, world_size=2)
@@ -17,6 +18,11 @@ ranks, sizes = Communicator(world, device_group=world), [1, 2]
 own = torch.full((sizes[rank], 2), rank + 1.0)
 for gathered in ranks.all_gatherv([own, own.to(torch.float8_e4m3fn)], sizes=sizes):
     assert gathered.float().tolist() == [[1, 1], [2, 2], [2, 2]]
+
+collectives.install()
+both = torch.empty(2, dtype=torch.float8_e4m3fn)
+torch.distributed.all_gather_into_tensor(both, torch.tensor([rank + 1.0]).to(both.dtype))
+assert both.float().tolist() == [1, 2]
 
 whole = torch.arange(3.0) + 10 * rank
 assert ranks.reduce_scatterv(whole, 0, sizes).tolist() == [[10], [12, 14]][rank]
