@@ -4,6 +4,8 @@ from pytest_kvguard.domain.schedule import Adapter
 from pytest_kvguard.workloads.builder import Lack, WorkloadBuilder
 from pytest_kvguard.workloads.reuse import cacheable_prompt, due_hit, spare_blocks
 
+_LONGEST_STREAM = 512
+
 
 def cache_salts(builder: WorkloadBuilder) -> None:
     prompt = cacheable_prompt(builder)
@@ -81,6 +83,10 @@ def streaming_input(builder: WorkloadBuilder) -> None:
     builder.needs_two_requests()  # an open stream keeps its seat
     builder.add("as-sampled", builder.tokens(sizes.block_size + 1), follows="opening", wave=3)
     builder.add("as-streamed", builder.tokens(1), follows="ending", wave=4)
+    if sizes.max_model_len <= _LONGEST_STREAM:
+        builder.add("short-opening", builder.tokens(3), 1, wave=5)
+        rest = builder.tokens(sizes.max_model_len - 4)
+        builder.add("to-the-last-position", rest, 1, continues="short-opening", wave=6)
 
 
 def sleep(builder: WorkloadBuilder) -> None:

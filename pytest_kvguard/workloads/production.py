@@ -97,15 +97,23 @@ def context_chunks(builder: WorkloadBuilder) -> None:
     stem = builder.runs(longest * block + 1)
     builder.add("stem", stem, 1)
     counts, cached = [longest, 1 + spare_blocks(sizes), longest // 2 + spare_blocks(sizes)], 0
-    while cached <= sizes.context_workspace:
-        shared = stem[: (counts.pop(0) if counts else longest) * block]
+    computed = query + spare_blocks(sizes) * block
+    seats = min(sizes.max_num_seqs, sizes.step_tokens // computed)
+
+    def go_on_from(blocks: int) -> int:
+        shared = stem[: blocks * block]
         prompt = [*shared, builder.other_than(stem[len(shared)]), *builder.tokens(query - 1)]
         builder.add(f"going-on-{len(builder.requests)}", prompt, wave=1, min_hit=due_hit(sizes, prompt, stem))
-        cached += builder.requests[-1].min_hit
-        count = len(builder.requests) - 1
+        return builder.requests[-1].min_hit
+
+    count, middling = 0, counts[-1]
+    while cached <= sizes.context_workspace:
+        cached += go_on_from(counts.pop(0) if counts else longest)
+        count += 1
         needed = f"room in a step for {count} prefills or more, to overflow {sizes.context_workspace} tokens"
-        step_tokens = count * (query + spare_blocks(sizes) * block)
-        builder.needs(count <= sizes.max_num_seqs and step_tokens <= sizes.step_tokens, Lack.ROOM, needed)
-    own_tokens = query + 2 + spare_blocks(sizes) * block
-    builder.needs_blocks(sizes.blocks_for(len(stem)) + count * builder.blocks_to_finish(own_tokens))
+        builder.needs(count <= seats, Lack.ROOM, needed)
+    if count < seats:  # or the last chunk holds one request, and is laid out as the first begins
+        go_on_from(middling)
+        count += 1
+    builder.needs_blocks(sizes.blocks_for(len(stem)) + count * builder.blocks_to_finish(computed + 2))
     builder.events += ["context-chunks"]

@@ -108,3 +108,13 @@ def conversation(builder: WorkloadBuilder) -> None:
     builder.add("fork", builder.tokens(3), follows="turn-1", wave=turns)
     builder.add("cold", builder.tokens(block + 3), wave=turns + 1)
     builder.add("last-turn", builder.tokens(2), follows=f"turn-{turns - 1}", wave=turns + 1)
+    _go_on_from_an_answer(builder, wave=turns + 2)
+
+
+def _go_on_from_an_answer(builder: WorkloadBuilder, wave: int) -> None:
+    """The very last step of an answer fills a block, so no later step of that request can cache it."""
+    sizes, block = builder.sizes, builder.sizes.block_size
+    keeps_every_block = not (sizes.sliding_window or sizes.state_groups or sizes.drafts)
+    due = 2 * block if sizes.prefix_caching and keeps_every_block else 0
+    builder.add("answered", builder.tokens(2 * block - 1), 2, wave=wave)
+    builder.add("after-the-answer", builder.tokens(2), follows="answered", wave=wave + 1, min_hit=due)

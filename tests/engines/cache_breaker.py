@@ -6,6 +6,7 @@ NEVER_HITS, IGNORES_RESETS, TURNS_CACHING_OFF = range(201, 204)
 UNDERESTIMATES, LOSES_A_LINK, KEEPS_REQUESTS, LOSES_ENCODER_SLOT, HIDES_EVICTIONS, TELLS_NO_PARENT = range(
     204, 210
 )
+ZEROES_NOTHING, CACHES_NO_LAST_STEP = range(210, 212)
 
 
 def register(_kernels):
@@ -26,6 +27,10 @@ def register(_kernels):
             pool.get_cached_block = lambda *_: None
         elif seed == IGNORES_RESETS:
             pool.reset_prefix_cache = lambda: True
+        elif seed == ZEROES_NOTHING:
+            scheduler.needs_kv_cache_zeroing = False
+        elif seed == CACHES_NO_LAST_STEP:
+            scheduler.kv_cache_manager.cache_blocks = lambda *_: None
         else:
             _break_records(scheduler, seed)
 

@@ -10,6 +10,8 @@ POOL = 'workloads = ["prefix-hits", "eviction", "preemption"]\n'
 RECORDS = (
     'block_size = 16\nlength = "reduced:99"\neager = true\nworkloads = ["chunked-prefill", "eviction"]\n'
 )
+TURNS = 'block_size = 16\nlength = "reduced:99"\neager = true\nworkloads = "conversation"\n'
+STATES = 'model = "tiny-mamba2"\nlength = "reduced"\neager = true\nworkloads = "eviction"\n'
 EVENTS = 'kv_events_config = { enable_kv_cache_events = true, publisher = "null" }'
 # Each case's own table, its engine arguments, and the workload rules that it must break.
 CASES = [
@@ -25,6 +27,10 @@ CASES = [
     (HITS, f"seed = {cache_breaker.NEVER_HITS}", {"cached-prefix-hits"}),
     (HITS, f"seed = {cache_breaker.IGNORES_RESETS}", {"no-hit-after-reset"}),
     (HITS, f"seed = {cache_breaker.TURNS_CACHING_OFF}", {"cached-prefix-hits"}),
+    (TURNS, "", set()),
+    (TURNS, f"seed = {cache_breaker.CACHES_NO_LAST_STEP}", {"cached-prefix-hits"}),
+    (STATES, "", set()),
+    (STATES, f"seed = {cache_breaker.ZEROES_NOTHING}", {"state-bytes-cleared"}),
     (RECORDS, EVENTS, set()),
     (RECORDS, f"seed = {cache_breaker.UNDERESTIMATES}", {"allocation-within-estimate"}),
     (RECORDS.replace(', "eviction"', ""), f"seed = {cache_breaker.LOSES_A_LINK}", {"free-queue-intact"}),

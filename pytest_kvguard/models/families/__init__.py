@@ -26,6 +26,7 @@ _MODULES = (
     "narrow_values",
     "many_heads",
     "odd_heads",
+    "odd_groups",
 )
 _MODELS: list[ModelSpec] = [importlib.import_module(f"{__name__}.{module}").MODEL for module in _MODULES]
 TINY = {model.name: model for model in _MODELS}

@@ -12,6 +12,7 @@ from pytest_kvguard.inside.probe.bookkeeping import (
     cache_events,
     leftovers,
     queues,
+    stale_states,
     steps_in_flight,
 )
 
@@ -31,4 +32,5 @@ def attach(scheduler: Any) -> list[Auditor]:
         leftovers.Leftovers(scheduler),
         cache_events.CacheEvents(scheduler),
         steps_in_flight.StepsInFlight(scheduler),
+        stale_states.StaleStates(scheduler),
     ]
