@@ -83,7 +83,9 @@ def streaming_input(builder: WorkloadBuilder) -> None:
     builder.needs_two_requests()  # an open stream keeps its seat
     builder.add("as-sampled", builder.tokens(sizes.block_size + 1), follows="opening", wave=3)
     builder.add("as-streamed", builder.tokens(1), follows="ending", wave=4)
-    if sizes.max_model_len <= _LONGEST_STREAM:
+    # The first stream stays open, and keeps its blocks.
+    blocks = sum(map(builder.blocks_to_finish, (length + 2 * sizes.block_size + 12, sizes.max_model_len)))
+    if sizes.max_model_len <= _LONGEST_STREAM and blocks <= sizes.usable_blocks:
         builder.add("short-opening", builder.tokens(3), 1, wave=5)
         rest = builder.tokens(sizes.max_model_len - 4)
         builder.add("to-the-last-position", rest, 1, continues="short-opening", wave=6)
