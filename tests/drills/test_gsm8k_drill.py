@@ -1,7 +1,5 @@
 import json
 
-import pytest
-
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SUITE = f"""
 [[matrix]]
@@ -17,7 +15,6 @@ gsm8k = {{ questions = 6, shots = 2, max_new_tokens = 52, min_answer_rate = 0.1 
 """
 
 
-@pytest.mark.slow
 def test_a_baseline_is_recorded_from_a_clean_case_and_garbage_fails(kvguard, pytester, gsm8k_data):
     pytester.makefile(".toml", suite=SUITE)
     options = ["--kvguard-suite=suite.toml", f"--kvguard-gsm8k-data={gsm8k_data}"]

@@ -75,7 +75,8 @@ def test_the_block_size_bug_fails_geometry_and_logprobs_each_on_its_own(kvguard,
     assert "block-size-agrees" in ElementTree.tostring(
         ElementTree.parse(pytester.path / "junit.xml").getroot(), "unicode"
     )
-    rerun = pytester.runpytest_subprocess(*shlex.split(case["rerun"])[1:], "--collect-only", "-q")
+    words = shlex.split(case["rerun"])
+    rerun = pytester.runpytest_subprocess(*words[words.index("pytest") + 1 :], "--collect-only", "-q")
     assert rerun.stdout.str().count(case["id"]) == 3
 
 
@@ -151,6 +152,7 @@ def test_the_regressions_are_green_and_the_live_bugs_are_named(kvguard):
         "test_a_block_is_stored_before_it_is_zeroed_for_its_next_owner": "had not waited",
         "test_a_connector_loads_no_keys_of_another_adapter": "ran with another adapter",
         "test_decodes_replay_a_graph_that_was_captured_for_any_batch": "the schedule has another layout",
+        "test_images_that_may_not_be_split_get_past_a_shorter_limit_on_chunks": "had 0 outputs",
     }
     assert known.keys() == evidence.keys()
     for test, case in known.items():

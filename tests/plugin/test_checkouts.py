@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import json
 import shutil
+import sys
 
 import checkouts
 import pytest
@@ -21,6 +22,12 @@ CASE = ("--kvguard-backend=FLASH_ATTN", "-k", "geometry")
 def own_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("KVGUARD_VLLM", "installed")  # which only the scripts in ci/ go by
     monkeypatch.setenv("KVGUARD_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def vllm_not_yet_imported(monkeypatch):
+    """As in a user's pytest. An earlier test of this process may have imported it."""
+    monkeypatch.delitem(sys.modules, "vllm", raising=False)
 
 
 @pytest.fixture

@@ -73,7 +73,7 @@ def test_a_line_gets_a_verdict_and_every_report_says_what_became_of_it(served):
         ElementTree.fromstring(pages[-1]).find(".//property[@name='kept']").get("value") == "--block-size 32"
     )
 
-    line, *others = shlex.split(case["rerun"])[3:]
+    line, *others = shlex.split(case["rerun"].partition("pytest -p kvguard ")[2])
     again = served(line.removeprefix("--kvguard-serve="), *others, "-k", "ledger", engine=WrongSlot)
     assert (again.status, again.cases[case["id"]]["outcome"]) == (1, "failed")
 
