@@ -73,18 +73,19 @@ def streaming_input(builder: WorkloadBuilder) -> None:
     sizes = builder.sizes
     length = (1 + spare_blocks(sizes)) * sizes.block_size
     builder.needs(length > 3, Lack.ROOM, "blocks of 4 tokens")
-    builder.needs_length(length + 2 * sizes.block_size + 12)
+    streamed = length + 2 * sizes.block_size + 12
+    builder.needs_length(streamed)
     (sampled,) = builder.tokens(1)
     builder.add("opening", builder.tokens(length - 3), 3, allowed_token_ids=[sampled])
     more = [builder.other_than(sampled), *builder.tokens(sizes.block_size + 1)]
     builder.add("middle", more, 2, continues="opening", wave=1)
     builder.add("ending", builder.tokens(3), 2, continues="middle", wave=2)
-    builder.needs_blocks(2 * builder.blocks_to_finish(length + 2 * sizes.block_size + 12))
+    builder.needs_blocks(2 * builder.blocks_to_finish(streamed))
     builder.needs_two_requests()  # an open stream keeps its seat
     builder.add("as-sampled", builder.tokens(sizes.block_size + 1), follows="opening", wave=3)
     builder.add("as-streamed", builder.tokens(1), follows="ending", wave=4)
     # The first stream stays open, and keeps its blocks.
-    blocks = sum(map(builder.blocks_to_finish, (length + 2 * sizes.block_size + 12, sizes.max_model_len)))
+    blocks = builder.blocks_to_finish(streamed) + builder.blocks_to_finish(sizes.max_model_len)
     if sizes.max_model_len <= _LONGEST_STREAM and blocks <= sizes.usable_blocks:
         builder.add("short-opening", builder.tokens(3), 1, wave=5)
         rest = builder.tokens(sizes.max_model_len - 4)
