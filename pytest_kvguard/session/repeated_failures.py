@@ -1,5 +1,6 @@
 """Keeps pytest from spelling out one cause for each test that it fails."""
 
+from collections import UserString
 from collections.abc import Iterable
 
 import pytest
@@ -18,3 +19,10 @@ def shorten(reports: Iterable[pytest.TestReport]) -> None:
             report.longrepr = "\n".join([*lines[:2], f"  As in {earlier}.", lines[-1]])
         for cause in causes:
             shown_by.setdefault(cause, report.head_line or report.nodeid)
+
+
+def keep_out_of_short_summary(reports: Iterable[pytest.TestReport]) -> None:
+    """Where `CI` is set, pytest's short summary repeats the whole of a failure that is a plain `str`."""
+    for report in reports:
+        if hasattr(report, ATTRIBUTE) and isinstance(report.longrepr, str):
+            report.longrepr = UserString(report.longrepr)  # type: ignore[assignment]

@@ -82,8 +82,10 @@ class Results:
     def pytest_before_failures_are_shown(
         self, terminalreporter: pytest.TerminalReporter
     ) -> Generator[None, None, None]:
-        if self._config.get_verbosity() <= 0:
-            repeated_failures.shorten(terminalreporter.stats.get("failed", []))
+        failed = terminalreporter.stats.get("failed", [])
+        if self._config.get_verbosity() <= 0 and self._config.getoption("tbstyle") not in ("no", "line"):
+            repeated_failures.shorten(failed)
+            repeated_failures.keep_out_of_short_summary(failed)
         return (yield)
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:

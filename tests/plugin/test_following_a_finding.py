@@ -15,7 +15,9 @@ from pytest_kvguard.tools import cli, reproduce
 CASE = ("--kvguard-backend=FLASH_ATTN", "--kvguard-length=reduced:200")
 
 
-def test_a_finding_has_its_place_as_fields_and_its_cause_is_told_once(faked):
+@pytest.mark.parametrize("ci", ["", "true"], ids=["at-a-desk", "in-ci"])
+def test_a_finding_has_its_place_as_fields_and_its_cause_is_told_once(faked, monkeypatch, ci):
+    monkeypatch.setenv("CI", ci)
     ran = faked(*CASE, "--kvguard-block-size=16,32", "--junitxml=junit.xml", engine=HandsOutTwice)
     for case in ran.cases.values():
         finding = case["findings"][0]
@@ -27,6 +29,12 @@ def test_a_finding_has_its_place_as_fields_and_its_cause_is_told_once(faked):
     assert (ran.folder / "report.md").read_text().count("\n  History of block 7:") <= 4
     assert (ran.folder.parent / "junit.xml").read_text().count("pool.py:20 take_again") >= 2
     assert "in h100-tiny-gqa-FLASH_ATTN-bs16-reduced200 [virtual], h100" in ran.text.partition("\nCauses")[2]
+
+
+def test_without_tracebacks_the_short_summary_still_tells_the_cause_in_ci(faked, monkeypatch):
+    monkeypatch.setenv("CI", "true")
+    ran = faked(*CASE, "--tb=no", engine=HandsOutTwice)
+    assert "History of block 7:" in ran.text.partition("short test summary info")[2]
 
 
 def test_one_workload_runs_alone_and_the_others_show_as_waived(faked):
