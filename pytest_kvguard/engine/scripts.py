@@ -28,9 +28,13 @@ def on_virtual_gpu(
             raise SetupError(builds[0])
         if kernels := journal.missing_kernels():
             raise MissingKernelError(kernels[0])
-        if (faults := journal.kernel_faults()) and not ended.returncode:
-            print(f"kvguard: {faults[0].rule}: {faults[0].message}\n{faults[0].callers}", file=sys.stderr)
-            ended.returncode = 1
+        if faults := journal.kernel_faults():
+            told = f"kvguard: {faults[0].rule}: {faults[0].message}\n{faults[0].callers}"
+            if ended.stdout is None:
+                print(told, file=sys.stderr)
+            else:
+                ended.stdout += f"\n{told}\n"
+            ended.returncode = ended.returncode or 1
     return ended
 
 

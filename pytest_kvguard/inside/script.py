@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import runpy
 import sys
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_kvguard import virtual_gpu
-from pytest_kvguard.domain.spec import merge
+from pytest_kvguard.domain.spec import BREAKABLE_GRAPHS, merge
 from pytest_kvguard.support.journal import ProbeConfig
 from pytest_kvguard.support.patching import around, need, returns
 
@@ -60,7 +61,8 @@ def _fit_to_virtual_gpu(arguments: Any) -> None:
 
     _lay_over(arguments, platform.engine_arguments())
     compilation = arguments.compilation_config
-    if compilation.mode and not arguments.enforce_eager:
+    compiles_by_default = compilation.mode is None and os.environ.get(BREAKABLE_GRAPHS) == "0"
+    if (compilation.mode or compiles_by_default) and not arguments.enforce_eager:
         dynamo.enable(compilation.backend)
     step_tokens = arguments.max_num_batched_tokens
     arguments.max_num_seqs = arguments.max_num_seqs or min(_REQUESTS, step_tokens or _REQUESTS)

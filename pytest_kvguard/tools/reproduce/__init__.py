@@ -61,13 +61,13 @@ def write(find: finds.Find, output: Path, make_engine: EngineMaker, settings: Ru
     finds.Find(finding=str(small.finding), **finds.fields(small.settings, small.workload)).write(
         output / FIND
     )
-    failure, shown, obstacle = small, None, small.obstacle
-    for failure, carries_model in _attempts(small, whole) if not obstacle else ():
+    failure, carries_model, shown, obstacle = small, False, None, small.obstacle
+    for failure, carries_model in _attempts(small, whole):
         shown, obstacle = _try_script(failure, output, carries_model)
         if shown:
             break
     script = files.read_text(output / SCRIPT, _LIMIT) if (output / SCRIPT).exists() else None
-    files.write_atomically(output / PAGE, pages.report(failure, script, shown, obstacle))
+    files.write_atomically(output / PAGE, pages.report(failure, script, carries_model, shown, obstacle))
     print(printable(shown or f"No script shows it: {obstacle}."))
     print(
         f"\nWrote {', '.join(name for name in (SCRIPT, PAGE, FIND) if (output / name).exists())} in {output}."
@@ -76,7 +76,7 @@ def write(find: finds.Find, output: Path, make_engine: EngineMaker, settings: Ru
 
 
 def _confirmed(bench: Bench, find: finds.Find, workload: Workload) -> tuple[Cause, Failure]:
-    rule = re.match(r"\w+: ([\w-]+)|", find.finding)
+    rule = re.match(r"\w+: ([\w-]+)", find.finding)
     wanted = rule[1] if rule else None
     if wanted not in _DUE_BY_EARLIER_REQUESTS:  # these would break as soon as a request was dropped
         requests = [dataclasses.replace(each, min_hit=0, min_load=0) for each in workload.requests]
@@ -91,8 +91,11 @@ def _confirmed(bench: Bench, find: finds.Find, workload: Workload) -> tuple[Caus
 
 def _failures(bench: Bench, settings: Settings, workload: Workload) -> dict[Cause, Failure]:
     with bench.examiner(settings) as examiner:
-        shown = bench.on(examiner, settings, workload) if examiner.has_started else {}
-        shown = shown or bench.causes_of(examiner.record.findings, settings)
+        findings = examiner.record.findings
+        if examiner.has_started:
+            shown = bench.on(examiner, settings, workload) or bench.causes_of(findings, settings)
+        else:  # a script would crash too, before it could read a size
+            shown = bench.causes_of([each for each in findings if each.check == "engine"], settings)
         return {cause: Failure.of(examiner, settings, workload, finding) for cause, finding in shown.items()}
 
 
@@ -115,6 +118,8 @@ def _up_to_finding(workload: Workload, finding: Finding) -> Workload:
 
 def _attempts(small: Failure, whole: Failure) -> Iterator[tuple[Failure, bool]]:
     """kvguard's own weights show a smaller error than random ones do, and a longer run may show more."""
+    if small.obstacle:
+        return
     if small.makes_own_model:
         yield small.with_more_outputs(), False
     yield small, small.model.is_generated
@@ -124,8 +129,9 @@ def _attempts(small: Failure, whole: Failure) -> Iterator[tuple[Failure, bool]]:
 
 def _try_script(failure: Failure, output: Path, carries_model: bool) -> tuple[str | None, str | None]:
     """What it printed of the bug, or else why it did not."""
-    for name, folder in failure.folders.items() if carries_model else ():
-        shutil.copytree(folder, output / name, dirs_exist_ok=True)
+    if carries_model:
+        for name, folder in failure.folders.items():
+            shutil.copytree(folder, output / name, dirs_exist_ok=True)
     files.write_atomically(output / SCRIPT, pages.script(failure, carries_model))
     command = [str((output / SCRIPT).absolute())]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "timeout": _SCRIPT_SECONDS}

@@ -29,13 +29,14 @@ class Failure:
     spec: EngineSpec
     device: Device
     resolved: dict[str, Any]  # empty if the engine never started
+    pool_blocks: int | None  # which an engine that crashed as it started may have planned too
 
     @classmethod
     def of(cls, examiner: Examiner, settings: Settings, workload: Workload, finding: Finding) -> Self:
-        assert examiner.engine.device is not None
-        return cls(
-            finding, workload, settings, examiner.spec, examiner.engine.device, examiner.record.resolved
-        )
+        device, ranks = examiner.engine.device, examiner.engine.stages()
+        assert device is not None
+        blocks = ranks[0][-1].num_blocks if ranks else None
+        return cls(finding, workload, settings, examiner.spec, device, examiner.record.resolved, blocks)
 
     @property
     def model(self) -> ModelSpec:
@@ -46,10 +47,15 @@ class Failure:
         return self.finding.check in ("ledger", "logprobs")
 
     @property
+    def is_of_serving(self) -> bool:
+        return bool(self.resolved) and self.finding.check != "geometry"
+
+    @property
     def folders(self) -> dict[str, Path]:
         """Those of the models that kvguard made."""
         drafter = store.drafter_folder(self.spec)
-        return {"model": store.served_folder(self.spec), **({"drafter": drafter} if drafter else {})}
+        model = store.served_folder(self.spec, self.device.capability)
+        return {"model": model, **({"drafter": drafter} if drafter else {})}
 
     @property
     def makes_own_model(self) -> bool:
@@ -65,8 +71,8 @@ class Failure:
         if blocks := self.workload.pool_blocks:
             longest = max(self._length(request.name) for request in self.workload.requests)
             arguments |= {"num_gpu_blocks_override": blocks + 1, "max_model_len": longest}
-        elif self.resolved and not self.spec.sizes_own_pool:
-            arguments["num_gpu_blocks_override"] = self.resolved["num_blocks"]
+        elif self.pool_blocks and not self.spec.sizes_own_pool:
+            arguments["num_gpu_blocks_override"] = self.pool_blocks
         return arguments
 
     @property
@@ -98,16 +104,18 @@ class Failure:
 
     def shown_in(self, output: str) -> str | None:
         """The lines of a script's output that show it."""
-        lines = [line for line in output.splitlines() if line.startswith(WRONG)]
+        starts = (WRONG, f"kvguard: {self.finding.rule}:")  # the second is the virtual GPU's
+        lines = [line for line in output.splitlines() if line.startswith(starts)]
         return "\n".join(lines) or self._same_crash_in(output)
 
     def _same_crash_in(self, output: str) -> str | None:
         """The same exception, from the same function."""
-        raised = re.search(r": (\w+(?:Error|Exception)): ", self.finding.message.partition("\n")[0])
+        raised = re.search(r": (\w+(?:Error|Exception))(?::|$)", self.finding.message.partition("\n")[0])
         functions = re.findall(r'^ *File ".*", line \d+(, in \S+)$', self.finding.message, re.MULTILINE)
         if not raised or not functions or f"{functions[-1]}\n" not in output:
             return None
-        return next(reversed(re.findall(rf"^[\w.]*{raised[1]}\b.*", output, re.MULTILINE)), None)
+        # A worker's or a separate core's lines start with its name.
+        return next(reversed(re.findall(rf"\b{raised[1]}(?::.*)?$", output, re.MULTILINE)), None)
 
     def _length(self, name: str) -> int:
         request = next(

@@ -18,12 +18,13 @@ from pytest_kvguard.models.twins import shrink
 from pytest_kvguard.report import record
 from pytest_kvguard.report.pages import code_block, markdown_text
 from pytest_kvguard.report.text import printable
+from pytest_kvguard.tools.reproduce import sizes
 from pytest_kvguard.tools.reproduce.failure import WRONG, Failure
 
 _DRAINING_STEPS = 1000
 _SPREAD = 1.6  # of a layer's outputs. With transformers' own, attention is flat and hides a wrong key
 _OF_HITS = re.compile(r"no-hit-.*|cached-prefix-hits")
-_PLACE_IN_RUNNER = re.compile(r" (\d+) +runner((?:\.\w+|\[\d+\])+)")  # after its value
+_WITH_A_STORE = {"kv_transfer_config", "kv_offloading_size"}
 
 
 class _Code(str):
@@ -39,33 +40,39 @@ def script(failure: Failure, carries_model: bool) -> str:
         arguments["speculative_config"] = {**arguments["speculative_config"], "model": drafter}
     victim = next((each for each in requests if each.name == finding.request), None)
     hit = re.search(r" got (\d+) tokens", finding.message)
+    variables = dict(failure.spec.variables)
+    if finding.check == "geometry":  # a core in another process takes no function to run
+        variables["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     return _render(
         "script.py",
         finding=finding,
-        variables={"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **failure.spec.variables},
+        variables=variables,
         model=None if failure.model.is_generated else failure.spec.model,
         config=_config(folder) if failure.model.is_generated and not carries_model else None,
         arguments=_keywords(arguments),
         adapted=_adapted_layer(folder) if any(each.adapter for each in requests) else None,
         aborts={each.name: each.abort_after for each in requests if each.abort_after is not None},
         detects_repeats=any((each.stop_after or 0) > 1 for each in requests),
-        calls=list(_calls(failure.workload)) if finding.workload else [],
+        calls=list(_calls(failure.workload)) if failure.is_of_serving else [],
         tolerance=_tolerance(failure) if failure.is_of_output else None,
         compared=_compared(failure.workload),
-        reset="reset_connector=True" if "kv_" in " ".join(arguments.keys() - {"kv_cache_dtype"}) else "",
+        reset="reset_connector=True" if arguments.keys() & _WITH_A_STORE else "",
         victim=victim if _OF_HITS.fullmatch(finding.rule) else None,
         hit=int(hit[1]) if hit else 1,
-        places=_sizes_in_runner(failure),
+        sizes=sizes.in_worker(finding),
         wrong=WRONG,
         draining_steps=max(_DRAINING_STEPS, 2 * failure.workload.tokens),
     )
 
 
-def report(failure: Failure, script: str | None, shown: str | None, obstacle: str | None) -> str:
+def report(
+    failure: Failure, script: str | None, carries_model: bool, shown: str | None, obstacle: str | None
+) -> str:
     return _render(
         "report.md",
         failure=failure,
         script=script,
+        carries_model=carries_model,
         shown=shown,
         obstacle=obstacle,
         environment=record.environment(),
@@ -82,11 +89,6 @@ def _render(name: str, **values: Any) -> str:
     )
     environment.filters |= {"repr": repr, "text": markdown_text, "code_block": code_block}
     return printable(environment.get_template(f"{name}.jinja").render(**values))
-
-
-def _sizes_in_runner(failure: Failure) -> dict[str, int]:
-    found = _PLACE_IN_RUNNER.findall(failure.finding.message) if failure.finding.check == "geometry" else []
-    return {place: int(size) for size, place in found}
 
 
 def _tolerance(failure: Failure) -> float:

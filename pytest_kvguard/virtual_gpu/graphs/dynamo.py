@@ -25,7 +25,8 @@ def enable(backend: str) -> None:
 
     if backend not in ("", "eager"):
         raise NotRunError(f"torch.compile's backend {backend} needs a real GPU")
-    del os.environ["TORCHDYNAMO_DISABLE"]
+    if os.environ.pop("TORCHDYNAMO_DISABLE", None) is None:
+        return  # a script's earlier engine has enabled it
     os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"  # a real GPU's run must never find these
     torch._dynamo.config.disable = False
     type(current_platform).simple_compile_backend = "eager"
