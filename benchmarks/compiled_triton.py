@@ -9,18 +9,15 @@ import multiprocessing
 import os
 import statistics
 import sys
-import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import psutil
+from speed import new_runtime
 
 from pytest_kvguard import virtual_gpu
-from pytest_kvguard.domain.ask import RunSettings
 from pytest_kvguard.domain.findings import errors
 from pytest_kvguard.engine.live import LiveEngine
-from pytest_kvguard.engine.runtime import Runtime
 from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.session.examiner import Examiner
 
@@ -160,16 +157,9 @@ def time_case(case, runtime):
 def case():
     backends = ("FLASH_ATTN", "TRITON_ATTN")
     rounds = {backend: [] for backend in backends}
-    with tempfile.TemporaryDirectory() as folder:
-        runtime = Runtime(Path(folder), RunSettings(device="virtual"))
-        try:
-            for backend in backends * (1 + REPEATS):
-                rounds[backend].append(
-                    time_case(Case(backend=backend, block_size=32, length="autofit"), runtime)
-                )
-        finally:
-            runtime.close()
-            runtime.servers.stop()
+    with new_runtime() as runtime:
+        for backend in backends * (1 + REPEATS):
+            rounds[backend].append(time_case(Case(backend=backend, block_size=32, length="autofit"), runtime))
     medians, workloads = {}, {}
     for backend in backends:
         cpu, wall, (workloads[backend], *_) = zip(*rounds[backend][1:], strict=True)  # the first warms caches

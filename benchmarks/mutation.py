@@ -1,7 +1,7 @@
 """The mutation score of a suite, on the virtual GPU. See docs/reach.md.
 
 kvguard reach pull-request -n 2 --kvguard-device virtual --output reached
-python benchmarks/mutation.py reached --seed 1 --count 100 -n 2
+python benchmarks/mutation.py reached --seed 4 --count 100 -n 2
 python benchmarks/mutation.py reached --harmless -n 2
 
 A run that is stopped goes on where it was, until `kvguard reach` writes the folder again.
@@ -74,7 +74,7 @@ def needing_an_import(reached: Path, drawn: Sequence[Mutant]) -> set[Mutant]:
 
 
 def require_edits_to_count(copy: Copy, case: str, is_warm: bool) -> None:
-    """Or every mutant would seem caught, or none."""
+    """An unedited copy must be green and a broken one red, or every mutant would seem caught, or none."""
     source = (VLLM / _SCHEDULER).read_bytes()
     if (ending := copy.run({_SCHEDULER: source}, [case], is_warm=is_warm)).outcome != SURVIVED:
         raise SystemExit(f"An unedited copy is red: {ending.why}")

@@ -65,6 +65,8 @@ def engine(case, runtime):
     with contextlib.closing(examiner):
         examiner.start()
         yield examiner
+        if examiner.engine.crash:
+            sys.exit(f"{case.id} crashed.")
 
 
 def pytest_seconds(*arguments, files=None):

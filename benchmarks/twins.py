@@ -20,7 +20,7 @@ _SAMPLE_SECONDS = 1
 
 
 def memory(run: psutil.Process, folder: Path) -> int:
-    """Proportional, since forks share most of their pages. Fork servers are not the run's children."""
+    """Proportional, since forks share most of their pages."""
     total = 0
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):

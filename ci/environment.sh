@@ -141,7 +141,7 @@ run_pytest() {
 
 # forget_report FOLDER: a script that stops before kvguard starts must not leave an earlier run's report.
 forget_report() {
-    rm -f -- "$1"/report.{json,md,html,xml} "$1"/cases/*/{engine.log,snapshots.json}
+    rm -f -- "$1"/report.{json,md,html,xml} "$1"/cases/*/{,*/}{engine.log,snapshots.json}
 }
 
 add_to_job_summary() {

@@ -36,7 +36,7 @@ class Gate:
 
     def level(self, look: int) -> float:
         """Bonferroni over cases, tests and looks, which holds however much they have in common."""
-        tests = len(self.settings.published) + 2 * (self.baseline is not None)
+        tests = len(self.settings.published) + (0 if self.baseline is None else 2)
         share = (
             1 - _EARLY_SHARE * (len(self.looks()) - 1) if look == self.settings.questions else _EARLY_SHARE
         )

@@ -20,6 +20,8 @@ class Feature:
     exercised: Callable[[Activity], int] | None = None  # how often it was; None where nothing can
     off: Any = None  # an argument's value that leaves it off, besides false, 0 and nothing
     workloads: tuple[str, ...] = ()  # that a case runs by default, beside the general ones
+    is_asked: Callable[[EngineSpec], bool] | None = None  # in place of the switches
+    unless: Callable[[EngineSpec], bool] | None = None  # which turns it off, whatever the switches
 
 
 def _event(name: str) -> Callable[[Activity], int]:
@@ -37,6 +39,7 @@ FEATURES = (
         ("enable_prefix_caching", "prefix_caching_hash_algo", "prefix_cache_retention_interval"),
         "no request hit the prefix cache; run the workload prefix-hits",
         lambda activity: activity.cached_tokens,
+        unless=lambda spec: spec.arguments.get("enable_prefix_caching") is False,
     ),
     Feature(
         "speculation",
@@ -77,15 +80,24 @@ FEATURES = (
         "no step read a prefix once for all its requests; run the workload cascade",
         lambda activity: activity.cascade_steps,
         workloads=("cascade",),
+        is_asked=lambda spec: spec.arguments.get("disable_cascade_attn") is False,
     ),
     Feature("offloading", ("kv_offloading_size",), _NO_LOAD, _event("load"), workloads=_OF_TRANSFERS),
-    Feature("connector", ("kv_transfer_config",), _NO_LOAD, _event("load"), workloads=_OF_TRANSFERS),
+    Feature(
+        "connector",
+        ("kv_transfer_config",),
+        _NO_LOAD,
+        _event("load"),
+        workloads=_OF_TRANSFERS,
+        unless=lambda spec: spec.hands_over,
+    ),
     Feature(
         HAND_OVER,
         (),
         "no prompt came from the prefiller; run the workload hand-over",
         _event("hand-over"),
         workloads=("hand-over", "failed-hand-over", "abort-in-hand-over", "preempt-after-hand-over"),
+        is_asked=lambda spec: spec.hands_over,
     ),
     Feature(
         "hand-back",
@@ -112,6 +124,7 @@ FEATURES = (
         "no request held an image; run the workload images",
         _event("image"),
         workloads=("images",),
+        is_asked=lambda spec: families.describe(spec.model).is_sent_images(spec.engine),
     ),
     Feature(
         "sleep",
@@ -177,7 +190,8 @@ def asked(spec: EngineSpec) -> list[Feature]:
 def workloads(spec: EngineSpec) -> list[str]:
     """Those that its features call for."""
     names = [name for feature in asked(spec) for name in feature.workloads]
-    return sorted(names, key="failed-load".__eq__)  # last, since vllm#49250 may end the engine there
+    # A failed load comes last, since vllm#49250 may end the engine there.
+    return sorted(names, key=lambda name: name == "failed-load")
 
 
 def account_at_start(spec: EngineSpec, result: Result) -> None:
@@ -214,16 +228,10 @@ def account_at_end(spec: EngineSpec, activity: Activity, result: Result, has_che
 
 
 def _is_asked(feature: Feature, spec: EngineSpec) -> bool:
-    if feature.name == "prefix-caching" and spec.arguments.get("enable_prefix_caching") is False:
+    if feature.is_asked:
+        return feature.is_asked(spec)
+    if feature.unless and feature.unless(spec):
         return False
-    if feature.name == HAND_OVER:
-        return spec.hands_over
-    if feature.name == "connector" and spec.hands_over:
-        return False
-    if feature.name == IMAGES:
-        return families.describe(spec.model).is_sent_images(spec.engine)
-    if feature.name == CASCADE:
-        return spec.arguments.get("disable_cascade_attn") is False
     values = [_argument(spec, switch) for switch in feature.switches]
     # An empty table turns a feature on with its defaults.
     return any(value == {} or (value and value != feature.off) for value in values)

@@ -41,7 +41,8 @@ def run(examination: Examination, ask: Ask, result: Result) -> None:
             if _signature(finding) not in {_signature(each) for each in errors(result.findings)}:
                 result.findings += _confirm(examination, tried.workload, finding, mode)
         is_new = any(not any(bug.explains(each) for bug in known) for each in errors(result.findings))
-        if is_new or time.monotonic() > deadline:
+        is_stuck = any(finding.rule in LEAVE_IT_STUCK for finding in tried.findings)
+        if is_new or is_stuck or time.monotonic() > deadline:
             break
     result.metrics["fuzz_schedules"] = schedules
     result.notes.append(f"fuzzed {schedules} schedules")
@@ -91,7 +92,8 @@ def _confirm(examination: Examination, workload: Workload, first: Finding, mode:
             shown.update({_signature(finding): (candidate, finding) for finding in tried.findings})
         return _signature(first) in map(_signature, tried.findings)
 
-    breaks(shrink(workload, breaks, block_size=examination.sizes.block_size), "ledger")
+    if first.rule not in LEAVE_IT_STUCK:
+        breaks(shrink(workload, breaks, block_size=examination.sizes.block_size), "ledger")
     if _signature(first) not in shown:  # the full engine may need a request that the dry one could do without
         breaks(workload, "ledger")
     found = [_saved(examination, workload, smallest, finding) for smallest, finding in shown.values()]

@@ -20,14 +20,13 @@ _REAL_BUDGET, _LONGEST_REAL_REQUEST = 50_000, 1 << 18
 _VIRTUAL_BUDGET, _VIRTUAL_LARGE_MODEL_BUDGET = 10_000, 2_500
 
 
-def owed(ask: Ask, spec: EngineSpec | None = None) -> list[str]:
-    """With a `spec`, also those that its features call for."""
+def owed(ask: Ask, spec: EngineSpec) -> list[str]:
     return [subjects.workload(name) for name in _names(ask, spec)]
 
 
-def _names(ask: Ask, spec: EngineSpec | None) -> list[str]:
-    called_for = features.workloads(spec) if spec else []
-    usual = general.AT_SCALE if spec and spec.scale == PRODUCTION else general.GENERAL
+def _names(ask: Ask, spec: EngineSpec) -> list[str]:
+    called_for = features.workloads(spec)
+    usual = general.AT_SCALE if spec.scale == PRODUCTION else general.GENERAL
     defaults = [*usual, *called_for] if ask.has_default_workloads else []
     return list(dict.fromkeys([*defaults, *ask.named_workloads]))
 
@@ -53,6 +52,8 @@ def runs(examination: Examination, ask: Ask, result: Result) -> Iterator[Run]:
     result.metrics["highest_block"] = highest_block
     if not examination.settings.workloads:
         graphs.account(examination, result)
+    elif graphs.are_captured(examination):
+        result.waived(subjects.feature(features.GRAPHS), FOCUSED)
 
 
 def _with_padding(examination: Examination, fitting: list[Workload]) -> Iterator[Workload]:

@@ -38,7 +38,7 @@ _ADMISSION_ARGUMENTS = ("scheduler_cls", "watermark")
 def sizes(spec: EngineSpec, model: ModelSpec, built: Built) -> Sizes:
     state, resolved, asked = built.snapshot, built.resolved, spec.arguments
     groups = [group for group in state.groups if group.addresses_tokens] or state.groups
-    spans = [span for group in state.groups if (span := group.span or group.sliding_window)]
+    spans = [group.span for group in state.groups if group.span]
     prefix_caching = not _is_asked_off(spec, "enable_prefix_caching")
     chunked_prefill = not _is_asked_off(spec, "enable_chunked_prefill")
     if not model.is_trusted:  # its own config may be why vLLM turned one off
@@ -150,7 +150,7 @@ def is_ruled_out(name: str, misfit: MisfitError, spec: EngineSpec, model: ModelS
     match misfit.lack:
         case Lack.DRAFTER:
             return not spec.speculative_config
-        case Lack.WINDOW:  # geometry holds each group's window to the model's
+        case Lack.WINDOW:  # vLLM may keep a window's layers in a full group
             return True
         case Lack.PROMPT_LOGPROBS | Lack.MATCH_UNIT:  # only what was asked can take these away
             return True

@@ -1,4 +1,4 @@
 """Runs the virtual GPU's stand-ins beside the real things, on the same inputs.
 
-`service.py`, `lab.py` and `calls/` run in child processes. The rest runs in pytest's, and imports no torch.
+This package runs in pytest's process, and imports no torch. The children's side is `inside/conformance/`.
 """

@@ -295,7 +295,7 @@ def _sparse_mla() -> list[Trial]:
     return [
         hopper.legal("bf16"),
         hopper.legal("fp8-cache", cache_dtype=_FP8),
-        hopper.legal("work-cut-short-on-the-device", cut_to=199),
+        hopper.legal("work-cut-short-on-the-device", surplus=57),
         hopper.refused("tokens-not-as-planned", tokens=4),
         blackwell.legal("fp8"),
         blackwell.refused("top-k-not-as-planned", top_k=384),
@@ -406,7 +406,7 @@ def _experts() -> list[Trial]:
         Trial("router", "experts:router").current().legal("bf16"),
         experts.legal("silu", activation="silu"),
         experts.legal("gelu", activation="gelu_tanh"),
-        experts.legal("squared-relu", activation="relu2_no_mul"),
+        experts.legal("squared-relu", activation="relu2_no_mul", is_gated=False),
         experts.legal("clamped-with-biases", activation="swigluoai", has_biases=True),
     ]
 

@@ -81,11 +81,11 @@ class TrialCase:
 
     def with_the_same_needs(self) -> Case:
         """An engine's case that asks as much of a machine as this trial does."""
-        call = "" if self.trial.why_not_run() else self.trial.call
+        will_run, call = not self.trial.why_not_run(), self.trial.call
         return Case(
             gpu=self.gpu,
-            model="tiny-sparse-mla" if call.startswith(_DEEP_GEMM_CALLS) else "tiny-gqa",
-            backend="FLASHINFER" if call.startswith(_FLASHINFER_CALLS) else "TRITON_ATTN",
+            model="tiny-sparse-mla" if will_run and call.startswith(_DEEP_GEMM_CALLS) else "tiny-gqa",
+            backend="FLASHINFER" if will_run and call.startswith(_FLASHINFER_CALLS) else "TRITON_ATTN",
             env={"VLLM_USE_FLASHINFER_SAMPLER": "0"},  # a trial starts no engine, so it warms up no sampler
             needs_real_gpu=True,
         )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pytest_kvguard.conformance import site
 from pytest_kvguard.conformance.trial import TrialCase
-from pytest_kvguard.doctor import gpus, storage, toolchain
+from pytest_kvguard.doctor import gpus, startable, storage, toolchain
 from pytest_kvguard.doctor.need import Need
 from pytest_kvguard.domain.ask import RunSettings
 from pytest_kvguard.domain.errors import SetupError
@@ -25,8 +25,8 @@ def examine(
     surveys, model_needs = storage.survey_models(list(dict.fromkeys(case.spec.model for case, _ in placed)))
     needs = [
         *gpu_needs,
-        *gpus.parallelism(placed),
-        *gpus.connectors(placed),
+        *startable.parallelism(placed),
+        *startable.connectors(placed),
         *gpus.memory(placed, surveys),
         *toolchain.needs(placed, surveys),
         *storage.disk(placed, surveys),

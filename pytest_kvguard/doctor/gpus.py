@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from pytest_kvguard.doctor.need import Need, gibibytes
 from pytest_kvguard.domain.errors import NotRunError, SetupError
-from pytest_kvguard.engine import devices, leases, limits, nvml
+from pytest_kvguard.engine import devices, leases, nvml
 from pytest_kvguard.engine.devices import Gpu, Placement
 from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.models.store import Survey
@@ -85,22 +85,6 @@ def _in_use(candidates: tuple[Gpu, ...], count: int, patience: float) -> list[Ne
         return [Need("GPU", "ok", "Another kvguard run holds its lease, so cases would wait their turn.")]
     except SetupError as error:
         return [Need("GPU", "lacking", str(error))]
-
-
-def parallelism(placed: Placed) -> Iterator[Need]:
-    for case, _ in placed:
-        try:
-            limits.require_startable(case.spec)
-        except SetupError as error:
-            yield Need("settings", "partial", f"{case.spec.model} would be an error: {error}")
-
-
-def connectors(placed: Placed) -> Iterator[Need]:
-    count = sum(case.spec.uses_nixl for case, _ in placed)
-    if count and limits.has_nixl():
-        yield Need("NIXL", "ok", f"{installation.version('nixl')}, for {count} of the cases.")
-    elif count:
-        yield Need("NIXL", "partial", f"{count} of the cases would be errors: {limits.LACKS_NIXL}")
 
 
 def memory(placed: Placed, surveys: dict[str, Survey]) -> Iterator[Need]:

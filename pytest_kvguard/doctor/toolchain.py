@@ -9,6 +9,7 @@ import sysconfig
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from packaging.version import Version
 
@@ -18,6 +19,7 @@ from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.models import families
 from pytest_kvguard.models.store import Survey
+from pytest_kvguard.models.twins import shrink
 from pytest_kvguard.support import installation
 
 Variables = Mapping[str, str]
@@ -31,17 +33,24 @@ class Nvcc:
     version: Version
 
 
+class _Demand(NamedTuple):
+    own_variables: tuple[tuple[str, str], ...]
+    capability: tuple[int, int]
+    uses_flashinfer: bool
+    uses_deep_gemm: bool
+
+
 def needs(placed: Placed, surveys: dict[str, Survey]) -> Iterator[Need]:
     real = [(case, placement.capability) for case, placement in placed if placement.capability]
     if real or any(placement.virtual for _, placement in placed):
         yield _c_compiler(for_triton=bool(real))
     # A case's own variables may point at another toolkit.
     demands = dict.fromkeys(
-        (
-            tuple(sorted(case.spec.env.items())),
-            capability,
-            _uses_flashinfer(case, capability),
-            _uses_deep_gemm(surveys.get(case.spec.model)),
+        _Demand(
+            own_variables=tuple(sorted(case.spec.env.items())),
+            capability=capability,
+            uses_flashinfer=_uses_flashinfer(case, capability),
+            uses_deep_gemm=_uses_deep_gemm(surveys.get(case.spec.model)),
         )
         for case, capability in real
     )
@@ -65,7 +74,7 @@ def _uses_flashinfer(case: Case, capability: tuple[int, int]) -> bool:
 
 def _uses_deep_gemm(survey: Survey | None) -> bool:
     """The sparse indexer does, whatever the backend."""
-    return survey is not None and "index_topk" in survey.config
+    return survey is not None and "index_topk" in shrink.text_part(survey.config)
 
 
 def _c_compiler(for_triton: bool) -> Need:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from pytest_kvguard.domain.findings import Finding
 
+# Facts by which a finding names a known upstream bug.
 RELOADED_ADAPTER, AFTER_FAILED_LOAD = "reloaded-adapter", "after-failed-load"
 LAST_TOKEN_AFTER_CHUNK, DRAFTS_AT_FIRST_TOKEN = "last-token-after-chunk", "drafts-at-first-token"
 ONE_TOKEN_PROMPT, IMAGE_OVER_CHUNK = "one-token-prompt", "image-over-chunk"

@@ -56,7 +56,7 @@ class Result:
         self.skip(subject, Skip("gap", reason))
 
     def inapplicable(self, subject: str, reason: str) -> None:
-        """Only for what was asked rules out. What the engine under test reports is no such reason."""
+        """Only where what was asked rules the subject out. What the engine reports is no such reason."""
         self.skip(subject, Skip("inapplicable", reason))
 
     def waived(self, subject: str, reason: str) -> None:

@@ -17,7 +17,7 @@ _CAPTURE_SIZE_ARGUMENTS = ("cudagraph_capture_sizes", "max_cudagraph_capture_siz
 _OTHER_RANK_ARGUMENTS = ("pipeline_parallel_size", "prefill_context_parallel_size")
 _SPECULATION = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
 NIXL_CONNECTORS = ("NixlConnector", "NixlPullConnector", "NixlPushConnector")
-_SEARCHING_DRAFTERS = ("ngram", "ngram_gpu", "suffix")
+SEARCHING_DRAFTERS = ("ngram", "[ngram]", "ngram_gpu", "suffix")  # vLLM takes these for a model's name too
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,7 +141,7 @@ class EngineSpec:
     def has_model_drafter(self) -> bool:
         """Whether drafts come from layers with a KV cache, and not from a search of the text."""
         config = self.speculative_config
-        return bool(config) and config.get("method", config.get("model")) not in _SEARCHING_DRAFTERS
+        return bool(config) and config.get("method", config.get("model")) not in SEARCHING_DRAFTERS
 
 
 def model_label(model: str) -> str:

@@ -9,7 +9,7 @@ from pytest_kvguard.matrix.deployment import ranks
 from pytest_kvguard.models import families
 from pytest_kvguard.support import installation
 
-LACKS_NIXL = "NixlConnector needs the NIXL library. Install it: pip install 'pytest-kvguard[nixl]'."
+LACKS_NIXL = "NixlConnector needs the NIXL library. Install kvguard with its extra `nixl`."
 
 
 def require_startable(spec: EngineSpec) -> None:

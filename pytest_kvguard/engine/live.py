@@ -36,7 +36,7 @@ Call = Callable[[EngineCalls], Answer]
 
 _STOP_SECONDS = 20
 _STALL_SECONDS = 300
-_LONGEST_VIRTUAL_SILENCE = 900  # it builds no kernels
+_LONGEST_VIRTUAL_SILENCE = 900  # its kernels are quick to build
 _WHILE_DEBUGGING = {logs.PDB_VARIABLE: "1", "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "86400"}
 
 
@@ -83,7 +83,7 @@ class LiveEngine:
         self._runtime.prepare_model(spec)
         plan = launch.launch(
             spec,
-            store.served_folder(spec),
+            store.served_folder(spec, placement.capability),
             placement.virtual,
             placement.capability,
             store.drafter_folder(spec),
@@ -174,7 +174,8 @@ class LiveEngine:
     def reference(
         self, completions: list[Completion], dtype: str = "float32", rounding: Rounding | None = None
     ) -> list[Logprobs]:
-        return self._runtime.reference(store.served_folder(self._spec), completions, dtype, rounding)
+        folder = store.served_folder(self._spec, self.device.capability if self.device else None)
+        return self._runtime.reference(folder, completions, dtype, rounding)
 
     def run_function(self, place: Place, function: Callable[[Any], Any]) -> list[Any]:
         packed = functions.pack(function)

@@ -16,7 +16,7 @@ _NEED_VARIATIONS = ("connector", "offloading", "lora", "embeddings", "images", "
 
 
 def engines(spec: EngineSpec, count: int, seed: int) -> Iterator[dict[str, Any]]:
-    """Changes to a case that give it a small pool and budget. What the suite sets itself stays."""
+    """Changes to a case that give it a small pool and budget. The suite's own engine arguments win."""
     for index in range(count):
         rng = random.Random(f"engine {seed} {index}")
         model, has_drafter = families.describe(spec.model), spec.speculation != "none"

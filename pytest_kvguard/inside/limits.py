@@ -1,4 +1,4 @@
-"""Engines that vLLM can serve but kvguard cannot run. That is kvguard's lack, so vLLM is not blamed."""
+"""Engines that cannot be started or run, for a reason that is no bug in vLLM."""
 
 import difflib
 from typing import Any

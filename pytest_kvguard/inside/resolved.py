@@ -28,7 +28,7 @@ def read(llm: Any, kernels: dict[str, bool]) -> Resolved:
         chunked_prefill=bool(need(config, "scheduler_config.enable_chunked_prefill")),
         priorities=need(config, "scheduler_config.policy") == "priority",
         drafts=speculation.num_speculative_tokens if speculation else 0,
-        drafter=speculation and ("ngram" if "ngram" in speculation.method else speculation.method),
+        drafter=speculation and ("ngram" if speculation.method == "ngram_gpu" else speculation.method),
         has_separate_core=not hasattr(need(llm, "llm_engine.engine_core"), "engine_core"),
         capability=(capability.major, capability.minor) if capability else None,
         config=dict(_plain_values(config)),

@@ -31,7 +31,7 @@ class Workers:
     def kernels(self) -> dict[str, bool]:
         return dict(self._call(calls.KERNELS)[0])
 
-    def begin(self, mode: Mode, is_store_kept: bool = False) -> None:
+    def begin(self, mode: Mode, is_store_kept: bool) -> None:
         self._tokens = {}
         self._call(calls.BEGIN, Beginning(mode=mode, is_store_kept=is_store_kept).model_dump_json())
 

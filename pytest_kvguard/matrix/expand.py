@@ -11,7 +11,6 @@ from pytest_kvguard.fuzz import scenarios
 from pytest_kvguard.matrix import axes
 from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.matrix.suite import MatrixTable
-from pytest_kvguard.workloads.general import ON_DEMAND
 
 MAX_CASES = 10_000
 _STRICTNESS = (False, "if-present", "on-real-gpu", True)
@@ -63,8 +62,8 @@ def _merged(earlier: Case, later: Case) -> Case:
     workloads = None
     if first.workloads and second.workloads:
         workloads = tuple(dict.fromkeys(first.workloads + second.workloads))
-    elif on_demand := [name for name in first.workloads or second.workloads or () if name in ON_DEMAND]:
-        workloads = (DEFAULT_WORKLOADS, *on_demand)
+    elif named := first.workloads or second.workloads:
+        workloads = tuple(dict.fromkeys((DEFAULT_WORKLOADS, *named)))
     return earlier.replace(
         checks=tuple(dict.fromkeys(first.checks + second.checks)),
         workloads=workloads,

@@ -11,21 +11,6 @@ from pytest_kvguard.domain.settings import Count, Gsm8k, Share, Strict
 from pytest_kvguard.matrix import server_arguments, yaml_files
 from pytest_kvguard.support import files
 
-_AXES = {
-    "attention_backend": "backend",
-    "block_size": "block_size",
-    "tensor_parallel_size": "tensor_parallel",
-    "kv_cache_dtype": "kv_cache_dtype",
-    "enforce_eager": "eager",
-}
-# Engine arguments under which KV is moved or split in ways that the ledger would take for faults,
-# each with the value that switches it off.
-_BEYOND_THE_LEDGER = {
-    "kv_transfer_config": None,
-    "kv_offloading_size": None,
-    "decode_context_parallel_size": 1,
-    "prefill_context_parallel_size": 1,
-}
 # They change a chat's prompt, or which part of the reply is scored.
 _CHAT_CHANGERS = ("chat_template", "chat_template_content_format", "reasoning_parser")
 _OTHER_GATES = ("min_acceptance_length", "expect_prefix_cache_hits", "startup_rpc_checks")
@@ -74,9 +59,9 @@ def as_block(path: Path) -> dict[str, Any]:
     if arguments.get("max_model_len") == -1:
         differences.append("max_model_len is the model's own, and is not fitted to the GPU")
         del arguments["max_model_len"]
-    unfollowed = [name for name, off in _BEYOND_THE_LEDGER.items() if arguments.get(name, off) != off]
-    if unfollowed:
-        differences.append(f"the ledger and logprobs checks are off: they cannot follow {unfollowed[0]}")
+    is_followed = arguments.get("prefill_context_parallel_size", 1) == 1
+    if not is_followed:
+        differences.append("the ledger and logprobs checks are off: the ledger cannot follow a split prefill")
     objections = _objections(config, arguments)
     differences += [f"its threshold is not gated on: {objection}" for objection in objections]
 
@@ -88,7 +73,7 @@ def as_block(path: Path) -> dict[str, Any]:
         "answer_prefix": config.gen_prefix,
         "apply_chat_template": config.use_chat_completions,
         "min_accuracy": None if objections else max(config.accuracy_threshold - config.tolerance, 0),
-        "ledger": not unfollowed,
+        "ledger": is_followed,
         "unlike_source": differences,
     }
     if config.use_chat_completions:
@@ -98,7 +83,7 @@ def as_block(path: Path) -> dict[str, Any]:
         "gpu": "local",
         **_axes_and_engine(arguments),
         "env": config.env or {},
-        "checks": ["geometry", "gsm8k"] if unfollowed else [*DEFAULT_CHECKS, "gsm8k"],
+        "checks": [*DEFAULT_CHECKS, "gsm8k"] if is_followed else ["geometry", "gsm8k"],
         "reference": "cold-prefill",  # transformers would know nothing of the server's arguments
         "required": True,
         "gsm8k": gsm8k,
@@ -123,7 +108,11 @@ def _axes_and_engine(arguments: dict[str, Any]) -> dict[str, Any]:
     if "backend" in attention and "attention_backend" not in engine:
         engine["attention_backend"] = attention["backend"]
         engine["attention_config"] = {key: value for key, value in attention.items() if key != "backend"}
-    named = {axis: value for name, axis in _AXES.items() if (value := engine.pop(name, None)) is not None}
+    named = {
+        axis: value
+        for name, axis in server_arguments.AXES.items()
+        if (value := engine.pop(name, None)) is not None
+    }
     if (length := engine.pop("max_model_len", None)) is not None:
         named["length"] = f"reduced:{length}"
     # vLLM's own choice, since kvguard's small steps are too small for some images and drafters.

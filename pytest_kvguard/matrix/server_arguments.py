@@ -23,6 +23,14 @@ HTTP_ONLY = {
     "enable_auto_tool_choice": "bool",
     "tool_call_parser": "str",
 }
+# The arguments that are axes of a case.
+AXES = {
+    "attention_backend": "backend",
+    "block_size": "block_size",
+    "tensor_parallel_size": "tensor_parallel",
+    "kv_cache_dtype": "kv_cache_dtype",
+    "enforce_eager": "eager",
+}
 # These shape chat requests, and are no engine arguments either.
 CHAT_ONLY = {
     "default_chat_template_kwargs": "dict",

@@ -24,7 +24,7 @@ def is_generated(spec: EngineSpec, target: ModelSpec) -> bool:
 
 
 def describe(method: str, target_config: dict[str, Any]) -> ModelSpec:
-    """It is a Llama or a Qwen3, as most published ones are whatever their target, with its size of page."""
+    """It is a Llama or a Qwen3, as most published ones are. It takes the heads that its target states."""
     target = shrink.text_part(target_config)
     shared = ["hidden_size", "vocab_size"]
     if "head_dim" in target and not target.get("kv_lora_rank"):

@@ -74,9 +74,8 @@ def with_config(original: Path, changes: dict[str, int]) -> Path:
 def _recipe() -> bytes:
     """The code that makes models, so that a change to it makes them anew."""
     package = Path(__file__).parent
-    return b"".join(
-        path.read_bytes() for path in [package / "salience.py", *sorted(package.glob("twins/*.py"))]
-    )
+    makers = [package / f"{name}.py" for name in ("classes", "salience", "tiny", "weights")]
+    return b"".join(path.read_bytes() for path in [*makers, *sorted(package.glob("twins/*.py"))])
 
 
 def _place(model: ModelSpec, recipe: bytes) -> Path:

@@ -14,6 +14,7 @@ _BFLOAT16_BACKENDS = {"FLASHINFER_MLA", "HPC_ATTN", "TOKENSPEED_MLA"}
 _CONFIG_LIMIT = 64 * files.MEBIBYTE
 # How quantisers' configs say that the cache is quantised too.
 _QUANTISED_CACHE = re.compile(r'"(kv_cache_scheme|kv_cache_quant_algo|fp8_kv_cache)"\s*:\s*(\{|"|true)')
+_FOUR_BIT_CACHE = re.compile(r'"kv_cache_quant_algo": "nvfp4"|"kv_cache_scheme": \{[^{}]*"num_bits": 4', re.I)
 
 
 def needs_bfloat16(spec: EngineSpec, capability: tuple[int, int] | None) -> bool:
@@ -51,8 +52,10 @@ def is_cache_quantised(spec: EngineSpec) -> bool:
 
 def cache_dtype(spec: EngineSpec) -> str:
     """A twin has no quantiser's config to tell vLLM of its cache, so it is asked for by name."""
-    is_implied = spec.kv_cache_dtype == "auto" and families.describe(spec.model).is_twin
-    return "fp8" if is_implied and is_cache_quantised(spec) else spec.kv_cache_dtype
+    model = families.describe(spec.model)
+    if spec.kv_cache_dtype != "auto" or not model.is_twin or not is_cache_quantised(spec):
+        return spec.kv_cache_dtype
+    return "nvfp4" if _FOUR_BIT_CACHE.search(json.dumps(model.twin_of)) else "fp8"
 
 
 def _configs(spec: EngineSpec) -> str:

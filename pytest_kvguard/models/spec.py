@@ -24,7 +24,7 @@ class ModelSpec:
     is_trusted: bool = False  # vLLM has no reason to turn its config down, or to serve it in a lesser way
     oldest_release: str = "0"  # of vLLM, that can load it
     twin_of: dict[str, Any] = field(default_factory=dict)  # the whole config that a twin is shrunk from
-    sends_images: bool = False  # unasked. Any other multimodal twin gets them only if the case says so
+    sends_images: bool = False  # by default. Any other multimodal twin gets them only if the case says so
 
     @classmethod
     def tiny(
@@ -44,7 +44,7 @@ class ModelSpec:
     def twin(
         cls, name: str, real: dict[str, Any], is_trusted: bool = False, oldest_release: str = "0"
     ) -> Self:
-        """Its `config` is the real one's text part, but for the length and the dtype. No size in it holds."""
+        """Its `config` is the real one's text part, with the real sizes but for the length and the dtype."""
         known = {"max_position_embeddings": tiny.LENGTH, "dtype": shrink.dtype(real)}
         return cls(
             name=name,

@@ -15,7 +15,7 @@ _SMALL_FILES = ("*.json", "*.model", "*.txt", "*.py", "*.tiktoken", "*.jinja")
 # vLLM loads the first of these that a model has.
 _WEIGHT_FORMATS = ("*.safetensors", "*.bin", "*.pt")
 _PRODUCTION_TOP_K = 256  # past the longest query that a backend takes for a decode, as a real one is
-_ONLY_TOP_K_OF_12 = 2048  # that vLLM takes on that compute capability
+_ONLY_TOP_K_OF_12 = 2048  # the only top-k that vLLM takes on compute capability 12
 _LEAST_SPLIT_TOP_K = 512  # that vLLM can merge from context-parallel ranks
 _TOKENIZER_FILES = ("tokenizer.*", "vocab.*", "tekken.json", "*.model", "*.tiktoken")
 
@@ -110,11 +110,15 @@ def _json(path: Path) -> dict[str, Any]:
     return files.read_object(path, 256 * files.MEBIBYTE)
 
 
-def served_folder(spec: EngineSpec) -> Path:
-    """The model's own, unless kvguard made it with a size that the case's GPU, ranks or scale rule out."""
+def served_folder(spec: EngineSpec, capability: tuple[int, int] | None = None) -> Path:
+    """The model's own, unless kvguard made it with a size that the case's GPU, ranks or scale rule out.
+
+    `capability` is that of a real GPU, which a case need not name.
+    """
     own = folder(spec.model)
     model, ranks = families.describe(spec.model), spec.engine.get("decode_context_parallel_size")
-    if model.config.get("index_topk") and spec.gpu.startswith("12."):
+    is_on_12 = capability[0] == 12 if capability else spec.gpu.startswith("12.")
+    if model.config.get("index_topk") and is_on_12:
         return generated.with_config(own, {"index_topk": _ONLY_TOP_K_OF_12})
     if model.config.get("index_topk") and ranks not in (None, 1):
         return generated.with_config(own, {"index_topk": _LEAST_SPLIT_TOP_K})

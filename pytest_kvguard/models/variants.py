@@ -28,12 +28,19 @@ def checkpoint(folder: Path) -> Iterator[tuple[str, Tensor]]:
 
 def reloaded(folder: Path, seed: int) -> Iterator[tuple[str, Tensor]]:
     """Some rows change their sign. That is exact in any dtype, and leaves the model as noisy as it was."""
+    has_changed = False
     for name, weight in checkpoint(folder):
         if seed and _RELOADED.fullmatch(name) and _is_plain(weight):
             signs = torch.randint(2, (len(weight), 1), generator=_generator(name, seed), device="cpu") * 2 - 1
+            has_changed = True
             yield name, weight * signs.to(weight.dtype)
         else:
             yield name, weight
+    if seed and not has_changed:
+        raise SetupError(
+            "kvguard cannot make other weights for this model: its checkpoint has no unquantised v_proj "
+            "or o_proj. Check its twin, or waive feature:weight-reload and name the workloads to run."
+        )
 
 
 def merged(folder: Path, adapter: Adapter | None, seed: int) -> dict[str, Tensor]:

@@ -18,7 +18,9 @@ def generate(config: dict[str, Any]) -> Weights:
     weights: Weights = {}
     for name, shape in _shapes(config).items():
         values = (
-            random.normal(0, _SPREAD, shape) if len(shape) == 2 else np.full(shape, name.endswith("weight"))
+            random.normal(0, _SPREAD, shape)
+            if len(shape) == 2
+            else np.full(shape, 1.0 if name.endswith("weight") else 0.0)
         )
         is_query = name.endswith((".q_proj.weight", ".q_b_proj.weight"))
         weights[name] = (values * (_QUERY_SCALE if is_query else 1)).astype(np.float32)

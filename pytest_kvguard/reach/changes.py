@@ -17,7 +17,7 @@ class Changes:
 
     @property
     def touch_kernels(self) -> bool:
-        """Or anything else of the product that cannot be traced."""
+        """Whether a changed file of the product cannot be traced."""
         return any(name.startswith(("csrc/", "cmake/", "vllm/")) for name in self.other_files)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from pytest_kvguard.domain.record import CaseRecord
 
@@ -9,11 +10,18 @@ WIDTH, HEIGHT = 720, 150
 _LOWEST, _HIGHEST = 1e-4, 1e2  # the chart's logarithmic scale
 
 
+class Point(NamedTuple):
+    x: float
+    y: float
+    is_bad: bool
+    label: str
+
+
 @dataclass(frozen=True)
 class Chart:
     """Logprob error by position, in SVG coordinates."""
 
-    points: list[tuple[float, float, bool, str]]
+    points: list[Point]
     boundaries: list[float]
     tolerance: float
     ticks: list[tuple[float, str]]
@@ -36,7 +44,7 @@ def chart_of(case: CaseRecord) -> Chart | None:
 
     return Chart(
         points=[
-            (
+            Point(
                 across(position),
                 _height_of(error),
                 error is None or error > tolerance,

@@ -16,11 +16,12 @@ def clear(folder: Path) -> None:
     _remove(folder / "report.json")
     clear_pages(folder)
     cases = folder / "cases"
-    for case in {path.parent for name in _CASE_FILES for path in cases.glob(f"*/{name}")}:
-        if not case.is_symlink():
-            for name in _CASE_FILES:
-                _remove(case / name)
-            _remove_if_empty(case)
+    for depth in ("*/*", "*"):  # a case's second engine has a folder inside the case's
+        for held in {path.parent for name in _CASE_FILES for path in cases.glob(f"{depth}/{name}")}:
+            if not held.is_symlink() and (held.parent == cases or not held.parent.is_symlink()):
+                for name in _CASE_FILES:
+                    _remove(held / name)
+                _remove_if_empty(held)
     _remove_if_empty(cases)
 
 

@@ -21,7 +21,7 @@ from pytest_kvguard.session.plan import Plan, digest
 from pytest_kvguard.session.request import RunRequest
 from pytest_kvguard.support import installation
 
-__all__ = ["Collection", "Plan", "SharedCase", "case_of", "trial_of"]
+__all__ = ["Collection", "Plan", "case_of"]  # an earlier release had the last two here
 
 TestsByCase = dict[str, list[pytest.Item]]
 

@@ -16,8 +16,9 @@ from pytest_kvguard.engine.choice import engine_for
 from pytest_kvguard.engine.runtime import Runtime
 from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.session import outcomes
-from pytest_kvguard.session.collection import Collection, case_of
+from pytest_kvguard.session.collection import Collection
 from pytest_kvguard.session.examiner import Examiner
+from pytest_kvguard.session.items import case_of
 from pytest_kvguard.session.outcomes import Note
 from pytest_kvguard.support import installation
 

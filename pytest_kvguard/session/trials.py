@@ -12,8 +12,9 @@ from pytest_kvguard.domain.errors import NotRunError, SetupError
 from pytest_kvguard.domain.record import CaseRecord
 from pytest_kvguard.engine.runtime import Runtime
 from pytest_kvguard.session import outcomes
-from pytest_kvguard.session.collection import Plan, trial_of
+from pytest_kvguard.session.items import trial_of
 from pytest_kvguard.session.outcomes import Note
+from pytest_kvguard.session.plan import Plan
 
 
 class Trials:

@@ -7,9 +7,12 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from pytest_kvguard.domain.history import Event
 
 SCHEDULER = "scheduler"
+_EVENTS = TypeAdapter(list[Event])
 
 
 class EventLog:
@@ -24,7 +27,7 @@ class EventLog:
     def add(self, events: list[Event]) -> None:
         if events:
             with self._path.open("a", encoding="utf-8") as file:
-                print(json.dumps([list(vars(event).values()) for event in events]), file=file)
+                print(json.dumps([vars(event) for event in events]), file=file)
 
 
 def read(folder: Path, rank: int) -> list[Event]:
@@ -33,8 +36,7 @@ def read(folder: Path, rank: int) -> list[Event]:
     for path in (_path(folder, SCHEDULER), _path(folder, f"rank{rank}")):
         whole_lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
         for line in whole_lines:
-            for step, phase, action, request, blocks, detail, lines in json.loads(line):
-                events.append(Event(step, phase, action, request, tuple(blocks), detail, tuple(lines)))
+            events += _EVENTS.validate_json(line)
     return sorted(events, key=lambda event: (event.step, event.phase))
 
 

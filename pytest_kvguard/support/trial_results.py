@@ -7,8 +7,9 @@ from typing import Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from pytest_kvguard.support.journal import Raised
+from pytest_kvguard.support.raised import Raised
 
+_REFERENCES = "pytest_kvguard.virtual_gpu.kernels."
 # The types in which Python's asserts, TORCH_CHECK and their like arrive.
 _CHECKS = {"AssertionError", "RuntimeError", "ValueError"}
 # These arrive in the same types, and say nothing of the input.
@@ -44,7 +45,10 @@ class Result:
         summary = f"{raised.types[0]}: {raised.message.strip()[:1500]}"
         if in_kernel and "MissingKernelError" in raised.types:
             return cls("accepted", message=summary)
-        is_accident = _ACCIDENTS.intersection(raised.types) or _ACCIDENT_WORDS.search(raised.message)
+        is_accident = bool(_ACCIDENTS.intersection(raised.types) or _ACCIDENT_WORDS.search(raised.message))
+        is_in_reference = any(frame.module.startswith(_REFERENCES) for frame in raised.frames)
+        if is_in_reference and not raised.is_deliberate:  # its arithmetic tripped, and no rule spoke
+            is_accident = True
         if is_accident or not in_kernel or not _CHECKS.intersection(raised.types):
             trace = "\n".join(raised.text.splitlines()[-20:])
             return cls("broke", message=f"{summary}\n{trace}")

@@ -62,18 +62,18 @@ def prove(
         chosen = [name for name in chosen if name not in left_out]
         print(f"Left out: {', '.join(left_out)}. {limits.LACKS_NIXL}\n")
     cases = {name: catalogue.FAULTS[name].case.replace(runner=runner) for name in chosen}
-    twins = {case.id: case for case in cases.values()}
-    rows: list[tuple[str | None, Case]] = [*((None, case) for case in twins.values()), *cases.items()]
+    devices = {name: "virtual" if catalogue.FAULTS[name].is_virtual_only else device for name in chosen}
+    twins = {(case.id, devices[name]): case for name, case in cases.items()}  # each on its fault's device
+    rows = [(case, RunSettings(device=its_device)) for (_, its_device), case in twins.items()]
+    rows += [(case, RunSettings(device=devices[name], fault=name)) for name, case in cases.items()]
     tally = _Tally()
     print(_row(_COLUMNS), "|---" * len(_COLUMNS) + "|", sep="\n", flush=True)
-    for name, case in rows:
-        is_virtual_only = name is not None and catalogue.FAULTS[name].is_virtual_only
-        settings = RunSettings(device="virtual" if is_virtual_only else device, fault=name)
+    for case, settings in rows:
         examiner = Examiner(case.spec, [case.ask], make_engine(case, settings), settings)
-        print(_row(_try(name, case, examiner, tally, is_quick)), flush=True)
+        print(_row(_try(settings.fault, case, examiner, tally, is_quick)), flush=True)
     for name, case in cases.items():
         if catalogue.FAULTS[name].needs_graphs:
-            eager, settings = case.replace(eager=True), RunSettings(device=device, fault=name)
+            eager, settings = case.replace(eager=True), RunSettings(device=devices[name], fault=name)
             _try_eagerly(
                 name, eager, Examiner(eager.spec, [eager.ask], make_engine(eager, settings), settings), tally
             )
@@ -178,7 +178,7 @@ def _cells(examiner: Examiner, required: Sequence[Catch]) -> list[str]:
 
 
 def _first_required(findings: list[Finding], required: Sequence[Catch]) -> Finding:
-    """Or else the first of all."""
+    """The first that a required catch accepts, or else the first of all."""
     for finding in findings:
         if any(catch.is_met_by(finding) for catch in required):
             return finding

@@ -11,6 +11,7 @@ import torch._dynamo  # reads torch.Event and torch.Stream as it loads, so it mu
 
 from pytest_kvguard.support.patching import returns
 from pytest_kvguard.virtual_gpu import streams
+from pytest_kvguard.virtual_gpu.kernels import target
 from pytest_kvguard.virtual_gpu.memory import DEVICE_BYTES, DRIVER
 
 DEVICE_COUNT = 8
@@ -41,7 +42,7 @@ def install(capability: tuple[int, int]) -> None:
         minor=capability[1],
         uuid="virtual",
         total_memory=DEVICE_BYTES,
-        multi_processor_count=132,
+        multi_processor_count=target.PROCESSORS,
         shared_memory_per_block_optin=227 << 10,
         L2_cache_size=50 << 20,
         is_integrated=False,

@@ -75,7 +75,7 @@ def record_stream(tensor: Tensor, stream: Any) -> None:
 def require_written(source: Tensor, follows: in_flight.Clock) -> None:
     write: _Write | None = vars(source.untyped_storage()).get("kvguard_write")
     if write and not in_flight.covers(follows, write.stream, write.tick):
-        StreamRaceError(
+        StreamRaceError(  # noted and not raised, as in `in_flight`
             f"The copy at {work.caller()} reads {source.dtype} {tuple(source.shape)} on a stream that has "
             f"not waited for the work at {write.line}, which writes it."
         )
@@ -103,7 +103,7 @@ def finish(clock: in_flight.Clock) -> None:
         _downloads[:] = [each for each in wanted if not in_flight.covers(clock, each.stream, each.tick)]
     for each in wanted:
         if each.is_borrowed and each.source.storage() is None:
-            StreamRaceError(
+            StreamRaceError(  # noted and not raised, as in `in_flight`
                 f"The source of the copy at {each.line} was freed before the host had waited for that copy.\n"
                 "It belongs to another stream, which may reuse it at once. Keep it, or call record_stream."
             )
@@ -130,7 +130,7 @@ def _writing(span: range) -> _Download | None:
 
 def _check(span: range) -> None:
     if download := _writing(span):
-        HostRaceError(
+        HostRaceError(  # noted and not raised, as in `in_flight`
             f"At {work.caller()} the host read a pinned buffer before it had waited for the copy at "
             f"{download.line}, which fills it.\n"
             f"It is {download.target.dtype} {download.target.shape}. "

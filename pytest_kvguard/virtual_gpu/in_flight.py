@@ -101,7 +101,7 @@ def _is_intact(read: _Read) -> bool:
         return True
     dtype = read.tensor.dtype
     at = int((now != read.contents).nonzero()[0]) // dtype.itemsize
-    # To make it is to note it. Raised, it could end the thread that vLLM waits for outputs in.
+    # Not raised, as that could end vLLM's output thread. `inside/swallowed.py` journals it as it is made.
     HostRaceError(
         f"The host changed a pinned buffer before it had waited for {read.reader}, which reads it.\n"
         f"Element {at} of {dtype} {tuple(read.tensor.shape)} went from "

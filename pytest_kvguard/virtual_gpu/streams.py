@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from pytest_kvguard.domain.errors import CaptureError, SetupError
 from pytest_kvguard.support.patching import returns
-from pytest_kvguard.virtual_gpu import downloads, in_flight, raw_copies, widened, work
+from pytest_kvguard.virtual_gpu import downloads, in_flight, kernels, raw_copies, widened, work
 from pytest_kvguard.virtual_gpu.placement import DEVICE
 
 _numbers = itertools.count()
@@ -187,8 +186,7 @@ def refuse_in_capture(what: str) -> None:
     if not work.is_capturing():
         return
     line = work.caller()
-    hooks = os.environ.get("KVGUARD_KERNELS", "").replace(",", " ").split()
-    if line.partition(":")[0] in {hook.partition(":")[0] for hook in hooks}:
+    if line.partition(":")[0] in {hook.partition(":")[0] for hook in kernels.users_hooks()}:
         raise SetupError(
             f"A stand-in from KVGUARD_KERNELS cannot be captured in a graph: at {line}, {what}. "
             "Call it through kernels.launch (docs/backends.md), or set eager = true."

@@ -121,6 +121,8 @@ def _follow(func: Any, args: Any, kwargs: Any) -> Any:
     is_in_place = _is_in_place(name)
     if is_in_place:
         widened.forget(given[:1])
+    if is_in_place and places[0] is Place.DEVICE:
+        streams.writes(given[0])
     if is_in_place and places[0] is Place.MAPPED:
         in_flight.device_writes(given[0])
         return func(*args, **kwargs)

@@ -138,7 +138,7 @@ def draining_batch(builder: WorkloadBuilder) -> None:
     builder.needs_two_requests()
     # So that ngram always drafts, each prompt ends in a run of the one token that may follow it.
     run = sizes.prompt_lookup + sizes.drafts if sizes.drafter == "ngram" else 0
-    cost = step + (sizes.drafter == "draft_model")  # which takes a token of each step for itself
+    cost = step + 1 if sizes.drafter == "draft_model" else step  # which takes a token of each step
     count = min(sizes.max_num_seqs, sizes.step_tokens // cost, _LARGEST_BATCH)
     count = min(count, PADDED_REQUESTS) if builder.is_frugal else count
 

@@ -108,7 +108,9 @@ def require_possible(workload: Workload, sizes: Sizes) -> None:
     lengths: dict[str | None, int] = {}  # of each request once it has finished
     image_counts: dict[str | None, int] = {}
     for request in sorted(workload.samples, key=lambda request: request.wave):
-        prompt = lengths.get(request.earlier, 0) + len(request.prompt) - bool(request.continues)
+        prompt = lengths.get(request.earlier, 0) + len(request.prompt)
+        if request.continues:
+            prompt -= 1  # the new input replaces the last output
         if request.continues and prompt + request.max_tokens > sizes.max_model_len:
             raise SetupError(f"The request {request.name!r} takes its stream past max_model_len.")
         lengths[request.name] = min(prompt + request.outputs, sizes.max_model_len)

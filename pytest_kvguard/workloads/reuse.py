@@ -104,7 +104,9 @@ def conversation(builder: WorkloadBuilder) -> None:
     builder.needs_length((turns + 1) * (block + 2))
     for turn in range(turns):
         earlier = f"turn-{turn - 1}" if turn else None
-        builder.add(f"turn-{turn}", builder.tokens(block + (turn == 0)), 1, follows=earlier, wave=turn)
+        builder.add(
+            f"turn-{turn}", builder.tokens(block if turn else block + 1), 1, follows=earlier, wave=turn
+        )
     builder.add("fork", builder.tokens(3), follows="turn-1", wave=turns)
     builder.add("cold", builder.tokens(block + 3), wave=turns + 1)
     builder.add("last-turn", builder.tokens(2), follows=f"turn-{turns - 1}", wave=turns + 1)

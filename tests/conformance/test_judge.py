@@ -11,8 +11,9 @@ from pytest_kvguard.conformance.catalogue import TRIALS
 from pytest_kvguard.conformance.judge import Pair
 from pytest_kvguard.domain.errors import KernelRuleError, MissingKernelError
 from pytest_kvguard.inside.conformance import lab
-from pytest_kvguard.support.journal import Raised
+from pytest_kvguard.support.raised import Raised
 from pytest_kvguard.support.trial_results import Output, Result
+from pytest_kvguard.virtual_gpu.kernels import rules
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 
@@ -144,3 +145,16 @@ def test_each_trial_has_its_own_id_and_each_violation_changes_the_input():
     assert len({trial.id for trial in TRIALS}) == len(TRIALS)
     for trial in TRIALS:
         assert not trial.violation.items() & trial.settings.items(), trial.id
+
+
+@pytest.mark.parametrize(
+    ("call", "state"),
+    [
+        (lambda: rules.require(False, "kernel", "pages hold 64 tokens"), "refused"),
+        (lambda: rules.output("kernel", None, (-1,), torch.float16), "broke"),
+    ],
+)
+def test_a_reference_refuses_by_a_rule_and_not_by_tripping(call, state):
+    with pytest.raises(RuntimeError) as caught:
+        call()
+    assert Result.of_exception(Raised.of(caught.value), in_kernel=True, device_works=True).state == state

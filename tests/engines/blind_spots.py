@@ -37,7 +37,7 @@ def go_round(watcher, seed):
 
 def register(kernels):
     from pytest_kvguard import kinds
-    from pytest_kvguard.inside.probe import groups, hooks
+    from pytest_kvguard.inside.probe import cache_views, groups, hooks
     from pytest_kvguard.support.patching import around
 
     def ready(original, probe):
@@ -52,7 +52,7 @@ def register(kernels):
     def begin(original, probe, mode):
         original(probe, mode)
         layers = groups.layers(probe.watcher.worker.vllm_config).values()
-        filled = sum(bool(groups.tensor_of(layer).all()) for layer in layers)
+        filled = sum(bool(cache_views.tensor_of(layer).all()) for layer in layers)
         print(f"junk fills {filled} of {len(layers)} layers", flush=True)
 
     around(hooks.WorkerProbe, "_ready", ready)

@@ -34,7 +34,13 @@ def earlier(faked):
     """The folder of a green run, with a file of the user's in it."""
     ran = faked(SUITE)
     assert ran.status == 0
-    for name in ("old/engine.log", "old/snapshots.json", "noted/engine.log", "noted/notes.txt"):
+    for name in (
+        "old/engine.log",
+        "old/snapshots.json",
+        "old/prefiller/engine.log",
+        "noted/engine.log",
+        "noted/notes.txt",
+    ):
         path = ran.folder / "cases" / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()

@@ -93,6 +93,7 @@ def test_every_axis_has_such_a_test():
         ({"kv_cache_dtype": "fp8"}, FakeEngine),
         ({"kv_cache_dtype": "fp8"}, built_as(resolved={"kv_cache_dtype": "fp8_ds_mla"})),
         ({"speculation": "ngram"}, built_as(resolved=NGRAM)),
+        ({"engine": {"spec_method": "[ngram]", "spec_tokens": 3}}, built_as(resolved=NGRAM)),
         ({"engine": {"spec_method": "ngram", "spec_tokens": 3}}, built_as(resolved=NGRAM)),
     ],
 )
@@ -112,6 +113,11 @@ def test_an_engine_that_was_built_as_asked_raises_nothing(asked, engine):
         ),
         (
             {"speculation": "mtp", "engine": {"speculative_config": {"method": "ngram"}}},
+            built_as(resolved=NGRAM),
+            "Leave one of them out",
+        ),
+        (
+            {"speculation": "ngram", "engine": {"speculative_config": {"method": "ngram_gpu"}}},
             built_as(resolved=NGRAM),
             "Leave one of them out",
         ),

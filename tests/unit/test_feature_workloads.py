@@ -10,6 +10,7 @@ from pytest_kvguard import Adapter, Request, Workload
 from pytest_kvguard.checks import events, standing_bugs
 from pytest_kvguard.domain import verdict
 from pytest_kvguard.domain.errors import SetupError
+from pytest_kvguard.domain.findings import Finding
 from pytest_kvguard.domain.schedule import Sizes
 from pytest_kvguard.engine.fake import FakeEngine
 from pytest_kvguard.engine.fake.scheduler import Scheduler
@@ -173,6 +174,27 @@ def test_a_stale_hit_excuses_only_the_logprobs_of_the_request_that_had_it(wrong,
             return trace
 
     findings = examined(Stale, engine=LORA, workloads=("adapter-reload",)).findings
+    assert "matches-reference" in {finding.rule for finding in findings}
+    assert verdict.of_findings(findings, standing_bugs.in_this_release()).outcome == outcome
+
+
+@pytest.mark.parametrize(("is_seen", "outcome"), [(True, "known-failure"), (False, "failed")])
+def test_drafts_at_a_first_token_excuse_a_logprob_only_where_the_ledger_saw_their_harm(is_seen, outcome):
+    class Padded(FakeEngine):
+        def run(self, workload, mode):
+            trace = super().run(workload, mode)
+            shares = trace.steps[0].scheduled
+            shares[0] = dataclasses.replace(shares[0], drafts=2)
+            done = next(each for each in trace.completions if each.name == shares[0].request)
+            done.logprobs = [{token: -9.0} for token in done.tokens]
+            if is_seen:
+                facts = ("wrong-position", "drafts-at-first-token")
+                self.ledger_findings.append(
+                    Finding(check="ledger", rule="state-holds-chain", message="Too many.", facts=facts)
+                )
+            return trace
+
+    findings = examined(Padded, workloads=("eviction",)).findings
     assert "matches-reference" in {finding.rule for finding in findings}
     assert verdict.of_findings(findings, standing_bugs.in_this_release()).outcome == outcome
 

@@ -86,7 +86,7 @@ def test_a_group_that_cannot_be_followed_says_why(monkeypatch, group, spec, rank
             compilation_config=SimpleNamespace(static_forward_context={"layer": None, "lone": None}),
         ),
     )
-    monkeypatch.setattr(attention_groups.groups, "backend_name", str)
+    monkeypatch.setattr(attention_groups.builder_sizes, "backend_name", str)
     monkeypatch.setattr(attention_groups, "SlotBytes", lambda *_arguments: None)
     survey = attention_groups.survey(worker, state)
     if reason is None:

@@ -125,7 +125,8 @@ def test_tables_that_meet_excuse_only_what_both_did(order):
         MatrixTable(block_size=64, required=True, waive="group:0"),
     ]
     (case,) = expand(tables[::order], {"block_size": [64]})
-    assert (case.required, case.token_budget, case.workloads, case.waive) == (True, None, None, ("group:0",))
+    assert (case.required, case.token_budget, case.waive) == (True, None, ("group:0",))
+    assert case.workloads == ("default", "aborts")
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -5,7 +5,7 @@ import math
 import types
 
 import pytest
-from fakes import OnRealGpu, started
+from fakes import OnRealGpu, WrongSlot, examined, started
 
 from pytest_kvguard.checks import general_runs
 from pytest_kvguard.checks.examination import Run
@@ -123,3 +123,16 @@ def test_kernels_are_recorded_by_vllms_answers_without_asking_nvidia(monkeypatch
         **({"trtllm": "missing"} if was_asked else {}),
     }
     assert kernel_states(libraries.available(), virtual=False) == expected
+
+
+@pytest.mark.parametrize(("bases", "expected"), [((), ["ledger", "plain"]), ((WrongSlot,), ["ledger"])])
+def test_a_workload_runs_again_without_the_ledger_only_if_that_found_nothing(bases, expected):
+    modes = []
+
+    class Noting(*bases, OnRealGpu):
+        def run(self, workload, mode):
+            modes.append(mode)
+            return super().run(workload, mode)
+
+    examined(Noting, eager=True, checks=("logprobs",), workloads=("eviction",))
+    assert modes == expected

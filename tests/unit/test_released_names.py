@@ -17,6 +17,8 @@ from pytest_kvguard.matrix.case import Case
         "findings:Finding",
         "kv_engine:KvEngine",
         "probe:register",
+        "probe.groups:tensor_of",
+        "session.collection:case_of",
         "snapshot:Snapshot",
         "workloads.schedule:Completion",
         "workloads.schedule:Request",

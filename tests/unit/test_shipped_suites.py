@@ -159,7 +159,7 @@ def ways_to_size(case):
 @pytest.mark.parametrize("name", ["smoke", "nightly", "h100-quick", "b200-quick"])
 def test_no_workload_is_a_gap_in_a_shipped_suite(name, monkeypatch, tmp_path):
     monkeypatch.setattr(store, "folder", lambda _model: tmp_path)
-    monkeypatch.setattr(store, "served_folder", lambda _spec: tmp_path)
+    monkeypatch.setattr(store, "served_folder", lambda *_: tmp_path)
     cases = [case for case in cases_of(name) if {"ledger", "logprobs"} & set(case.checks)]
     assert cases
     seen = set()

@@ -152,6 +152,14 @@ def test_a_padding_row_writes_no_block(block, expected):
     assert Engine(a=A).run(Row("a", A[:3], 0, 1), change=padded) == expected
 
 
+@pytest.mark.parametrize(("tokens", "expected"), [(3, []), (2, [("scheduled-token-written", "token-count")])])
+def test_each_part_of_a_state_takes_in_the_scheduled_tokens(tokens, expected):
+    def with_convolution(uses):
+        return [dataclasses.replace(uses[0], part="convolution", tokens=tokens, stored=()), *uses]
+
+    assert Engine(a=A).run(Row("a", A[:3], 0, 1), change=with_convolution) == expected
+
+
 def test_every_scheduled_row_reaches_the_state():
     found = Engine(a=A, b=B).run(Row("a", A[:3], 0, 1), Row("b", B[:3], 0, 2), change=lambda uses: uses[:1])
     assert found == [("scheduled-token-written", "token-count")]

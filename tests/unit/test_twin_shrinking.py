@@ -144,6 +144,9 @@ def test_a_config_that_cannot_be_twinned_says_why(changes, reason):
         ({"kv_cache_scheme": None}, "auto", "auto"),
         ({"kv_cache_scheme": {"num_bits": 8, "type": "float"}}, "auto", "fp8"),
         ({"quantization": {"kv_cache_quant_algo": "FP8"}}, "auto", "fp8"),
+        ({"quantization": {"kv_cache_quant_algo": "NVFP4"}}, "auto", "nvfp4"),
+        ({"kv_cache_scheme": {"num_bits": 4, "type": "float"}}, "auto", "nvfp4"),
+        ({"kv_cache_scheme": {"num_bits": 8}, "weights": {"num_bits": 4}}, "auto", "fp8"),
         ({"kv_cache_scheme": {"num_bits": 8}}, "bfloat16", "bfloat16"),
     ],
 )
@@ -191,3 +194,8 @@ def test_a_suites_twin_is_found_beside_the_suite(tmp_path):
 def test_only_a_credible_version_rules_a_model_out(monkeypatch, version, is_before):
     monkeypatch.setattr(installation, "vllm_release", lambda: Version(version))
     assert installation.is_before(families.TINY["tiny-gdn"].oldest_release) == is_before
+
+
+def test_the_model_of_odd_heads_still_has_them_once_it_is_shrunk():
+    built = shrink(families.describe("tiny-odd-heads").twin_of, dict)
+    assert (built["num_attention_heads"] / built["num_key_value_heads"], built["head_dim"]) == (3, 80)

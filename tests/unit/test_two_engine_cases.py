@@ -8,7 +8,7 @@ from machines import Card
 from pydantic import ValidationError
 
 from pytest_kvguard.checks import events, hits, sizing
-from pytest_kvguard.doctor import gpus
+from pytest_kvguard.doctor import startable
 from pytest_kvguard.domain.ask import RunSettings
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.schedule import Completion, PeerRun, Request, Sizes, Trace, Workload
@@ -133,11 +133,11 @@ def test_without_nixl_the_doctor_and_the_case_both_name_the_extra(monkeypatch, t
     case = Case(engine=NIXL)
     placed = [(each, devices.place(each, "virtual", [])) for each in (case, Case())]
     monkeypatch.setattr(limits, "has_nixl", lambda: True)
-    assert [need.state for need in gpus.connectors(placed)] == ["ok"]
+    assert [need.state for need in startable.connectors(placed)] == ["ok"]
     monkeypatch.setattr(limits, "has_nixl", lambda: False)
-    assert [need.state for need in gpus.connectors(placed)] == ["partial"]
-    assert list(gpus.connectors(placed[1:])) == []
-    with pytest.raises(SetupError, match=r"pytest-kvguard\[nixl\]"):
+    assert [need.state for need in startable.connectors(placed)] == ["partial"]
+    assert list(startable.connectors(placed[1:])) == []
+    with pytest.raises(SetupError, match="its extra `nixl`"):
         engine_for(case, Runtime(tmp_path, RunSettings(device="virtual"))).start()
 
 

@@ -126,7 +126,12 @@ def test_what_cannot_be_repeated_is_said(load, keys, difference, is_gated):
 
 @pytest.mark.parametrize(
     ("server_args", "is_followed"),
-    [("-dcp 1", True), ("-dcp 2", False), ("--kv-transfer-config.kv_connector X", False)],
+    [
+        ("-dcp 1", True),
+        ("-dcp 2", True),
+        ("--kv-transfer-config.kv_connector X", True),
+        ("--prefill-context-parallel-size 2", False),
+    ],
 )
 def test_the_ledger_is_off_where_it_would_raise_false_alarms(load, server_args, is_followed):
     case = load(GSM8K_EVAL, server_args=server_args)
@@ -262,7 +267,6 @@ def test_every_config_of_the_other_harness_loads():
             case for case in cases if "prefill_context_parallel_size" in case.engine
         ],
         "A threshold earned another way": [case for case in cases if case.gsm8k.min_accuracy is None],
-        "KV that is moved or split": [case for case in cases if not case.gsm8k.ledger],
         "Gates besides accuracy": [case for case in cases if "not checked" in str(case.gsm8k.unlike_source)],
     }
     for row, matching in counts.items():

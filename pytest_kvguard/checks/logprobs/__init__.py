@@ -4,6 +4,7 @@ from pytest_kvguard.checks import general_runs
 from pytest_kvguard.checks.examination import Examination
 from pytest_kvguard.checks.logprobs import comparison, power
 from pytest_kvguard.domain.ask import Ask
+from pytest_kvguard.domain.findings import errors
 from pytest_kvguard.domain.result import Result
 
 
@@ -16,8 +17,9 @@ def run(examination: Examination, ask: Ask, result: Result) -> None:
     compared = []
     for watched in general_runs.runs(examination, ask, result):
         runs = [watched]
-        if not examination.built.device.virtual:
-            # The ledger's reads wait for the device, which can hide a race.
+        # The ledger's reads wait for the device, which can hide a race. But a run without the ledger
+        # would show a bug that it has found again, and with no sign of the cause.
+        if not examination.built.device.virtual and not errors(watched.findings):
             runs.append(general_runs.run(examination, watched.workload, "plain"))
         for each in runs:
             result.findings += [finding for finding in each.findings if finding.check != "ledger"]

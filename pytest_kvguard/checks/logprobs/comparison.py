@@ -60,7 +60,7 @@ def _findings(
     run: Run, found: list[deviations.Deviation], limit: float, sizes: Sizes, reference: str
 ) -> list[Finding]:
     """Requests whose wrong logprobs may have a known cause are judged apart, so that it excuses no other."""
-    facts, findings = _possible_causes(run, sizes), []
+    facts, findings = _possible_causes(run), []
     for own in dict.fromkeys([*facts.values(), ()]):
         those = [each for each in found if facts.get(each.request, ()) == own]
         for finding in deviations.check(
@@ -70,10 +70,10 @@ def _findings(
     return findings
 
 
-def _possible_causes(run: Run, sizes: Sizes) -> dict[str, tuple[str, ...]]:
+def _possible_causes(run: Run) -> dict[str, tuple[str, ...]]:
     """By request. A stale hit or a failed load explains only those that were given cached tokens."""
     facts = {done.name: tuple(causes(run.findings)) for done in run.completions if done.cached_tokens}
-    if run.trace and sizes.state_groups:
+    if run.trace and any(DRAFTS_AT_FIRST_TOKEN in finding.facts for finding in run.findings):
         shares = (share for step in run.trace.steps for share in step.scheduled)
         facts |= {
             each.request: (DRAFTS_AT_FIRST_TOKEN,) for each in shares if each.drafts and not each.computed

@@ -45,7 +45,7 @@ def starts(lengths: Lengths, device: str = "cuda") -> Tensor:
 
 
 def totals(rank: int) -> Tensor:
-    """The lengths of which that context-parallel rank, of two, holds LENGTHS, with each newest token."""
+    """Each request's whole length, if this rank of two holds LENGTHS positions, the newest among them."""
     return ints([2 * length - 1 + rank for length in LENGTHS])
 
 

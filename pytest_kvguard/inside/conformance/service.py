@@ -9,7 +9,7 @@ import torch
 
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.inside.conformance.lab import Lab
-from pytest_kvguard.support.journal import Raised
+from pytest_kvguard.support.raised import Raised
 from pytest_kvguard.support.trial_results import Result
 
 

@@ -7,7 +7,7 @@ import torch
 
 from pytest_kvguard.inside.faults.startup import Fired
 from pytest_kvguard.inside.ledger.operations import AttentionGroup
-from pytest_kvguard.inside.probe import groups
+from pytest_kvguard.inside.probe import cache_views, groups
 from pytest_kvguard.inside.probe.watcher import StepWatcher
 from pytest_kvguard.support.patching import around, need
 
@@ -130,11 +130,11 @@ def stray_write(watcher: StepWatcher, fired: Fired) -> None:
         if row is None or group.kv_group != 0:
             return
         layers = groups.layers(watcher.worker.vllm_config)
-        _, _, attention, _ = next(groups.builders(watcher.worker.model_runner))
+        attention = next(groups.builders(watcher.worker.model_runner)).attention
         for name in attention.layer_names:
-            if (tensor := groups.tensor_of(layers[name])) is not None:
+            if (tensor := cache_views.tensor_of(layers[name])) is not None:
                 fired()
-                by_slot = tensor.movedim(groups.block_axes(attention.backend, tensor), (0, 1))
+                by_slot = tensor.movedim(cache_views.block_axes(attention.backend, tensor), (0, 1))
                 by_slot[int(common.block_table_tensor[row, 0]), 0] = 0
 
     watcher.on_metadata.append(clear)

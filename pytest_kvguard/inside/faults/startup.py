@@ -84,7 +84,7 @@ def unsupported_kernel_block(_watcher: StepWatcher, fired: Fired) -> None:
 def aliased_layers(watcher: StepWatcher, fired: Fired) -> None:
     def alias(_result: Any) -> None:
         layers = groups.layers(watcher.worker.vllm_config)
-        _, _, attention, _ = next(groups.builders(watcher.worker.model_runner))
+        attention = next(groups.builders(watcher.worker.model_runner)).attention
         first, *others = attention.layer_names
         if others:
             fired()

@@ -62,7 +62,7 @@ class Contents:
         self._records_of(group).store(slots, records)
 
     def expect_unseen_writes(self, look: Bytes, slots: Ints, token: int) -> None:
-        """If one of these has changed by its next write, that write may leave it as it is."""
+        """Later passes may write these unseen, so a write that changes nothing there is not a lost one."""
         fresh = slots[self._records_of(look.group).chains(slots) == NEVER_WRITTEN]
         if len(fresh):
             self.record(

@@ -65,6 +65,11 @@ class Ledger:
         """The KV groups that it cannot vouch for, with the reason."""
         return self._breaches.doubts
 
+    @property
+    def is_astray(self) -> bool:
+        """Whether it has lost track of the requests, and so judges no more steps."""
+        return self._requests.is_astray
+
     def describe(self, dependencies: Mapping[str, Dependencies]) -> None:
         """By the names of requests that are yet to be admitted."""
         self._requests.describe(dependencies)

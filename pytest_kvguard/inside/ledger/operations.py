@@ -12,7 +12,9 @@ from pytest_kvguard.domain.steps import Scheduled
 
 Ints = NDArray[Any]
 # The target model's forward pass, run as code or replayed as one whole graph, or run on no request.
+# Or else a drafter's.
 Pass = Literal["target", "replay", "dummy step", "drafter's pass"]
+Part = Literal["convolution", "recurrent"]  # of a state
 
 
 @dataclass(frozen=True)
@@ -163,7 +165,7 @@ class StoredState:
 class StateUse(Operation):
     """One row of a state layer's batch, for one part of its state."""
 
-    part: Literal["convolution", "recurrent"]
+    part: Part
     row: int
     tokens: int
     block: int  # where it takes the state from, if it takes one

@@ -135,7 +135,7 @@ class Requests:
         self._breaches, self._is_async = breaches, is_async
         self._histories: dict[str, History] = {}
         self._described: dict[str, Dependencies] = {}  # by name
-        self._is_astray = False
+        self.is_astray = False
 
     def describe(self, dependencies: Mapping[str, Dependencies]) -> None:
         self._described |= dependencies
@@ -162,14 +162,14 @@ class Requests:
 
     def follow(self, batch: Batch, step: int) -> list[Row] | None:
         """None if the batch is too far from what was scheduled to say whose each token is."""
-        if self._is_astray or not self._has_scheduled_requests(batch, step):
+        if self.is_astray or not self._has_scheduled_requests(batch, step):
             return None
         rows, start = [], 0
         for request_id in batch.request_ids:
             request, scheduled = self.live[request_id], batch.scheduled[request_id]
             own = slice(start, start + scheduled.tokens)
             first = self._first_position(request, scheduled, batch.positions[own], step)
-            if self._is_astray:
+            if self.is_astray:
                 return None
             request.has_run_before = request.cached is not None
             if request.cached is None:
@@ -190,7 +190,7 @@ class Requests:
 
         Gives how many tokens came out of steps that were not seen.
         """
-        if self._is_astray:
+        if self.is_astray:
             return 0
         # vLLM adds a random suffix to the id that it is given.
         histories = {request_id.rpartition("-")[0]: each for request_id, each in self._histories.items()}
@@ -251,7 +251,7 @@ class Requests:
         if request.has_failed_load and first > scheduled.computed and is_consecutive:
             facts += (AFTER_FAILED_LOAD,)
             what += " Its load failed, and the runner has not gone back to compute those tokens."
-            self._is_astray = True  # every rule would now fire, for this one cause
+            self.is_astray = True  # every rule would now fire, for this one cause
         self._mismatch(request.name, facts, step, what)
         return min(max(first, earliest), scheduled.computed)
 

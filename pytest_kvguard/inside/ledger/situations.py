@@ -14,11 +14,13 @@ class Situations:
         self._cache = cache
         self._happened: list[tuple[str, int]] = []  # since the last step, each with its request's number
         self._fates: dict[int, str] = {}  # of requests that are not running
+        self._stopped: set[str] = set()  # by name, since a resumed request may come back as a new one
 
     def note(self, what: str, request: Request) -> None:
         stage = "prefill" if request.settled < request.history.prompt_length else "decode"
         self._happened.append((f"{what} in {stage}", request.number))
         self._fates[request.number] = what
+        self._stopped.add(request.name)
 
     def step(self, rows: list[Row]) -> None:
         """Once the step's reads have been judged."""
@@ -38,7 +40,7 @@ class Situations:
         request, prompt = row.request, row.request.history.prompt_length
         traits = {
             "starts": not request.has_run_before,
-            "resumes": request.number in self._fates,
+            "resumes": not request.has_run_before and request.name in self._stopped,
             "hits": not request.has_run_before and (request.cached or 0) > request.loaded,
             "loads": not request.has_run_before and request.loaded,
             "has failed to load": request.has_failed_load,

@@ -13,7 +13,7 @@ from pytest_kvguard.domain.dependencies import DIFFERENCES, DRAFTS_AT_FIRST_TOKE
 from pytest_kvguard.inside.ledger.accesses import Access
 from pytest_kvguard.inside.ledger.book import Book, StateOrigin
 from pytest_kvguard.inside.ledger.cache import Cache
-from pytest_kvguard.inside.ledger.operations import AttentionGroup, Ints, StateUse, StoredState
+from pytest_kvguard.inside.ledger.operations import Ints, StateUse, StoredState
 from pytest_kvguard.inside.ledger.requests import Row
 from pytest_kvguard.inside.ledger.rules import Rule
 
@@ -28,8 +28,8 @@ class States:
             if use.row >= len(rows):
                 self._check_padding(use)
         real = [use for use in uses if use.row < len(rows)]
-        for group in dict.fromkeys(use.group for use in uses):
-            self._require_rows(group, real, rows)
+        for group, part in dict.fromkeys((use.group, use.part) for use in uses):
+            self._require_rows([use for use in real if use.group is group and use.part == part], rows)
         for use in real:
             self._check_start(use, rows[use.row])
         self._check_sharing(real, rows)
@@ -49,14 +49,15 @@ class States:
             what = f"row {use.row} is padding, but writes the state in block {blocks[0]}."
             self._breach("write-is-exclusive", "padding", what, use, blocks[0])
 
-    def _require_rows(self, group: AttentionGroup, uses: list[StateUse], rows: list[Row]) -> None:
-        given = {use.row: use.tokens for use in uses if use.group is group}
+    def _require_rows(self, uses: list[StateUse], rows: list[Row]) -> None:
+        """`uses` are those of one part of one group's state."""
+        given = {use.row: use.tokens for use in uses}
         for index, (request, _, positions, _) in enumerate(rows):
             if (tokens := given.get(index, 0)) != len(positions):
                 what = (
                     f"{request.label} has {len(positions)} tokens scheduled, but its state takes in {tokens}."
                 )
-                operation = next((use for use in uses if use.group is group), None)
+                operation = next(iter(uses), None)
                 facts, step = ("state", "token-count"), self._cache.step
                 self._breaches.add(
                     "scheduled-token-written", facts, step, what, operation, Access(request.name)

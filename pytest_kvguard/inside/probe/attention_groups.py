@@ -1,4 +1,4 @@
-"""A worker's attention groups, and the one place that says which of them the ledger can follow."""
+"""A worker's attention groups, and which of them the ledger sets out to follow."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from pytest_kvguard import kinds
 from pytest_kvguard.domain.snapshot import Group, State
 from pytest_kvguard.inside.ledger.operations import AttentionGroup, Shard
-from pytest_kvguard.inside.probe import cache_views, groups, states
+from pytest_kvguard.inside.probe import builder_sizes, cache_views, groups, states
 from pytest_kvguard.inside.probe.slot_bytes import SlotBytes
 from pytest_kvguard.inside.probe.states import Views
 from pytest_kvguard.support.event_log import line_of
@@ -170,7 +170,7 @@ def _describe(
     packed_stride = getattr(attention, "kernel_block_stride", 0)
     return AttentionGroup(
         where=where,
-        backend=groups.backend_name(attention.backend),
+        backend=builder_sizes.backend_name(attention.backend),
         kv_group=group.index,
         kind=group.kind,
         span=group.span,

@@ -34,7 +34,8 @@ class _Serving(threading.local):
 
 class BlockHistory:
     def __init__(self, scheduler: Any, log: EventLog) -> None:
-        self.step = self.evictions = 0  # the steps that have been scheduled
+        self.step = 0  # how many have been scheduled
+        self.evictions = 0
         self._log, self._pool = log, need(scheduler, "kv_cache_manager.block_pool")
         self._events: list[Event] = []
         self._serving = _Serving()

@@ -11,6 +11,11 @@ _FIELDS = {"block_table": "block_table_tensor", "query_start_loc": "query_start_
 Addresses = dict[str, Address]  # by the keys above
 
 
+def common_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The common metadata, in a call of a builder's `build`."""
+    return kwargs["common_attn_metadata"] if "common_attn_metadata" in kwargs else args[1]
+
+
 class BuilderInputs:
     """A drafter updates those tensors in place between its passes, and builds none for a whole graph."""
 
@@ -28,7 +33,7 @@ class BuilderInputs:
         return addresses if reference and reference() is metadata else None
 
     def _build(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        common = kwargs["common_attn_metadata"] if "common_attn_metadata" in kwargs else args[1]
+        common = common_of(args, kwargs)
         addresses = {name: Address.of(need(common, field)) for name, field in _FIELDS.items()}
         return self._note(original(*args, **kwargs), addresses)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from pytest_kvguard.inside.ledger.operations import AttentionGroup
 from pytest_kvguard.inside.probe.attention_groups import Followed
+from pytest_kvguard.inside.probe.builder_inputs import common_of
 from pytest_kvguard.support.patching import around, need
 
 
@@ -15,7 +16,7 @@ def follow(followed: list[Followed], on_chunks: Callable[[AttentionGroup, Any, A
 
     def build(original: Callable[..., Any], builder: Any, *args: Any, **kwargs: Any) -> Any:
         if group := groups.get(id(builder)):
-            common = kwargs["common_attn_metadata"] if "common_attn_metadata" in kwargs else args[1]
+            common = common_of(args, kwargs)
             latest[group.chunk] = common
             on_chunks(group, common, need(common, "block_table_tensor"))
         return original(builder, *args, **kwargs)

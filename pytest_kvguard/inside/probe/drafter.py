@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from pytest_kvguard.inside.ledger.operations import AttentionGroup, Bytes, DraftContext, DraftPass, Ints
 from pytest_kvguard.inside.probe import groups, runners
 from pytest_kvguard.inside.probe.attention_groups import DRAFTS_AT_ONCE, Followed
@@ -45,7 +43,7 @@ def builders(worker: Any) -> list[Any]:
         return []
     own = [each for listed in getattr(drafter, "attn_groups", []) for each in listed]
     own += getattr(drafter, "draft_attn_groups", [])
-    found = [builder for _, _, _, builder in groups.builders(worker.model_runner)]
+    found = [each.builder for each in groups.builders(worker.model_runner)]
     found += [builder for attention in own for builder in attention.metadata_builders[:1]]
     return list({id(builder): builder for builder in found}.values())
 
@@ -185,8 +183,7 @@ class Drafting:
 
 def _look(followed: Followed, slots: Ints) -> _Fingerprints:
     assert followed.memory is not None
-    slots = np.unique(slots[(slots >= 0) & (slots < followed.group.num_blocks * followed.group.block_size)])
-    return slots, followed.memory.fingerprints(slots)
+    return followed.memory.of_pool_slots(slots)
 
 
 def _values(address: Address) -> Ints:

@@ -118,8 +118,7 @@ class ForwardPass:
         memory = next(followed.memory for followed in self._followed if followed.group is group)
         slots = self._built[group].addressing.slot_mapping
         if memory and slots is not None:
-            slots = np.unique(slots[(slots >= 0) & (slots < group.num_blocks * group.block_size)])
-            self._before[group] = slots, memory.fingerprints(slots)
+            self._before[group] = memory.of_pool_slots(slots)
 
     def after_build(self, group: AttentionGroup, metadata: Any, offered_prefix: int) -> None:
         """`offered_prefix` is what the builder was told that all requests share. It may not use it."""
@@ -258,7 +257,8 @@ class ForwardPass:
             given = [self._metadata.get(layer, own) for layer in followed.layers]
             # A layer that is handed another group's metadata is the one to look at.
             metadata = next((each for each in given if each is not own), own)
-            if routes := state_rows.read(metadata):
+            routes = state_rows.read(metadata)
+            if routes and (routes.convolution or routes.recurrent):
                 self._states[followed.group] = StatePass(followed.group, followed.states, routes)
 
     def _read_inputs(self) -> None:

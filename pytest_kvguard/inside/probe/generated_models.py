@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from pytest_kvguard.inside.probe import groups
+from pytest_kvguard.inside.probe import builder_sizes, groups
 from pytest_kvguard.models.twins import seeding
 from pytest_kvguard.support.patching import around, need
 
@@ -36,7 +36,7 @@ def set_cache_scales(config: Any) -> None:
     for name, layer in groups.layers(config).items():
         if getattr(layer, "kv_cache_dtype", None) not in _PER_TENSOR or not hasattr(layer, "impl"):
             continue
-        if groups.backend_name(need(layer, "get_attn_backend")()) in _ONLY_UNIT_SCALES:
+        if builder_sizes.backend_name(need(layer, "get_attn_backend")()) in _ONLY_UNIT_SCALES:
             continue
         owner = getattr(layer, "kv_sharing_target_layer_name", None) or name
         is_odd = sum(map(int, re.findall(r"\d+", owner))) % 2

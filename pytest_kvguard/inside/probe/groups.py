@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytest_kvguard import kinds
 from pytest_kvguard.domain.errors import SetupError
@@ -13,16 +13,14 @@ from pytest_kvguard.inside.probe.cache_views import block_axes, tensor_of
 from pytest_kvguard.inside.probe.runners import Adapter
 from pytest_kvguard.support.patching import need, unrecognised
 
-__all__ = [
-    "Reader",
-    "backend_name",
-    "block_axes",
-    "builders",
-    "chunk_of",
-    "layers",
-    "tensor_of",
-    "with_tables",
-]
+__all__ = ["backend_name", "block_axes", "tensor_of"]  # an earlier release had these here
+
+
+class FoundBuilder(NamedTuple):
+    where: str
+    kv_group: int
+    attention: Any  # its attention group
+    builder: Any
 
 
 def with_tables(runner: Any, adapter: Adapter) -> list[int]:
@@ -31,15 +29,20 @@ def with_tables(runner: Any, adapter: Adapter) -> list[int]:
     return [index for index, group in enumerate(groups) if _class_name(group) not in adapter.without_table]
 
 
-def builders(runner: Any) -> Iterator[tuple[str, int, Any, Any]]:
-    """Where each builder lives, its KV group's index, its attention group, and the builder."""
+def builders(runner: Any) -> Iterator[FoundBuilder]:
     for where, index, attention in _attention_groups(runner):
         for builder in need(attention, "metadata_builders")[:1]:  # the others are its twins, for microbatches
-            yield where, index, attention, builder
+            yield FoundBuilder(where, index, attention, builder)
 
 
 def layers(config: Any) -> dict[str, Any]:
     return dict(need(config, "compilation_config.static_forward_context"))
+
+
+def specs(group: Any) -> list[Any]:
+    """Of a KV group's layers. An older group has one spec, which may wrap theirs."""
+    holder = getattr(group, "kv_cache_spec", group)
+    return list(holder.kv_cache_specs.values()) if hasattr(holder, "kv_cache_specs") else [holder]
 
 
 def chunk_of(layer: Any) -> int:

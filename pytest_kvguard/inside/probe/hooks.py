@@ -21,8 +21,9 @@ from pytest_kvguard.inside.probe import (
 from pytest_kvguard.inside.probe.hand_overs import HandOvers
 from pytest_kvguard.inside.probe.watcher import StepWatcher
 from pytest_kvguard.support import functions, journal, tracing
-from pytest_kvguard.support.journal import Entry, ProbeConfig, Raised
+from pytest_kvguard.support.journal import Entry, ProbeConfig
 from pytest_kvguard.support.patching import after, around, need
+from pytest_kvguard.support.raised import Raised
 from pytest_kvguard.virtual_gpu import in_flight
 
 # A worker's methods, and the stage that it has reached on return from each.

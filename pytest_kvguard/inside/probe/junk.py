@@ -60,7 +60,7 @@ class Junk:
                 for name in (name for builder in group.builders for name in builder.layers):
                     self._states += [part[:count] for part in cache_views.states_of(layers[name])]
         self._is_nan_tolerated = not self._states and _tolerates_nan(state, self._pools)
-        is_virtual = not any(pool.blocks.is_cuda for pool in self._pools)
+        is_virtual = not any(each.is_cuda for each in (*self._states, *(pool.blocks for pool in self._pools)))
         if is_virtual and large_pools.is_large(worker.model_runner.kv_cache_config):
             # Its memory exists only where it is touched.
             self._share_in_reach = _TOKENS_IN_REACH / (
@@ -72,7 +72,7 @@ class Junk:
             around(utils.KVBlockZeroer, "zero_block_ids", self._after_zeroing)
 
     @torch.inference_mode()
-    def fill(self, must_be_finite: bool = False) -> None:
+    def fill(self, must_be_finite: bool) -> None:
         """States first, since attention's junk is finite as a state too, and not the other way round."""
         is_nan = self._is_nan_tolerated and not must_be_finite
         torch.accelerator.synchronize()  # a connector may still be copying
@@ -92,6 +92,8 @@ class Junk:
     def fill_blocks(self, blocks: list[int]) -> None:
         torch.accelerator.synchronize()
         with unseen():
+            for part, block in itertools.product(self._states, blocks):
+                part[block].copy_(_noise(part).to(part.dtype))
             for pool, block in itertools.product(self._pools, blocks):
                 pool.rows(block).copy_(pool.junk)
 
@@ -134,18 +136,18 @@ def near_prompt_ends(common: Any) -> list[int]:
 def _pools(worker: Any, group: Group, num_blocks: int) -> list[_Pool]:
     layers = groups.layers(worker.vllm_config)
     backends = {
-        name: attention.backend
-        for _, _, attention, _ in groups.builders(worker.model_runner)
-        for name in attention.layer_names
+        name: each.attention.backend
+        for each in groups.builders(worker.model_runner)
+        for name in each.attention.layer_names
     }
     found = []
     for cache in group.caches:
         layer = layers[cache.layer]
-        if (tensor := groups.tensor_of(layer)) is None or cache.layer not in backends:
+        if (tensor := cache_views.tensor_of(layer)) is None or cache.layer not in backends:
             continue
         per_block = max(group.block_size // cache.tokens_per_block, 1)
         stride = cache.kernel_block_stride or per_block
-        blocks = tensor.movedim(groups.block_axes(backends[cache.layer], tensor), (0, 1))
+        blocks = tensor.movedim(cache_views.block_axes(backends[cache.layer], tensor), (0, 1))
         blocks = blocks[: num_blocks * stride]  # beyond the pool its memory may be unmapped
         if blocks.itemsize == 1:
             blocks = blocks.view(torch.uint8)

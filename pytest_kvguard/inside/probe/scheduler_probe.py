@@ -137,7 +137,7 @@ class SchedulerProbe:
 
 
 def _can_reset(connector: Any) -> bool:
-    """By its class and not by what a reset did, or one that never reached it would excuse itself."""
+    """Judged by its class. By the result, a reset that never reached it would pass for one that it lacks."""
     if parts := getattr(connector, "_connectors", None):
         return all(map(_can_reset, parts))
     bases = type(connector).__mro__

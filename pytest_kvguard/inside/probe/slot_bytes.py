@@ -47,6 +47,11 @@ class SlotBytes:
             )
         )
 
+    def of_pool_slots(self, slots: Ints) -> tuple[Ints, Ints]:
+        """Those of the slots that lie in the pool, once each, and their fingerprints."""
+        slots = np.unique(slots[(slots >= 0) & (slots < self._group.num_blocks * self._group.block_size)])
+        return slots, self.fingerprints(slots)
+
     def fingerprints(self, slots: Ints) -> Ints:
         group = self._group
         blocks, offsets = np.divmod(slots.astype(np.int64), group.block_size)

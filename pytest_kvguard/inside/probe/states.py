@@ -2,17 +2,15 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pytest_kvguard.inside.ledger.operations import AttentionGroup, Pass, StateUse, StoredState
+from pytest_kvguard.inside.ledger.operations import AttentionGroup, Part, Pass, StateUse, StoredState
 from pytest_kvguard.inside.probe import cache_views, state_rows
 from pytest_kvguard.inside.probe.host_copies import host_copy, unseen
 from pytest_kvguard.inside.probe.state_rows import Place, Route
-
-Part = Literal["convolution", "recurrent"]
 
 _AS_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 

@@ -1,5 +1,6 @@
 """Follows a connector's loads in the scheduler, and makes those fail that a workload names."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -69,6 +70,7 @@ class Transfers:
 
     def _take_output(self, original: Callable[..., Any], output: Any, reply: Any) -> Any:
         if self.to_hold:
+            reply = copy.copy(reply)  # an idle step's is one object for all such steps
             self._hold_back(reply)
         received = getattr(reply.kv_connector_output, "finished_recving", None) or ()
         for request_id, load in list(self._loads.items()):

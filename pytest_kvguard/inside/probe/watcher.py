@@ -25,6 +25,7 @@ from pytest_kvguard.inside.probe import (
     scheduler_output,
 )
 from pytest_kvguard.inside.probe.attention_groups import Survey
+from pytest_kvguard.inside.probe.builder_inputs import common_of
 from pytest_kvguard.inside.probe.calls import Beginning, Described, Outputs, WorkerReport
 from pytest_kvguard.inside.probe.dry_runner import DryRunner
 from pytest_kvguard.inside.probe.forward_pass import ForwardPass
@@ -63,7 +64,7 @@ class StepWatcher:
         self._drafting: drafter.Drafting | None = None  # while it samples
         self._is_sampled = False  # whether this step's bytes are compared
         self._last_common: Any = None  # the latest builder's input in this step
-        self._common_prefix = 0  # and its other one
+        self._common_prefix = 0  # and the `common_prefix_len` that it was given
         self._dry_reply: Any = None
         self._unannounced: set[str] = set()  # requests whose end the runner missed in a dry run
 
@@ -137,6 +138,9 @@ class StepWatcher:
         if run.ledger and self._survey.followed:
             findings, unseen_tokens = run.ledger.compare_outputs(outputs.tokens)
             self._report([*run.ledger.conclude_loads(), *findings])
+            if run.ledger.is_astray:
+                limit = "the rest of a workload, once the runner has not gone back after a failed load"
+                self._write(Entry(not_covered=f"ledger: {limit}"))
         return run.report(self._survey, unseen_tokens, self._graphs.replays, bool(self._whole_graph_layers))
 
     def _execute(self, original: Callable[..., Any], output: Any, *args: Any, **kwargs: Any) -> Any:
@@ -281,7 +285,7 @@ class StepWatcher:
         build = functools.partial(original, *args, **kwargs)
         if self._pass is None or self._is_dummy or self._pass.has_built(group):
             return build()
-        common = kwargs["common_attn_metadata"] if "common_attn_metadata" in kwargs else args[1]
+        common = common_of(args, kwargs)
         self._last_common = common
         self._common_prefix = kwargs["common_prefix_len"] if "common_prefix_len" in kwargs else args[0]
         return self._watch(self._pass, group, build, need(common, "block_table_tensor"), common.slot_mapping)

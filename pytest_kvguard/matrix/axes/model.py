@@ -21,7 +21,8 @@ def _parse(value: Any) -> str:
 
 
 def _verify(spec: EngineSpec, built: Built) -> str | Skip | None:
-    loaded, asked = built.resolved.config["model_config.model"], store.served_folder(spec)
+    loaded = built.resolved.config["model_config.model"]
+    asked = store.served_folder(spec, built.device.capability)
     if Path(loaded).resolve() != asked.resolve():
         return f"The model in {asked} was asked for, but vLLM loaded {loaded}."
     dtype = precision.model_dtype(spec, built.device.capability or gpu.capability(spec.gpu))

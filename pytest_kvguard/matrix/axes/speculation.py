@@ -25,7 +25,7 @@ def _verify(spec: EngineSpec, built: Built) -> str | Skip | None:
     if not asked:
         return f"No speculation was asked for, but {resolved.drafter} drafts." if resolved.drafter else None
     method = str(asked.get("method", ""))
-    if spec.speculation != "none" and spec.speculation not in method:
+    if spec.speculation != "none" and spec.speculation != _family(method):
         raise SetupError(
             f"speculation is {spec.speculation}, but the engine's arguments ask for {method}. "
             "Leave one of them out."
@@ -45,8 +45,8 @@ def _verify(spec: EngineSpec, built: Built) -> str | Skip | None:
 
 
 def _family(method: str) -> str:
-    """vLLM calls each model's own kind of MTP, such as qwen3_next_mtp, plain mtp."""
-    return "mtp" if method.endswith("_mtp") else method
+    """vLLM calls each model's own kind of MTP, such as qwen3_next_mtp, plain mtp, and [ngram] plain ngram."""
+    return "mtp" if method.endswith("_mtp") else method.strip("[]")
 
 
 AXIS = Axis(

@@ -10,10 +10,7 @@ def _verify(spec: EngineSpec, built: Built) -> str | None:
     size = built.resolved.config["parallel_config.tensor_parallel_size"]
     if size != spec.tensor_parallel:
         return f"Tensor parallelism of {spec.tensor_parallel} was asked for, but vLLM has {size}."
-    asked = spec.tensor_parallel
-    for argument in ("pipeline_parallel_size", "prefill_context_parallel_size"):
-        asked *= spec.arguments.get(argument, 1)
-    seen = len(built.snapshot.ranks)
+    asked, seen = spec.ranks, len(built.snapshot.ranks)
     if seen != asked:
         raise SetupError(f"The probe saw {seen} of {asked} ranks. Its snapshots need a local executor.")
     return None

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from pytest_kvguard.domain.deployment import Decision, Deployment, Parsed
-from pytest_kvguard.matrix import axes
+from pytest_kvguard.matrix import axes, server_arguments
 from pytest_kvguard.matrix.deployment import (
     connectors,
     drafters,
@@ -22,14 +22,7 @@ from pytest_kvguard.matrix.deployment.model import Served
 from pytest_kvguard.matrix.deployment.sheet import Key, Sheet, flag
 from pytest_kvguard.models import families
 
-_AXES: dict[Key, str] = {
-    ("attention_config", "backend"): "backend",
-    "attention_backend": "backend",
-    "block_size": "block_size",
-    "tensor_parallel_size": "tensor_parallel",
-    "kv_cache_dtype": "kv_cache_dtype",
-    "enforce_eager": "eager",
-}
+_AXES: list[tuple[Key, str]] = [(("attention_config", "backend"), "backend"), *server_arguments.AXES.items()]
 _FUSES_THE_CACHE = re.compile(r"kv|attn")
 
 
@@ -81,7 +74,7 @@ class Translation:
 
 
 def _set_axes(sheet: Sheet, replaced: Collection[str]) -> None:
-    for key, axis in _AXES.items():
+    for key, axis in _AXES:
         if axis in replaced:
             sheet.ignore(key, _replaced_by(axis))
         elif sheet.get(key) is not None:

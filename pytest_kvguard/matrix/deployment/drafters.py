@@ -1,15 +1,15 @@
 """Speculation. A twin has its model's own MTP layer. An EAGLE head or a draft model is generated for it."""
 
+from pytest_kvguard.domain.spec import SEARCHING_DRAFTERS
 from pytest_kvguard.matrix import axes
 from pytest_kvguard.matrix.deployment.sheet import Key, Sheet
 from pytest_kvguard.models import drafters as generated
 
 CONFIG = "speculative_config"
-_SEARCHES = ("ngram", "[ngram]", "ngram_gpu", "suffix")  # vLLM takes these for a model's name too
 
 
 def has_second_model(sheet: Sheet, target: str) -> bool:
-    return sheet.get(_model_key(sheet), target) not in (target, *_SEARCHES)
+    return sheet.get(_model_key(sheet), target) not in (target, *SEARCHING_DRAFTERS)
 
 
 def scale(sheet: Sheet, target: str) -> None:

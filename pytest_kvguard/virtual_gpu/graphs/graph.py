@@ -121,7 +121,8 @@ class Graph:
             self._freeze(tensor, name, argument)
         self._nodes.append(_Node(run, (), {}, []))
         self._written.update(_base(tensors[argument]) for argument in written)
-        if self.owns_all(tensors[argument] for argument in written):
+        # With none known, it stores through addresses that it loads, which may lie anywhere.
+        if written and self.owns_all(tensors[argument] for argument in written):
             run()
 
     def _frozen_arguments(self, call: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:

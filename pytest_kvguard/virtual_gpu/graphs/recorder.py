@@ -43,7 +43,8 @@ class Recorder(TorchDispatchMode):
             return self._look_inside(op.py_kernels[DispatchKey.CompositeExplicitAutograd], args, kwargs)
         if graph is None or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
-        if op.namespace not in _TORCH and not op.namespace.startswith("_"):  # as vLLM's extensions do
+        # A custom op in Python. vLLM's compiled ones have namespaces that start with `_`.
+        if op.namespace not in _TORCH and not op.namespace.startswith("_"):
             return self._look_inside(op.redispatch, (DispatchKeySet(DispatchKey.CPU), *args), kwargs)
         with work.Unseen():
             given = list(tensors_in((args, kwargs)))

@@ -25,11 +25,15 @@ _FAMILIES = (
 )
 
 
+def users_hooks() -> list[str]:
+    return os.environ.get("KVGUARD_KERNELS", "").replace(",", " ").split()
+
+
 def install() -> None:
     from pytest_kvguard.virtual_gpu.kernels.registry import Kernels
 
     hooks = [f"{__name__}.{family}:register" for family in _FAMILIES]
-    for hook in [*hooks, *os.environ.get("KVGUARD_KERNELS", "").replace(",", " ").split()]:
+    for hook in [*hooks, *users_hooks()]:
         try:
             register = pkgutil.resolve_name(hook)
         except (ImportError, AttributeError, ValueError) as error:

@@ -175,9 +175,8 @@ def paged_mqa_logits(
     rules.require(not clean_logits, kernel, "it cannot clean its logits")
     ends = context_lens.flatten().tolist()
     rules.require_within(kernel, "max_model_len", max_model_len, ends)
-    tasks = (
-        target.PROCESSORS // 2 if (major, each) == (9, 4) else target.PROCESSORS
-    )  # there, a pair to a task
+    # With four tokens a request on Hopper, two processors share a task.
+    tasks = target.PROCESSORS // 2 if (major, each) == (9, 4) else target.PROCESSORS
     rules.require_shape(kernel, (tasks + 1, 2), schedule_metadata=schedule)
     schedules.require_fresh(kernel, schedule, ends, _rows_layout(context_lens, indices))
 

@@ -17,7 +17,7 @@ _GENERATIONS = {2: (8, 9, 10, 11, 12), 3: (9,), 4: (10, 8, 9, 11, 12)}
 _MOST_SPLIT_REQUESTS = 992  # FlashAttention 3 does not split larger batches
 _OTHER_LAYOUT = (
     "the schedule has another layout than the call reads. A causal mask is dropped where max_seqlen_q is 1, "
-    "so both must be given the same"
+    "and a window where it holds max_seqlen_k, so both must be given the same"
 )
 
 Contexts = Iterable[tuple[Tensor, Tensor]]
@@ -124,7 +124,9 @@ def _chosen(contexts: Contexts, rows: list[slice], indices: Tensor, counts: Tens
 
 
 def _schedule_size(requests: int, is_split: bool, is_masked: bool) -> int:
-    vectors = 1 + (is_split and requests <= _MOST_SPLIT_REQUESTS) + is_masked
+    vectors = 2 if is_masked else 1
+    if is_split and requests <= _MOST_SPLIT_REQUESTS:
+        vectors += 1
     return vectors * max(4, math.ceil(requests / 4) * 4) + 1
 
 
@@ -189,7 +191,7 @@ def _follows_schedule(
     """With a stale one the kernel may skip any row, which does no harm where the results are thrown away."""
     queries = paged.sizes(rows), is_masked
     if not may_be_stale:
-        # A graph keeps its capture's max_seqlen_q, and so its layout, whatever the schedule is made for.
+        # A graph keeps its capture's longest lengths, and so its layout, whatever the schedule is made for.
         has_other_layout = schedules.is_fresh(schedule, lengths, (paged.sizes(rows), not is_masked))
         rules.require(not has_other_layout, KERNEL, _OTHER_LAYOUT)
         schedules.require_fresh(KERNEL, schedule, lengths, queries)

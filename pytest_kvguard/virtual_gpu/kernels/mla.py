@@ -145,9 +145,10 @@ def _datacentre(
         rules.require(return_lse, KERNEL, "enable_dcp needs return_lse")
         rules.require(causal_seqlens_kv_global is not None, KERNEL, "enable_dcp needs the global lengths")
         backend = "cute-dsl"
-    else:  # the other kernels' log-sum-exps have another base
+    else:
         is_whole = (cp_world, cp_rank) == (1, 0) and causal_seqlens_kv_global is None
         rules.require(is_whole, KERNEL, "context parallelism needs enable_dcp")
+        # A dense log-sum-exp has another base here, which the reference lacks, and so refuses.
         others["return_lse"] = return_lse and not sparse_mla_top_k
     others["lse"] = lse is not None and not (return_lse and sparse_mla_top_k)
     picked = _pick_backend(backend, query.shape[-2], page_size, sparse_mla_top_k > 0, has_counters)

@@ -144,6 +144,8 @@ def refuse_unknown(kernel: str, arguments: dict[str, Any], neutral: dict[str, An
     for name, value in arguments.items():
         if name in _TUNING or value is None:
             continue
+        if isinstance(value, Tensor) and name not in (neutral or {}):  # a sink of zeros is still a sink
+            raise MissingKernelError(f"the argument {name} of {kernel}")
         is_neutral = value == (neutral or {}).get(name, 0)
         if not (is_neutral.all() if isinstance(is_neutral, Tensor) else is_neutral):
             raise MissingKernelError(f"the argument {name} of {kernel}")

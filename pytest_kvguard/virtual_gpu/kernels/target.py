@@ -9,7 +9,7 @@ import torch
 from pytest_kvguard.virtual_gpu.kernels import releases, rules
 
 VLLM, FLASHINFER = releases.VLLM, releases.FLASHINFER
-PROCESSORS = 132  # as the virtual device reports
+PROCESSORS = 132
 
 
 def is_older(library: str) -> bool:

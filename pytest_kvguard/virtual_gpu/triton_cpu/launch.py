@@ -33,7 +33,7 @@ class Launch:
         self.name = name
         self.tensors: dict[str, torch.Tensor] = {}
         self._kernel, self._grid = built, _pack_grid(name, grid)
-        self._names = [argument[0] for argument in arguments]
+        self._names = [argument for argument, _kind, _value in arguments]
         self._layouts: list[faults.Layout] = []
         codes, words = "", []
         for argument, kind, value in arguments:

@@ -41,10 +41,10 @@ def router(lab: Lab) -> Outputs:
     return {"logits": close(logits)}
 
 
-def experts(lab: Lab, activation: str, has_biases: bool = False) -> Outputs:
+def experts(lab: Lab, activation: str, is_gated: bool = True, has_biases: bool = False) -> Outputs:
     config = importlib.import_module(f"{_PACKAGE}.config")
     function = importlib.import_module(f"{_PACKAGE}.activation").MoEActivation(activation)
-    first_size = _INNER if activation.endswith("_no_mul") else 2 * _INNER
+    first_size = 2 * _INNER if is_gated else _INNER
     first, second = (
         lab.normal(_EXPERTS, rows, columns, dtype="bfloat16") / 16
         for rows, columns in ((first_size, _WIDTH), (_WIDTH, _INNER))

@@ -22,25 +22,28 @@ _SCALE = softmax_scale(_SIZE)
 _WORK_INDPTR, _KV_END = 15, 14  # in the plan's description
 
 
-def hopper(lab: Lab, cache_dtype: str = "bfloat16", tokens: int = _TOKENS, cut_to: int = 0) -> Outputs:
-    """With `cut_to`, the plan's work is shortened on the device, as vLLM does."""
+def hopper(lab: Lab, cache_dtype: str = "bfloat16", tokens: int = _TOKENS, surplus: int = 0) -> Outputs:
+    """The longest request is planned with `surplus` slots more, and cut on the device, as vLLM does."""
     pages = lab.pages(64)
+    longest, slots = LENGTHS[0], list(pages.all_slots())
+    slots[longest:longest] = slots[longest : longest + surplus]
+    planned = (longest + surplus, *LENGTHS[1:])
     lists = {
         "qo_indptr": starts(DECODES),
-        "kv_indptr": starts(LENGTHS),
-        "kv_indices": ints(pages.all_slots()),
-        "kv_len_arr": ints(LENGTHS),
+        "kv_indptr": starts(planned),
+        "kv_indices": ints(slots),
+        "kv_len_arr": ints(planned),
     }
     buffers = {name: torch.zeros_like(each) for name, each in lists.items()}
     kind = "flashinfer.mla:BatchMLAPagedAttentionWrapper"
     wrapper = lab.call(kind, lab.workspace(), use_cuda_graph=True, backend="fa3", **buffers)
     sizes, dtypes = (_HEADS, _LATENT, _ROTARY, 1), (torch.bfloat16, torch_dtype(cache_dtype))
     lab.call(wrapper.plan, *lists.values(), *sizes, False, _SCALE, *dtypes)
-    if cut_to:
+    if surplus:
         info, work = wrapper._plan_info, wrapper._planned_backend._int_workspace_buffer.view(torch.int32)
         count = int(work[info[_WORK_INDPTR] // 4 + info[1]])
         begins, ends = (work[info[place] // 4 :][:count] for place in (_KV_END - 1, _KV_END))
-        ends.copy_(ends.clamp(max=cut_to).maximum(begins))
+        ends.copy_(ends.clamp(max=longest).maximum(begins))
     rows = pages.cache(1, _SIZE, dtype=cache_dtype).flatten(0, 1)
     query = lab.normal(tokens, _HEADS, _SIZE, dtype="bfloat16")
     scales = {"ckv_scale": 0.5, "kpe_scale": 1.5} if cache_dtype == FP8 else {}

@@ -10,8 +10,9 @@ from pytest_kvguard.domain.steps import Lapse
 from pytest_kvguard.inside.probe.bookkeeping import (
     allocations,
     cache_events,
+    encoder_cache,
+    free_queue,
     leftovers,
-    queues,
     stale_states,
     steps_in_flight,
 )
@@ -27,8 +28,8 @@ class Auditor(Protocol):
 def attach(scheduler: Any) -> list[Auditor]:
     return [
         allocations.Allocations(scheduler),
-        queues.FreeQueue(scheduler),
-        queues.EncoderCache(scheduler),
+        free_queue.FreeQueue(scheduler),
+        encoder_cache.EncoderCache(scheduler),
         leftovers.Leftovers(scheduler),
         cache_events.CacheEvents(scheduler),
         steps_in_flight.StepsInFlight(scheduler),

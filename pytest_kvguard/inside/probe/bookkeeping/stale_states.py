@@ -1,11 +1,12 @@
-"""`state-bytes-cleared`. As keys, a state may be NaN, which kernels spread from past a request's end."""
+"""`state-bytes-cleared`. A state's bytes may be NaN as keys, and kernels read past a request's end."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from pytest_kvguard.domain.steps import Lapse
+from pytest_kvguard.inside.probe.groups import specs
 from pytest_kvguard.inside.request_ids import request_name
-from pytest_kvguard.support.patching import after, has, need
+from pytest_kvguard.support.patching import after, has
 
 
 class StaleStates:
@@ -54,7 +55,6 @@ class StaleStates:
 
 
 def _dtypes(group: Any, field: str) -> set[Any]:
-    """An attention layer's spec has a `dtype`, and a state's has `dtypes`. Older groups have one spec."""
-    specs = [group.kv_cache_spec] if has(group, "kv_cache_spec") else need(group, "kv_cache_specs").values()
-    found = [getattr(spec, field) for spec in specs if has(spec, field)]
+    """An attention layer's spec has a `dtype`, and a state's has `dtypes`."""
+    found = [getattr(spec, field) for spec in specs(group) if has(spec, field)]
     return {dtype for each in found for dtype in (each if isinstance(each, tuple) else [each])}

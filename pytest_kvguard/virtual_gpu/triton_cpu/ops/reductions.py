@@ -41,7 +41,9 @@ def _descaled(code: Code, tile: Tile, scales: Tile | None, depth_axis: int) -> T
     """Bytes hold two numbers of four bits. A scale that is a byte is a power of two."""
     is_packed = tile.element.kind == "integer"
     tile, scales = code.stored(code.widened(tile)), scales and code.stored(code.widened(scales))
-    shape = tuple(size << (is_packed and axis == depth_axis) for axis, size in enumerate(tile.shape))
+    shape = tuple(
+        2 * size if is_packed and axis == depth_axis else size for axis, size in enumerate(tile.shape)
+    )
 
     def at(index: Index) -> str:
         depth, other = f"({index[depth_axis]})", index[1 - depth_axis]

@@ -1,4 +1,4 @@
-"""`free-queue-intact` and `encoder-cache-balances`."""
+"""`free-queue-intact`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -47,23 +47,3 @@ class FreeQueue:
     def _report(self, what: str, block: Any = None) -> None:
         block_id = block.block_id if block and block.block_id >= 0 else None
         self._first = Lapse("free-queue-intact", f"The queue of free blocks {what}.", block=block_id)
-
-
-class EncoderCache:
-    def __init__(self, scheduler: Any) -> None:
-        self._cache: Any = getattr(scheduler, "encoder_cache_manager", None)
-
-    def begin(self) -> None:
-        pass
-
-    def lapses(self) -> Iterator[Lapse]:
-        cache = self._cache
-        if not has(cache, "cache_size", "num_free_slots", "num_freeable_slots", "freeable"):
-            return
-        within_reach = cache.num_free_slots + sum(cache.freeable.values())
-        if not cache.cache_size == cache.num_freeable_slots == within_reach:
-            yield Lapse(
-                "encoder-cache-balances",
-                f"With no request left, the encoder cache can free {within_reach} of its {cache.cache_size} "
-                f"slots, and counts on {cache.num_freeable_slots}.",
-            )
