@@ -24,6 +24,7 @@ from pytest_kvguard.support.services import Calls, Service
 _IMPORT_SECONDS = 600
 _EXIT_SECONDS = 30
 _LOOK_SECONDS = 1.0
+_AFTER_FAILURE_SECONDS = 10  # vLLM waits five minutes for a pipeline stage that has raised
 _DUMP_SECONDS = 1.0
 _DUMP_TRIES = 4
 _BUSY_TIMEOUTS = 12  # an endless loop is busy too
@@ -50,12 +51,13 @@ class Deadline:
     """`timeout` is how long a child may go without a sign of progress, such as a beat or a compiler.
 
     While it is `starting`, computing, reading and logging are such signs too. Without a beat, they
-    keep it alive for `longest` at most.
+    keep it alive for `longest` at most. Once a part of it `has_failed`, it is given only seconds.
     """
 
     timeout: float
     starting: bool = False
     longest: float | None = None
+    has_failed: Callable[[], object] | None = None
 
 
 class _Proxy:
@@ -148,6 +150,10 @@ class Child(Generic[Calls]):
             is_building = activity.is_compiling() or activity.is_building_kernel(self.pid)
             if (own_work and own_work.has_advanced()) or is_building:
                 last_progress = now
+            is_waiting = now - last_progress >= min(_AFTER_FAILURE_SECONDS, timeout)
+            if is_waiting and deadline.has_failed and deadline.has_failed():
+                self.close()
+                raise ChildLostError("waited for a part of it that had failed", hung=False)
             if now - last_progress >= timeout:
                 raise TimeoutError
             if now - began >= longest:

@@ -235,9 +235,11 @@ class LiveEngine:
 
     def _deadline(self, device: Device) -> Deadline:
         starting = not self._has_started
+        has_failed = None if starting else self._journal.first_raised
         if asked := self._runtime.settings.timeout or self._case.ask.timeout:
-            return Deadline(asked, starting)
-        return Deadline(_STALL_SECONDS, starting, _LONGEST_VIRTUAL_SILENCE if device.virtual else None)
+            return Deadline(asked, starting, has_failed=has_failed)
+        longest = _LONGEST_VIRTUAL_SILENCE if device.virtual else None
+        return Deadline(_STALL_SECONDS, starting, longest, has_failed)
 
     def _end_with(self, failure: Exception) -> Exception:
         self._failure = failure

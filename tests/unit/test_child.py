@@ -118,6 +118,14 @@ def test_after_the_start_a_loop_is_no_progress(child):
         child.service(Deadline(1)).spin()
 
 
+def test_a_child_is_not_waited_for_once_a_part_of_it_has_failed(child, monkeypatch):
+    monkeypatch.setattr("pytest_kvguard.engine.child._AFTER_FAILURE_SECONDS", 0.1)
+    assert child.service(Deadline(60, has_failed=lambda: False)).sleep(1.5) == 1.5
+    with pytest.raises(ChildLostError, match="had failed") as lost:
+        child.service(Deadline(60, has_failed=lambda: True)).sleep(30)
+    assert not lost.value.hung
+
+
 def test_a_stopped_childs_stacks_are_taken_whole_and_once_though_a_thread_runs_on(child):
     with pytest.raises(ChildLostError) as lost:
         child.service(Deadline(1)).stop_beside_a_busy_thread()
