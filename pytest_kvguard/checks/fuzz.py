@@ -27,7 +27,7 @@ def owes(examination: Examination, _ask: Ask) -> list[str]:
 
 
 def run(examination: Examination, ask: Ask, result: Result) -> None:
-    """Stops at the first find, unless that is of a known bug."""
+    """Stops at the first find, unless that is of a known bug and leaves the engine fit to go on."""
     deadline = time.monotonic() + ask.fuzz.seconds
     known = [bug for bug in ask.known_failures if bug.applies_to(installation.vllm_release())]
     known += standing_bugs.in_this_release()
@@ -41,7 +41,7 @@ def run(examination: Examination, ask: Ask, result: Result) -> None:
             if _signature(finding) not in {_signature(each) for each in errors(result.findings)}:
                 result.findings += _confirm(examination, tried.workload, finding, mode)
         is_new = any(not any(bug.explains(each) for bug in known) for each in errors(result.findings))
-        is_stuck = any(finding.rule in LEAVE_IT_STUCK for finding in tried.findings)
+        is_stuck = any(each.rule in LEAVE_IT_STUCK for each in errors(result.findings))
         if is_new or is_stuck or time.monotonic() > deadline:
             break
     result.metrics["fuzz_schedules"] = schedules

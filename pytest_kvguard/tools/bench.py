@@ -23,7 +23,7 @@ from pytest_kvguard.tools.engines import EngineMaker
 
 OF_NO_USE = (NotRunError, RefusedError, SetupError)  # what an engine raises when vLLM is not to blame
 # Known failures of tables that set these are left out: on another engine, that finding would be a new bug.
-_PART_OF_THE_CAUSE = {"pipeline_parallel_size", "video_pruning_rate", "kv_transfer_config"}
+_PART_OF_THE_CAUSE = {"hf_overrides", "pipeline_parallel_size", "video_pruning_rate", "kv_transfer_config"}
 _TRIES_WITH_A_NEW_ENGINE = 12
 Shown = dict[Cause, Finding]
 

@@ -302,6 +302,16 @@ class TestTheFuzzersConfirmation:
         case = self.fuzzed(faked, suite, BreaksAnother)
         assert (case["outcome"], case["findings"][0]["rule"]) == ("failed", "index-in-bounds")
 
+    def test_a_stall_that_the_full_engine_lacks_does_not_end_the_search(self, faked, suite):
+        class StallsWhenDry(FakeEngine):
+            def run(self, workload, mode):
+                if mode == "dry":
+                    self.ledger_findings.append(Finding(check="ledger", rule="request-finishes", message=""))
+                return super().run(workload, mode)
+
+        case = self.fuzzed(faked, suite, StallsWhenDry)
+        assert (case["outcome"], len(case["findings"]) > 1) == ("passed", True)
+
     def test_nothing(self, faked, suite):
         case = self.fuzzed(faked, suite, self.BreaksWhenDry)
         assert (case["outcome"], {each["severity"] for each in case["findings"]}) == ("passed", {"warning"})

@@ -117,7 +117,7 @@ def test_an_engine_that_was_built_as_asked_raises_nothing(asked, engine):
             "Leave one of them out",
         ),
         (
-            {"speculation": "ngram", "engine": {"speculative_config": {"method": "ngram_gpu"}}},
+            {"speculation": "eagle", "engine": {"speculative_config": {"method": "eagle3"}}},
             built_as(resolved=NGRAM),
             "Leave one of them out",
         ),

@@ -109,8 +109,9 @@ def test_a_stall_after_a_failed_load_is_known_only_where_it_is_computed_again(po
     assert cause.is_known == is_known
 
 
-def test_a_bug_of_pipeline_stages_excuses_nothing_in_a_hunt():
-    assert not [bug for bug in known_bugs() if bug.link.endswith("/52071")]
+@pytest.mark.parametrize("link", ["/52071", "/flash_attn.py#L1038"], ids=["pipeline-stages", "changed-model"])
+def test_a_bug_of_an_engine_that_no_hunt_draws_excuses_nothing_there(link):
+    assert not [bug for bug in known_bugs() if bug.link.endswith(link)]
 
 
 class Telling(FakeEngine):

@@ -7,7 +7,16 @@ from kernel_calls import BF16, FP8, LENGTHS, SCALE, Paged, cumulative, ints, on
 from test_kernels import assert_right
 
 from pytest_kvguard.domain.errors import KernelRuleError, MissingKernelError
-from pytest_kvguard.virtual_gpu.kernels import b12x, flashinfer, fp8, paged, planned_mla, prims_ts, tokenspeed
+from pytest_kvguard.virtual_gpu.kernels import (
+    b12x,
+    flashinfer,
+    fp8,
+    paged,
+    planned_mla,
+    prims_ts,
+    rules,
+    tokenspeed,
+)
 
 PREFILLS = (9, 5, 1)
 
@@ -205,3 +214,9 @@ def test_a_kernel_that_is_promised_powers_of_two_reads_only_a_scales_exponent():
     entries[1, fp8.LATENT : fp8.LATENT + 4].view(torch.float32).mul_(1.5)
     assert not torch.equal(fp8.unpack_latents(entries), honest)
     assert torch.equal(fp8.unpack_with_powers_of_two(entries), honest)
+
+
+def test_a_tensor_of_zeros_is_no_absent_argument():
+    rules.refuse_unknown("kernel", {"sinks": None, "scale": torch.ones(1)}, neutral={"scale": 1})
+    with pytest.raises(MissingKernelError, match="the argument sinks"):
+        rules.refuse_unknown("kernel", {"sinks": torch.zeros(4)})

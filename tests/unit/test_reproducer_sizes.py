@@ -28,6 +28,11 @@ AND_LENGTH = {"worker.model_config.max_model_len": 200}
             {"size(worker.model_runner.tokens, axis=0)": 4},
         ),
         ("block-size-agrees", ["block table   32   runner.table.block_size x blocks_per_kv_block"], {}),
+        (
+            "buffer-matches-table",
+            ["table   9   runner.table, in blocks of 16", "buffer   8   runner.rows"],
+            {},
+        ),
         ("length-agrees", ["scheduler   100   scheduler.max_model_len", LENGTH], {}),
         ("cache-holds-pool", ["pool blocks   90   runner.kv_cache_config.num_blocks"], {}),
     ],

@@ -25,7 +25,8 @@ def _verify(spec: EngineSpec, built: Built) -> str | Skip | None:
     if not asked:
         return f"No speculation was asked for, but {resolved.drafter} drafts." if resolved.drafter else None
     method = str(asked.get("method", ""))
-    if spec.speculation != "none" and spec.speculation != _family(method):
+    is_ngram_on_gpu = (spec.speculation, method) == ("ngram", "ngram_gpu")  # as older suites ask for it
+    if spec.speculation not in ("none", _family(method)) and not is_ngram_on_gpu:
         raise SetupError(
             f"speculation is {spec.speculation}, but the engine's arguments ask for {method}. "
             "Leave one of them out."

@@ -14,12 +14,14 @@ _OF_A_WRONG_SIZE = (
 )
 # A line of evidence. Any other ending says that its value was worked out, and is kept nowhere.
 _IN_RUNNER = re.compile(r" (\d+) +runner((?:\.\w+|\[\d+\])+)( rows)?(?:$| of |, covering )", re.MULTILINE)
+# These findings have a side that a script does not read, and the other may be the healthy one.
+_HAS_UNREAD_SIDE = re.compile(", in blocks of | blocks in a tensor of ")
 _LENGTH = re.compile(r"^max_model_len +(\d+) ", re.MULTILINE)
 
 
 def in_worker(finding: Finding) -> dict[str, int]:
     """Each expression, with the value that it had. Empty if these would not show the finding."""
-    if finding.rule not in _OF_A_WRONG_SIZE:
+    if finding.rule not in _OF_A_WRONG_SIZE or _HAS_UNREAD_SIDE.search(finding.message):
         return {}
     sizes = {}
     for value, place, is_of_rows in _IN_RUNNER.findall(finding.message):
