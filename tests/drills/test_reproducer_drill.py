@@ -58,7 +58,7 @@ def test_a_wrong_size_or_a_crash_shows_in_its_checkout_and_not_in_the_release(
     file, old, new, shown = EDITS[edit]
     fork = checkouts.whole(pytester.path / "fork")
     fork.replace(file, old, new)
-    case = f'[[matrix]]\nlength = "reduced:300"\ncore = "{core}"\nworkloads = "prefix-hits"'
+    case = f'[[matrix]]\nblock_size = 16\nlength = "reduced:300"\ncore = "{core}"\nworkloads = "prefix-hits"'
     ran = kvguard(f"--kvguard-suite={pytester.makefile('.toml', case)}", f"--kvguard-vllm={fork.root}")
     assert ran.status == 1, ran.text
     made = command("reproduce", ran.folder, "--output", "upstream", "--vllm", fork.root)

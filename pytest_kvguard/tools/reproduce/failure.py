@@ -114,8 +114,9 @@ class Failure:
         functions = re.findall(r'^ *File ".*", line \d+(, in \S+)$', self.finding.message, re.MULTILINE)
         if not raised or not functions or f"{functions[-1]}\n" not in output:
             return None
-        # A worker's or a separate core's lines start with its name.
-        return next(reversed(re.findall(rf"\b{raised[1]}(?::.*)?$", output, re.MULTILINE)), None)
+        # A worker's or a separate core's lines start with its name, and the front end then raises its own.
+        lines = re.findall(rf"\b{raised[1]}(?::.*)?$", output, re.MULTILINE)
+        return next((line for line in lines if line in self.finding.message), next(iter(lines), None))
 
     def _length(self, name: str) -> int:
         request = next(
