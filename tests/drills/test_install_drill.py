@@ -11,7 +11,7 @@ import pytest
 from pytest_kvguard.support import installation
 
 ROOT = Path(__file__).parents[2]
-LINE = "Qwen/Qwen3-0.6B --max-model-len 4096 --block-size 32 --port 8001"
+LINE = "HuggingFaceTB/SmolLM2-135M-Instruct --max-model-len 4096 --block-size 32 --port 8001"
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
