@@ -12,7 +12,6 @@ from pydantic import TypeAdapter
 from pytest_kvguard.domain.history import Event
 
 SCHEDULER = "scheduler"
-_EVENTS = TypeAdapter(list[Event])
 
 
 class EventLog:
@@ -32,11 +31,11 @@ class EventLog:
 
 def read(folder: Path, rank: int) -> list[Event]:
     """The scheduler's and that rank's, in order."""
-    events = []
+    events, reader = [], TypeAdapter(list[Event])
     for path in (_path(folder, SCHEDULER), _path(folder, f"rank{rank}")):
         whole_lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
         for line in whole_lines:
-            events += _EVENTS.validate_json(line)
+            events += reader.validate_json(line)
     return sorted(events, key=lambda event: (event.step, event.phase))
 
 

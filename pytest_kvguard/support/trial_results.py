@@ -45,11 +45,14 @@ class Result:
         summary = f"{raised.types[0]}: {raised.message.strip()[:1500]}"
         if in_kernel and "MissingKernelError" in raised.types:
             return cls("accepted", message=summary)
-        is_accident = bool(_ACCIDENTS.intersection(raised.types) or _ACCIDENT_WORDS.search(raised.message))
-        is_in_reference = any(frame.module.startswith(_REFERENCES) for frame in raised.frames)
-        if is_in_reference and not raised.is_deliberate:  # its arithmetic tripped, and no rule spoke
-            is_accident = True
-        if is_accident or not in_kernel or not _CHECKS.intersection(raised.types):
+        if _is_accident(raised) or not in_kernel or not _CHECKS.intersection(raised.types):
             trace = "\n".join(raised.text.splitlines()[-20:])
             return cls("broke", message=f"{summary}\n{trace}")
         return cls("refused" if device_works else "crashed", message=summary)
+
+
+def _is_accident(raised: Raised) -> bool:
+    if _ACCIDENTS.intersection(raised.types) or _ACCIDENT_WORDS.search(raised.message):
+        return True
+    is_in_reference = any(frame.module.startswith(_REFERENCES) for frame in raised.frames)
+    return is_in_reference and not raised.is_deliberate  # its arithmetic tripped, and no rule spoke

@@ -205,8 +205,7 @@ def _is_named_by_spec(group: Any) -> bool:
 
 def _spec(group: Any) -> Any:
     """The group's spec, or the first that it wraps. A wrapper that is not seen through is unknown."""
-    spec = group.kv_cache_spec
-    return next(iter(getattr(spec, "kv_cache_specs", {}).values()), spec)
+    return next(iter(specs(group)), group.kv_cache_spec)
 
 
 def _policy(group: Any) -> Any:
