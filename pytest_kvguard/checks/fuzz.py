@@ -42,7 +42,8 @@ def run(examination: Examination, ask: Ask, result: Result) -> None:
                 result.findings += _confirm(examination, tried.workload, finding, mode)
         is_new = any(not any(bug.explains(each) for bug in known) for each in errors(result.findings))
         is_stuck = any(each.rule in LEAVE_IT_STUCK for each in errors(result.findings))
-        if is_new or is_stuck or time.monotonic() > deadline:
+        is_over = time.monotonic() > deadline and schedules >= ask.fuzz.min_schedules
+        if is_new or is_stuck or is_over:
             break
     result.metrics["fuzz_schedules"] = schedules
     result.notes.append(f"fuzzed {schedules} schedules")

@@ -94,6 +94,7 @@ class Gsm8k(Strict):
 class Fuzz(Strict):
     engines: int = Field(default=8, ge=1, le=1000)
     seconds: float = Field(default=60, gt=0)  # for each engine
+    min_schedules: int = Field(default=1, ge=1, le=1_000_000)  # which a slow machine runs past its time
 
 
 def _version_range(text: str) -> str:

@@ -67,9 +67,10 @@ def test_a_standing_bug_is_a_known_failure_in_a_case_that_does_not_name_it(kvgua
 
 
 def test_dry_schedules_of_a_chunked_model_raise_no_alarm(kvguard, pytester):
-    table = 'model = "tiny-chunked"\nchecks = "fuzz"\nfuzz = { engines = 1, seconds = 4 }\neager = true'
+    fuzz = "fuzz = { engines = 1, seconds = 0.001, min_schedules = 12 }"
+    table = f'model = "tiny-chunked"\nchecks = "fuzz"\n{fuzz}\neager = true'
     pytester.makefile(".toml", suite=f'[[matrix]]\ngpu = "h100"\n{table}')
     ran = kvguard("--kvguard-suite=suite.toml")
     (case,) = ran.cases.values()
     assert (case["outcome"], case["findings"]) == ("passed", []), ran.text
-    assert case["metrics"]["fuzz_schedules"] > 1
+    assert case["metrics"]["fuzz_schedules"] == 12

@@ -284,7 +284,8 @@ class TestTheFuzzersConfirmation:
             pass
 
     def fuzzed(self, faked, suite, engine):
-        return only(faked(suite('checks = "fuzz"', "fuzz = { engines = 1, seconds = 1 }"), engine=engine))
+        fuzz = "fuzz = { engines = 1, seconds = 0.001, min_schedules = 5 }"
+        return only(faked(suite('checks = "fuzz"', fuzz), engine=engine))
 
     def test_a_crash(self, faked, suite):
         class Crashes(self.BreaksWhenDry):

@@ -81,10 +81,10 @@ def test_a_bad_suite_names_the_cause(tmp_path, content, message):
 
 def test_a_huge_matrix_is_refused_before_it_is_expanded():
     block = MatrixTable(block_size=range(1, 2001), length=[f"reduced:{size}" for size in range(100, 2100)])
-    started = time.monotonic()
+    started = time.process_time()
     with pytest.raises(SetupError, match="4,000,000 cases, over the limit of 10,000"):
         expand([block])
-    assert time.monotonic() - started < 1
+    assert time.process_time() - started < 1
 
 
 def test_ids_append_further_axes_and_a_stable_hash():
