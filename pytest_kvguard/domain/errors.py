@@ -69,3 +69,6 @@ class NotRunError(Exception):
 
 class RefusedError(Exception):
     """vLLM turned the case down at selection."""
+
+
+NO_FAULT_OF_VLLM = (SetupError, NotRunError, RefusedError)

@@ -7,7 +7,7 @@ from pytest_kvguard.checks import fuzz, standing_bugs
 from pytest_kvguard.checks.examination import Examination, Run
 from pytest_kvguard.checks.logprobs import comparison
 from pytest_kvguard.domain.ask import Ask, RunSettings
-from pytest_kvguard.domain.errors import NotRunError, RefusedError, SetupError
+from pytest_kvguard.domain.errors import NO_FAULT_OF_VLLM
 from pytest_kvguard.domain.findings import EngineDownError, Finding
 from pytest_kvguard.domain.result import Result
 from pytest_kvguard.domain.schedule import Workload
@@ -21,7 +21,6 @@ from pytest_kvguard.session.examiner import Examiner
 from pytest_kvguard.support import installation
 from pytest_kvguard.tools.engines import EngineMaker
 
-OF_NO_USE = (NotRunError, RefusedError, SetupError)  # what an engine raises when vLLM is not to blame
 # Known failures of tables that set these are left out: on another engine, that finding would be a new bug.
 _PART_OF_THE_CAUSE = {"hf_overrides", "pipeline_parallel_size", "video_pruning_rate", "kv_transfer_config"}
 _TRIES_WITH_A_NEW_ENGINE = 12
@@ -58,7 +57,7 @@ class Bench:
         return {causes.of(each, bugs, settings["backend"]): each for each in reversed(nearest)}
 
     def on_new_engine(self, settings: Settings, workload: Workload) -> Shown:
-        with contextlib.suppress(*OF_NO_USE), self.examiner(settings) as examiner:
+        with contextlib.suppress(*NO_FAULT_OF_VLLM), self.examiner(settings) as examiner:
             at_start = self.causes_of(examiner.record.findings, settings)
             return at_start | (self.on(examiner, settings, workload) if examiner.has_started else {})
         return {}
@@ -78,7 +77,7 @@ class Bench:
             return shrink(
                 workload, lambda each: cause in self.on_new_engine(settings, each), _TRIES_WITH_A_NEW_ENGINE
             )
-        with contextlib.suppress(*OF_NO_USE), self.examiner(settings) as examiner:
+        with contextlib.suppress(*NO_FAULT_OF_VLLM), self.examiner(settings) as examiner:
             return shrink(
                 workload,
                 lambda each: cause in self.on(examiner, settings, each, compares),

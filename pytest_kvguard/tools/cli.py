@@ -9,7 +9,7 @@ from pathlib import Path
 from pytest_kvguard import options
 from pytest_kvguard.checkout import choice
 from pytest_kvguard.domain.ask import RunSettings
-from pytest_kvguard.domain.errors import NotRunError, RefusedError, SetupError
+from pytest_kvguard.domain.errors import NO_FAULT_OF_VLLM, SetupError
 from pytest_kvguard.report import record
 from pytest_kvguard.report.compare import compare
 from pytest_kvguard.report.merge import merge_into
@@ -289,7 +289,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return _dispatch(arguments)
-    except (SetupError, NotRunError, RefusedError) as error:
+    except NO_FAULT_OF_VLLM as error:
         print(f"kvguard: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

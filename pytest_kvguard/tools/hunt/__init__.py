@@ -12,7 +12,7 @@ from pathlib import Path
 from pytest_kvguard.checks import fuzz, ledger
 from pytest_kvguard.checks.examination import Examination, Run
 from pytest_kvguard.domain.ask import RunSettings
-from pytest_kvguard.domain.errors import SetupError
+from pytest_kvguard.domain.errors import NO_FAULT_OF_VLLM, SetupError
 from pytest_kvguard.domain.findings import Finding
 from pytest_kvguard.domain.result import Result
 from pytest_kvguard.domain.schedule import Request, Workload
@@ -24,7 +24,7 @@ from pytest_kvguard.fuzz.shrink import Settings
 from pytest_kvguard.models import families
 from pytest_kvguard.report.text import first_line, printable
 from pytest_kvguard.support import installation
-from pytest_kvguard.tools.bench import OF_NO_USE, Bench, compare
+from pytest_kvguard.tools.bench import Bench, compare
 from pytest_kvguard.tools.engines import EngineMaker
 from pytest_kvguard.tools.hunt.keeper import Keeper
 
@@ -107,7 +107,7 @@ class Hunt:
                 yield _Attempt(_ANY_REQUEST, examiner.record.findings)
                 if examiner.has_started:
                     yield from self._schedules(examiner.examination, settings, seconds)
-        except OF_NO_USE as reason:
+        except NO_FAULT_OF_VLLM as reason:
             self.given_up[re.sub(r"\d+", "_", first_line(str(reason)))[:120]] += 1
 
     def _schedules(self, examination: Examination, settings: Settings, seconds: float) -> Iterator[_Attempt]:
