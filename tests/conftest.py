@@ -1,11 +1,14 @@
+import contextlib
 import json
 import os
 import shutil
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 from machines import fake_driver, machine  # noqa: F401
 
@@ -115,3 +118,22 @@ def gsm8k_data(tmp_path_factory):
         ]
         (folder / f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
     return folder
+
+
+@pytest.fixture
+def no_process_is_left(pytester):
+    """Whatever a run starts inherits its working directory."""
+    yield
+
+    def survivors():
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process != psutil.Process() and process.cwd() == str(pytester.path):
+                    found.append(process.cmdline())
+        return found
+
+    deadline = time.monotonic() + 10
+    while survivors() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    assert survivors() == []

@@ -163,6 +163,8 @@ def test_the_regressions_are_green_and_the_live_bugs_are_named(kvguard):
         "test_49250_a_failed_synchronous_load_is_computed_again",
         "test_a_block_is_stored_before_it_is_zeroed_for_its_next_owner",
     }
+    astray = known["test_49250_a_failed_synchronous_load_is_computed_again"]
+    assert any("the rest of a workload" in limit for limit in astray["not_covered"])
     assert all(each.endswith(":ledger") for case in known.values() for each in case["coverage"]["waived"])
 
 

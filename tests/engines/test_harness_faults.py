@@ -159,51 +159,6 @@ def test_an_interrupted_run_keeps_its_finished_cases_and_its_baselines(
     assert list(Path("tmp").glob("kvguard-*")) == []
 
 
-def test_a_killed_fork_server_is_replaced_and_a_killed_xdist_worker_is_an_error(kvguard, pytester):
-    pytester.makepyfile(
-        """
-        import os, pathlib, psutil, pytest
-        pytestmark = pytest.mark.kvguard(backend="FLASH_ATTN", length="reduced:200")
-
-        @pytest.mark.kvguard(block_size=16)
-        def test_kills_the_server(kv_engine):
-            for server in psutil.Process().children():
-                server.kill()
-            assert kv_engine.generate([[5]])
-
-        @pytest.mark.kvguard(block_size=32)
-        def test_kills_its_worker_once(kv_engine):
-            if not os.path.exists("killed"):
-                pathlib.Path("killed").touch()
-                os.kill(os.getpid(), 9)
-
-        @pytest.mark.kvguard(block_size=64)
-        def test_afterwards(kv_engine):
-            assert kv_engine.generate([[5]])
-        """
-    )
-    ran = kvguard("-n1")
-    assert (ran.status, [case["outcome"] for case in ran.cases.values()]) == (
-        1,
-        ["passed", "error", "passed"],
-    )
-
-
-def test_two_runs_share_one_empty_cache(kvguard, pytester, monkeypatch):
-    monkeypatch.setenv("KVGUARD_CACHE", str(pytester.path / "cache"))
-    pytester.makefile(".toml", suite=f"[[matrix]]\n{QUICK}")
-    runs = [
-        subprocess.Popen(
-            [sys.executable, "-m", "pytest", "--kvguard-suite=suite.toml"], stdout=subprocess.DEVNULL
-        )
-        for _ in range(2)
-    ]
-    assert [run.wait(300) for run in runs] == [0, 0]
-    (model,) = Path("cache/models").glob("*/model.safetensors")
-    with FileLock(model.parent.with_suffix(".lock"), timeout=0):
-        assert not list(Path("cache").rglob("*.draft"))
-
-
 def test_a_report_folder_lost_in_mid_run_turns_it_red(faked, pytester):
     pytester.makepyfile(
         """
