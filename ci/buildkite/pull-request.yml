@@ -10,7 +10,9 @@ steps:
     command:
       - bash -ec "$${KVGUARD_INSTALL:-}"
       - if [ -d /cache/bkcache ]; then export KVGUARD_CACHE=$${KVGUARD_CACHE:-/cache/bkcache/kvguard}; fi
-      - "ci/run-suite {{matrix}} --kvguard-device virtual -n 2"
+      # In a fork it is the pull request that must be checked, whichever vLLM is installed.
+      - if [ -f vllm/__init__.py ]; then set -- --kvguard-vllm=.; fi
+      - ci/run-suite {{matrix}} --kvguard-device virtual -n 2 "$$@"
     matrix: ["smoke", "regressions", "pull-request"]
     agents:
       queue: "cpu"

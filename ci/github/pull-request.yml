@@ -44,7 +44,10 @@ jobs:
             kvguard-kernels-
       - name: Install your own vLLM
         run: bash -ec "$KVGUARD_INSTALL"
-      - run: ci/run-suite ${{ matrix.suite }} --kvguard-device virtual -n 2
+      # In a fork it is the pull request that must be checked, whichever vLLM is installed.
+      - run: |
+          if [ -f vllm/__init__.py ]; then set -- --kvguard-vllm=.; fi
+          ci/run-suite ${{ matrix.suite }} --kvguard-device virtual -n 2 "$@"
       - uses: actions/upload-artifact@v4
         if: always()
         with:

@@ -121,6 +121,19 @@ def test_a_pull_request_runs_the_same_shipped_suites_on_both_services():
     assert set(on_github) <= suite.shipped().keys()
 
 
+@pytest.mark.parametrize("service", ["github", "buildkite"])
+@pytest.mark.parametrize("is_fork", [True, False])
+def test_a_pull_request_to_a_fork_is_checked_and_not_the_installed_vllm(tmp_path, service, is_fork):
+    if is_fork:
+        (tmp_path / "vllm").mkdir()
+        (tmp_path / "vllm/__init__.py").touch()
+    (text,) = scripts(service, "pull-request")
+    script = text[text.index("if [ -f vllm/") :].replace("$$", "$").replace("ci/run-suite", "echo")
+    script = re.sub(r"\$?{{.*?}}", "smoke", script)
+    words = subprocess.check_output(["bash", "-ec", script], cwd=tmp_path, text=True).split()
+    assert (words[0], "--kvguard-vllm=." in words) == ("smoke", is_fork)
+
+
 @pytest.mark.parametrize(("name", "job"), [("pull-request", "virtual"), ("nightly", "shard")])
 def test_github_restores_the_folder_that_kernels_are_built_into(monkeypatch, name, job):
     for variable in ("KVGUARD_CACHE", "XDG_CACHE_HOME"):
