@@ -39,6 +39,7 @@ class Target:
     case: str
     finding: Finding
     at_good: CaseRecord
+    features: tuple[str, ...]  # the subjects of those that were exercised where it showed
     workload: str | None = None  # if that alone shows it
 
     def judge(self, case: CaseRecord | None) -> tuple[Term, str]:
@@ -57,8 +58,8 @@ class Target:
         return "good", case.outcome
 
     def _is_same(self, other: Finding) -> bool:
-        """Any crash breaks one rule, so its message must agree too."""
-        if other.check == "engine":
+        """Any crash breaks one rule, as may two wrong sizes, so their messages must agree too."""
+        if other.check in ("engine", "geometry"):
             return other.cause == self.finding.cause
         return self._is_alike(other) and set(self.finding.facts) <= set(other.facts)
 
@@ -66,14 +67,17 @@ class Target:
         return other.rule == self.finding.rule
 
     def _unexamined(self, case: CaseRecord) -> list[str]:
-        """A failed case may have gaps too."""
+        """A failed case may have gaps too. The good commit's are excused, unless they may hide this."""
         finding, usual = self.finding, self.at_good.coverage
         places = (
             subjects.workload(finding.workload or ""),
             *map(subjects.check, (finding.check, "geometry")),
+            *self.features,
         )
+        groups = [each for each in usual.gaps if each.endswith(f":{finding.check}")]
+        excused = set(usual.gaps) - {*places, *groups}
         lost = [each for each in places if each in usual.examined and each not in case.coverage.examined]
-        return lost + [each for each in case.coverage.gaps if each not in usual.gaps]
+        return lost + [each for each in case.coverage.gaps if each not in excused]
 
     def narrowing(self) -> list[str]:
         only = [f"{options.flag('workload')}={self.workload}"] if self.workload else []
@@ -101,10 +105,12 @@ class Bisection:
             raise SetupError(f"{good[:9]} cannot be judged on {case.id}: the run gave no verdict.")
         if not (new := [each for each in _new_findings(case, at_good) if rule in (None, each.rule)]):
             raise SetupError(f"{good[:9]} is not good: {case.id} has the same findings there.")
-        target = Target(case.id, (causes.nearest(new) or new)[0], at_good)
-        has_crashed = at_good.is_red and any(each.check == "engine" for each in errors(at_good.findings))
-        if has_crashed or target.judge(at_good)[0] != "good":
-            raise SetupError(f"{good[:9]} cannot be judged on {case.id}: {first_line(at_good.reason)}")
+        target = Target(case.id, (causes.nearest(new) or new)[0], at_good, _features(case))
+        term, why = target.judge(at_good)
+        if at_good.is_red and any(each.check == "engine" for each in errors(at_good.findings)):
+            term, why = "skip", first_line(at_good.reason)
+        if term != "good":
+            raise SetupError(f"{good[:9]} cannot be judged on {case.id}: {why}")
         return self._narrowed(target, bad)
 
     def _narrowed(self, target: Target, bad: str) -> Target:
@@ -112,8 +118,9 @@ class Bisection:
         workloads = [target.finding.workload] if target.finding.workload in general.ALL else []
         for workload in (*workloads, None):
             narrowed = dataclasses.replace(target, workload=workload)
-            if narrowed.judge(_only_case(self._run_at(bad, narrowed.narrowing())))[0] == "bad":
-                return narrowed
+            at_bad = _only_case(self._run_at(bad, narrowed.narrowing()))
+            if at_bad and narrowed.judge(at_bad)[0] == "bad":
+                return dataclasses.replace(narrowed, features=_features(at_bad))
         raise SetupError(f"{target.case} does not break {target.finding.rule} in every run at {bad[:9]}.")
 
     def first_bad(self, good: str, bad: str, target: Target) -> str | None:
@@ -211,6 +218,11 @@ def _ending_by_exception() -> Iterator[None]:
 
 def _findings(case: CaseRecord, rule: str | None) -> list[Finding]:
     return [finding for finding in errors(case.findings) if rule in (None, finding.rule)]
+
+
+def _features(case: CaseRecord) -> tuple[str, ...]:
+    """A run of one workload waives those that it does not exercise, so they show as no gap."""
+    return tuple(each for each in case.coverage.examined if subjects.kind_of(each) == "feature")
 
 
 def _new_findings(case: CaseRecord, at_good: CaseRecord) -> list[Finding]:

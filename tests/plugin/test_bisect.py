@@ -8,6 +8,11 @@ from pathlib import Path
 import checkouts
 import pytest
 
+from pytest_kvguard.domain.coverage import Coverage
+from pytest_kvguard.domain.findings import Finding
+from pytest_kvguard.domain.record import CaseRecord
+from pytest_kvguard.tools.bisect import Target
+
 HERE = Path(__file__).parent
 GOOD, BAD, OTHER_BUG, UNIMPORTABLE = "FakeEngine", "WrongInOneWorkload", "StaleLength", "Unimportable"
 
@@ -58,6 +63,26 @@ def test_it_names_no_commit_if_one_that_was_not_looked_at_may_be_it(bisect):
     assert [commit[:7] in suspects for commit in commits] == [False, True, True]
 
 
+def judged(followed, found=(), examined=("feature:connector",)):
+    """As a run of one workload gives it, where a feature that was not exercised is no gap."""
+    at_good = CaseRecord(id="case", outcome="passed", coverage=Coverage(examined=["feature:connector"]))
+    case = at_good.model_copy(update={"findings": list(found), "coverage": Coverage(examined=examined)})
+    return Target("case", followed, at_good, ("feature:connector",)).judge(case)[0]
+
+
+def test_a_commit_that_does_not_exercise_the_bad_ones_feature_is_skipped():
+    followed = Finding(check="ledger", rule="load-holds-chain", message="A wrong load.", step=1)
+    assert (judged(followed), judged(followed, examined=())) == ("good", "skip")
+
+
+def test_another_wrong_size_under_the_same_rule_is_skipped():
+    followed, same, other = (
+        Finding(check="geometry", rule="block-size-agrees", message=message)
+        for message in ("The table has 16.", "The table has 32.", "The builder has 16.")
+    )
+    assert (judged(followed, [same]), judged(followed, [other])) == ("bad", "skip")
+
+
 def test_an_interruption_leaves_nothing_behind(bisect):
     done, _ = bisect("Interrupted", BAD)
     assert (done.returncode, done.stderr) == (130, "kvguard: interrupted.\n")
@@ -69,6 +94,7 @@ def test_an_interruption_leaves_nothing_behind(bisect):
         ((GOOD, GOOD), None, "No case has a finding"),
         ((BAD, BAD), None, "is not good"),
         ((UNIMPORTABLE, BAD), None, "cannot be judged"),
+        (("Unfollowed", "Unfollowed", BAD), None, "group:0:ledger was not examined"),
         ((GOOD, BAD), ["HEAD", "HEAD~"], "must come before"),
         ((GOOD, BAD), ["v9", "HEAD"], "knows no commit 'v9'"),
     ],
