@@ -14,17 +14,29 @@ _CHANGES_A_RUN = re.compile(
     r"|PYTHONHASHSEED|PYTEST_PLUGINS|HF_HUB_OFFLINE|CC|CUDA_LAUNCH_BLOCKING"
 )
 _OF_THIS_RUN = re.compile(
-    rf"KVGUARD_(TEST_\w+|SOURCE|REPORT|RELEASES)|\w*(CACHE|VERSION)\w*|{tracing.VARIABLE}"
+    rf"KVGUARD_(TEST_\w+|SOURCE|REPORT|RELEASES|CACHE)|{tracing.VARIABLE}"
+    r"|\w+_(CACHE_(DIR|ROOT|PATH)|ASSETS_CACHE)|[A-Z]+_(BUILD_)?VERSION"  # as a container's image sets them
 )
+_NOT_OF_VLLM = re.compile(r"KVGUARD_\w+|PYTHONHASHSEED|PYTEST_PLUGINS|HF_HUB_OFFLINE|CC")
 
 
-def assignments() -> list[str]:
-    """As words for a shell. Secrets are left out."""
-    variables = {
+def _variables() -> dict[str, str]:
+    """Secrets are left out."""
+    return {
         name: line.without_passwords(value)
         for name, value in sorted(os.environ.items())
         if _CHANGES_A_RUN.fullmatch(name) and not _OF_THIS_RUN.fullmatch(name) and not line.is_secret(name)
     }
+
+
+def of_vllm() -> dict[str, str]:
+    """Those that a script needs, which has nothing of kvguard or of this machine."""
+    return {name: value for name, value in _variables().items() if not _NOT_OF_VLLM.fullmatch(name)}
+
+
+def assignments() -> list[str]:
+    """As words for a shell."""
+    variables = _variables()
     if paths := choice.users_python_path():
         variables["PYTHONPATH"] = os.pathsep.join(paths)
     return [f"{name}={shlex.quote(value)}" for name, value in variables.items()]

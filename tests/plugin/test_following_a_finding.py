@@ -1,11 +1,12 @@
 """What a run gives whoever follows a finding: its fields, each cause once, a rerun and a reproducer."""
 
 import ast
+import json
 import shlex
 import subprocess
 
 import pytest
-from fakes import HandsOutTwice
+from fakes import HandsOutTwice, WrongSlot
 
 from pytest_kvguard.domain.ask import RunSettings
 from pytest_kvguard.engine import scripts
@@ -58,12 +59,14 @@ def test_a_bad_debugging_option_is_refused(faked, options, words):
 
 def test_a_rerun_has_the_environment_that_matters_and_no_secret(faked, monkeypatch):
     variables = {"KVGUARD_KERNELS": "acme:register", "VLLM_MODE": "a b; $(c)", "PYTHONPATH": "/my plugins"}
-    for name, value in (variables | {"VLLM_API_KEY": "hunter2", "EDITOR": "vi"}).items():
+    variables |= {"VLLM_KV_CACHE_LAYOUT": "HND", "VLLM_FLASH_ATTN_VERSION": "2"}
+    others = {"VLLM_API_KEY": "hunter2", "EDITOR": "vi", "VLLM_CACHE_ROOT": "/cache", "NCCL_VERSION": "2.27"}
+    for name, value in (variables | others).items():
         monkeypatch.setenv(name, value)
     (case,) = faked(*CASE, "-k", "geometry").cases.values()
     assignments = dict(word.split("=", 1) for word in shlex.split(case["rerun"].partition(" pytest -p")[0]))
     assert assignments.items() >= variables.items()
-    assert not assignments.keys() & {"VLLM_API_KEY", "EDITOR"}
+    assert not assignments.keys() & others.keys()
 
 
 def test_a_comparison_shows_changed_counts_and_does_not_fail_on_them(faked, capsys):
@@ -92,15 +95,37 @@ def test_a_reproducer_is_shrunk_and_claims_only_what_its_script_printed(
         scripts, "on_virtual_gpu", lambda *_, **__: subprocess.CompletedProcess([], int(is_shown), printed)
     )
     monkeypatch.setattr("shutil.copytree", lambda *_, **__: None)
+    monkeypatch.setenv("VLLM_KV_CACHE_LAYOUT", "HND")
+    monkeypatch.setenv("VLLM_API_KEY", "hunter2")
     output, find = ran.folder / "upstream", reproduce.load(ran.folder, None)
     assert reproduce.write(find, output, lambda case, _: HandsOutTwice(case), RunSettings()) == is_shown
 
     assert len(find.requests) > 1 == len(reproduce.load(output / "find.json", None).requests)
     script, page = (output / "reproduce.py").read_text(), (output / "report.md").read_text()
     assert ast.parse(script).body
+    assert ("'VLLM_KV_CACHE_LAYOUT': 'HND'" in script, "hunter2" in script + page) == (True, False)
     assert ("kvguard" in script, len(script.splitlines()) < 50) == (False, True)
     assert "not confirmed on a real GPU" in page
     assert ("It prints:" in page, "No script shows it" in page) == (is_shown, not is_shown)
+
+
+@pytest.mark.parametrize("has_changed", [True, False])
+def test_a_reproducer_says_when_its_vllm_or_its_bug_is_not_the_reports(
+    faked, monkeypatch, capsys, has_changed
+):
+    ran = faked(*CASE, "--kvguard-workload=prefix-hits", engine=HandsOutTwice)
+    if has_changed:
+        report = ran.report
+        report["environment"]["vllm_commit"] = "abc123"
+        (ran.folder / "report.json").write_text(json.dumps(report))
+    monkeypatch.setattr(scripts, "on_virtual_gpu", lambda *_, **__: subprocess.CompletedProcess([], 0, ""))
+    monkeypatch.setattr("shutil.copytree", lambda *_, **__: None)
+    engine = WrongSlot if has_changed else HandsOutTwice
+    capsys.readouterr()
+    find = reproduce.load(ran.folder, None)
+    reproduce.write(find, ran.folder / "upstream", lambda case, _: engine(case), RunSettings())
+    said = capsys.readouterr().out
+    assert ["vllm_commit is abc123" in said, "may be another bug" in said] == [has_changed] * 2
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,10 @@ def load(source: Path, case_id: str | None) -> finds.Find:
     if chosen is None:
         others = f" These have one: {some_of([case.id for case in failed], 10)}." if failed else ""
         raise SetupError(f"{source} has no case {case_id or 'at all'} with a finding to reproduce.{others}")
+    now = record.environment()
+    for key in ("vllm", "vllm_commit"):
+        if (then := report.environment.get(key)) and then != now.get(key):
+            print(printable(f"The report's {key} is {then}, but here it is {now.get(key)}. See --vllm."))
     return files.parse(finds.Find, chosen.find, source)
 
 
@@ -86,7 +90,17 @@ def _confirmed(bench: Bench, find: finds.Find, workload: Workload) -> tuple[Caus
         raise SetupError(
             f"On a new engine of this vLLM, that workload no longer shows {wanted or 'a finding'}."
         )
-    return min(failures.items(), key=lambda each: each[1].finding.rule != wanted)
+    lines = map(str.strip, find.finding.splitlines()[1:])
+    gist = Finding(check="", rule="", message=next(lines, "")).gist
+
+    def distance(cause: Cause) -> tuple[bool, ...]:
+        finding = failures[cause].finding
+        return finding.rule != wanted, finding.gist != gist, cause.is_known
+
+    cause = min(failures, key=distance)
+    if wanted and (found := failures[cause].finding.rule) != wanted:
+        print(printable(f"A new engine breaks {found} and not {wanted}, so this may be another bug."))
+    return cause, failures[cause]
 
 
 def _failures(bench: Bench, settings: Settings, workload: Workload) -> dict[Cause, Failure]:

@@ -18,6 +18,7 @@ from pytest_kvguard.models.twins import shrink
 from pytest_kvguard.report import record
 from pytest_kvguard.report.pages import code_block, markdown_text
 from pytest_kvguard.report.text import printable
+from pytest_kvguard.session import rerun
 from pytest_kvguard.tools.reproduce import sizes
 from pytest_kvguard.tools.reproduce.failure import WRONG, Failure
 
@@ -40,7 +41,7 @@ def script(failure: Failure, carries_model: bool) -> str:
         arguments["speculative_config"] = {**arguments["speculative_config"], "model": drafter}
     victim = next((each for each in requests if each.name == finding.request), None)
     hit = re.search(r" got (\d+) tokens", finding.message)
-    variables = dict(failure.spec.variables)
+    variables = rerun.of_vllm() | dict(failure.spec.variables)
     if finding.check == "geometry":  # a core in another process takes no function to run
         variables["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     return _render(
