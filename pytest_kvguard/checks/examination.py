@@ -33,6 +33,7 @@ class Run:
     references: list[Logprobs] = field(default_factory=list)
     missed_aim: str | None = None  # why it did not test what it aims at, if vLLM is not to blame
     block_map: BlockMap | None = None
+    mode: Mode = "ledger"
 
 
 @dataclass(frozen=True)
@@ -87,13 +88,13 @@ class Examination:
     def ledger_findings(self, workload: str) -> list[Finding]:
         """Those made since the last call."""
         new = self.engine.take_ledger_findings()
-        return self._told([finding.model_copy(update={"workload": workload}) for finding in new])
+        return self.told([finding.model_copy(update={"workload": workload}) for finding in new])
 
     def keep(self, run: Run, findings: list[Finding]) -> None:
         """So that the report, the debugger and the reproducer can go back to that run."""
         self.origins |= dict.fromkeys(findings, run)
 
-    def _told(self, findings: list[Finding]) -> list[Finding]:
+    def told(self, findings: list[Finding]) -> list[Finding]:
         return [story.told(finding, self.engine.history(finding)) for finding in findings]
 
     def _ended(self, run: Run) -> Run:
@@ -114,7 +115,7 @@ class Examination:
             trace.activity.events.update(events.observed(trace, self.sizes, workload))
             self.activity += trace.activity
         findings = self.ledger_findings(workload.name)
-        findings += self._told(
+        findings += self.told(
             events.check(workload, trace, self.sizes) + hits.check(workload, trace, self.sizes)
         )
-        return self._ended(Run(workload, trace.completions, findings, trace))
+        return self._ended(Run(workload, trace.completions, findings, trace, mode=mode))

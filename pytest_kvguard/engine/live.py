@@ -152,7 +152,10 @@ class LiveEngine:
         return self._journal.not_covered()
 
     def run(self, workload: Workload, mode: Mode) -> Trace:
-        return self.call(lambda engine: engine.run(workload, mode))
+        trace = self.call(lambda engine: engine.run(workload, mode))
+        if mode == "ledger":
+            event_log.keep(self._folder, workload.name)
+        return trace
 
     def take_ledger_findings(self) -> list[Finding]:
         new = self._journal.findings()[self._findings_taken :]
@@ -160,7 +163,9 @@ class LiveEngine:
         return new
 
     def history(self, finding: Finding) -> list[Event]:
-        return event_log.read(self._folder, finding.rank or 0)
+        is_late = finding.check == "logprobs"
+        folder = event_log.kept_folder(self._folder, finding.workload or "") if is_late else self._folder
+        return event_log.read(folder, finding.rank or 0)
 
     def stop_at(self, finding: Finding, step: int | None) -> None:
         self.call(lambda engine: engine.stop_at(step, finding.rank or 0, str(finding)))

@@ -1,8 +1,10 @@
 """The files in which an engine's processes keep the events of the latest run. They outlive a crash."""
 
 import functools
+import hashlib
 import inspect
 import json
+import shutil
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -27,6 +29,19 @@ class EventLog:
         if events:
             with self._path.open("a", encoding="utf-8") as file:
                 print(json.dumps([vars(event) for event in events]), file=file)
+
+
+def kept_folder(folder: Path, workload: str) -> Path:
+    return folder / "events" / hashlib.sha256(workload.encode(errors="replace")).hexdigest()[:12]
+
+
+def keep(folder: Path, workload: str) -> None:
+    """For a finding that is made after later runs."""
+    kept = kept_folder(folder, workload)
+    shutil.rmtree(kept, ignore_errors=True)
+    kept.mkdir(parents=True)
+    for path in folder.glob("*.events"):
+        shutil.copy(path, kept)
 
 
 def read(folder: Path, rank: int) -> list[Event]:

@@ -217,7 +217,8 @@ def test_logprobs_never_pass_on_what_they_could_not_compare(second, fails):
     found = logprobs.deviations([completion], [[{5: -1.0}, {5: -1.0}]])
     findings = logprobs.check("w", found, logprobs.tolerance("float16"), 16, "transformers")
     assert [
-        "'a' first goes wrong at position 32 (block 2, offset 0)" in finding.message for finding in findings
+        "'a' first goes wrong at position 32 (its block 2, offset 0)" in finding.message
+        for finding in findings
     ] == [True] * fails
 
 

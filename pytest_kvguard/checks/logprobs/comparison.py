@@ -52,6 +52,8 @@ def compare(examination: Examination, ask: Ask, run: Run, result: Result) -> Non
     result.saw(subjects.workload(run.workload.name), len(found))
     result.logprobs = result.logprobs or LogprobErrors(reference=name, tolerance=limit)
     result.logprobs.add(limit, [(deviation.position, deviation.error) for deviation in found])
+    if run.mode == "ledger" and not any(each.history for each in run.findings):  # those are nearer the cause
+        findings = examination.told(findings)
     result.findings += findings
     examination.keep(run, findings)
 

@@ -97,7 +97,7 @@ def check(
     first = bad[0]
     message = (
         f"Request {first.request!r} first goes wrong at position {first.position} "
-        f"(block {first.position // block_size}, offset {first.position % block_size}), "
+        f"(its block {first.position // block_size}, offset {first.position % block_size}), "
         f"for token {first.token}:\n"
         f"engine {first.engine:.3f}, {reference} {first.reference:.3f}, tolerance {limit:.3f}.\n"
         f"{len(bad)} of {len(found)} positions are out of tolerance, "
