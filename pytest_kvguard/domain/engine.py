@@ -55,6 +55,7 @@ class Resolved:
     image: ImageLayout | None = None  # of a twin that has a processor
     source: Path | None = None  # of the vLLM that it imported
     platform_plugin: str | None = None  # by name, if vLLM's platform comes from one
+    unrun_changes: tuple[str, ...] = ()  # a checkout's changed functions that the virtual GPU replaces
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,10 @@ class Engine(Protocol):
         """Those made since the last call. They outlive a crash."""
 
     def history(self, finding: Finding) -> list[Event]:
-        """Of the latest run, in the engine and the rank that the finding is about."""
+        """Of the latest run, in the engine and the rank that the finding is about.
+
+        For wrong logprobs it is that of their workload's latest run under the ledger.
+        """
 
     def stop_at(self, finding: Finding, step: int | None) -> None:
         """In a debugger: at that step of the next run, or else at once."""

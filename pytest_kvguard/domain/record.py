@@ -41,6 +41,7 @@ class CaseRecord(BaseModel):
     timings: dict[str, float] = {}
     workloads: dict[str, str] = {}
     not_covered: list[str] = []
+    unrun_changes: list[str] = []  # a checkout's changed functions that the virtual GPU replaces
     notes: list[str] = []
     metrics: dict[str, float] = {}
     stages: list[StageChanges] = []

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from pytest_kvguard.checkout import replaced
 from pytest_kvguard.domain.engine import Resolved
 from pytest_kvguard.models.twins import manifest
 from pytest_kvguard.support import installation
@@ -36,6 +37,7 @@ def read(llm: Any, kernels: dict[str, bool]) -> Resolved:
         image=manifest.image_layout(Path(need(config, "model_config.model"))),
         source=installation.source_of(Path(vllm.__path__[0])),
         platform_plugin=_plugin_of(type(current_platform)),
+        unrun_changes=tuple(replaced.changed()),
     )
 
 

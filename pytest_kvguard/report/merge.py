@@ -46,6 +46,7 @@ def merge(shards: list[Report]) -> Report:
             "planned": sorted(case_id for shard in shards for case_id in shard.planned),
             "deselected": sum(shard.deselected for shard in shards),
             "cases": sorted((case for shard in shards for case in shard.cases), key=lambda case: case.id),
+            "warnings": list(dict.fromkeys(warning for shard in shards for warning in shard.warnings)),
             "problems": problems,
         }
     )

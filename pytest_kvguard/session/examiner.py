@@ -88,6 +88,7 @@ class Examiner:
         self._examination = examination
         record.resolved = _resolved_values(built)
         record.kernels = kernel_states(resolved.kernels, built.device.virtual)
+        record.unrun_changes = list(resolved.unrun_changes)
         if twins.source_of(self.spec.model) is not None:
             record.shrunk = manifest.read(store.folder(self.spec.model)).shrunk
         self.carry_out("geometry")

@@ -100,6 +100,10 @@ class Results:
         report, status = self.report, session.exitstatus
         self._cases.finish_red_cases()
         report.cases = self._cases.in_order()
+        report.warnings += [
+            f"The checkout changes {name}, which the virtual GPU replaces, so that was not checked."
+            for name in sorted({name for case in report.cases for name in case.unrun_changes})
+        ]
         report.problems.remove(record.NOT_ENDED)
         report.problems += self._other_failures.problems()
         # Status 5 is an empty shard's, and the other shards may make up for that.

@@ -13,6 +13,7 @@ BROKEN = f"""{EVICTION}\
             breakpoint()
         return block.reset_hash()  # but the pool can still find it by that hash
 """
+WRAPPER = "def flash_mla_with_kvcache_fp8(\n"
 TYPED = """
 p "at the breakpoint: " + type(block).__name__
 c
@@ -24,6 +25,7 @@ c
 def test_a_checkouts_bug_is_red_and_can_be_debugged_in_the_engine(kvguard, pytester):
     fork = checkouts.whole(pytester.path / "my fork")
     fork.replace("vllm/v1/core/block_pool.py", EVICTION, BROKEN)
+    fork.replace("vllm/v1/attention/ops/flashmla.py", WRAPPER, f"{WRAPPER}    added: int,\n")
     commit, before = fork.commit("Evict nothing"), fork.state()
     options = [f"--kvguard-vllm={fork.root}", "--kvguard-workload=eviction", "--kvguard-pdb", "-s"]
     pytest = [sys.executable, "-m", "pytest", "-p", "kvguard", "--kvguard-report=report", "-k", "ledger"]
@@ -41,6 +43,10 @@ def test_a_checkouts_bug_is_red_and_can_be_debugged_in_the_engine(kvguard, pytes
     (case,) = report["cases"]
     assert "workloads" in output.partition("; waived: ")[2].splitlines()[0]
     assert (report["environment"]["vllm_commit"], list(case["prompts"])) == (commit, ["eviction"])
+    assert case["counts"]["eviction"]["evictions"] > 0
+    assert case["unrun_changes"] == ["vllm.v1.attention.ops.flashmla.flash_mla_with_kvcache_fp8"]
+    (warning,) = report["warnings"]
+    assert "flash_mla_with_kvcache_fp8, which the virtual GPU replaces" in warning
     assert [name for name, state in case["workloads"].items() if state == "ran"] == ["eviction"]
     finding = next(each for each in case["findings"] if each["rule"] == "cache-hit-holds-chain")
     assert (finding["request"], finding["group"]) == ("partly-evicted", 0)
