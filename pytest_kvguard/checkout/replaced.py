@@ -1,34 +1,50 @@
 """Which of a checkout's changes lie in Python that the virtual GPU replaces, and so never runs."""
 
-import inspect
+import ast
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 from pytest_kvguard.support import installation
 
-_ORIGINALS: list[Any] = []
+_CHANGED: set[str] = set()
 
 
-def note(original: Any) -> None:
-    original = inspect.unwrap(original) if callable(original) else None
-    is_python = inspect.isfunction(original) or inspect.isclass(original)
-    if is_python and original.__module__.startswith("vllm."):
-        _ORIGINALS.append(original)
+def note(module: ModuleType, path: str) -> None:
+    """`path` names what is replaced in that module, as in `Class.method`."""
+    if not module.__name__.startswith("vllm."):
+        return
+    package, file = installation.vllm_folder(), Path(module.__file__ or "")
+    wheel = (package / "_version.py").resolve().parent
+    is_of_a_checkout = wheel != installation.source_of(package) and file.is_relative_to(package)
+    if is_of_a_checkout and differs(file, wheel / file.relative_to(package), path):
+        _CHANGED.add(f"{module.__name__}.{path}")
 
 
 def changed() -> list[str]:
-    """The names of those whose text the installed wheel lacks."""
-    package = installation.vllm_folder()
-    wheel = (package / "_version.py").resolve().parent
-    if wheel == installation.source_of(package):
-        return []
-    names = []
-    for original in _ORIGINALS:
-        file = Path(inspect.getfile(original))
-        if file.is_relative_to(package) and not _holds(wheel / file.relative_to(package), original):
-            names.append(f"{original.__module__}.{original.__qualname__}")
-    return sorted(set(names))
+    return sorted(_CHANGED)
 
 
-def _holds(file: Path, original: Any) -> bool:
-    return file.is_file() and inspect.getsource(original) in file.read_text(encoding="utf-8")
+def differs(file: Path, released: Path, path: str) -> bool:
+    """Comments and layout aside."""
+    ours, theirs = file.read_bytes(), released.read_bytes() if released.is_file() else b""
+    return ours != theirs and _definitions(ours, path) != _definitions(theirs, path)
+
+
+def _definitions(source: bytes, path: str) -> list[str]:
+    nodes: list[ast.AST] = [ast.parse(source)]
+    for name in path.split("."):
+        nodes = [found for node in nodes for found in _defining(node, name)]
+    return [ast.dump(node) for node in nodes]
+
+
+def _defining(parent: ast.AST, name: str) -> Iterator[ast.AST]:
+    for node in ast.iter_child_nodes(parent):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            if node.name == name:
+                yield node
+        elif isinstance(node, ast.Assign):
+            if name in map(ast.unparse, node.targets):
+                yield node
+        else:  # it may lie under an `if` or a `try`
+            yield from _defining(node, name)
