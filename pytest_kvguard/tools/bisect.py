@@ -128,7 +128,7 @@ class Bisection:
         said = git.text(self._tree, "bisect", "start", bad, good, "--")
         while not (found := _FOUND.search(said)):
             try:
-                term, why = target.judge(_only_case(self._run(target.narrowing())))
+                term, why = self._judge_head(target)
             except SetupError as error:
                 term, why = "skip", str(error).splitlines()[-1]
             _say(f"{term:4}  {self.title('HEAD')} ({why[:120]})")
@@ -142,6 +142,14 @@ class Bisection:
                     _say(f"  {self.title(commit)}")
                 return None
         return found[1]
+
+    def _judge_head(self, target: Target) -> tuple[Term, str]:
+        """The bug itself may be what exercised a feature in that one workload. The whole case tells."""
+        case = _only_case(self._run(target.narrowing()))
+        but_for_features = dataclasses.replace(target, features=()).judge(case)
+        if target.workload and target.judge(case) != but_for_features:
+            case = _only_case(self._run(dataclasses.replace(target, workload=None).narrowing()))
+        return target.judge(case)
 
     def title(self, commit: str) -> str:
         return git.text(self._tree, "show", "--no-patch", "--format=%h %s", commit)

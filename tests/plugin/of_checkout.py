@@ -5,6 +5,7 @@ import signal
 
 from fakes import StaleLength, WrongSlot
 
+from pytest_kvguard.domain.findings import Finding
 from pytest_kvguard.engine.fake import FakeEngine
 from pytest_kvguard.session.engines import ENGINE_MAKER
 from pytest_kvguard.support import installation
@@ -29,6 +30,24 @@ class WrongAfterOthers(WrongSlot):
     @property
     def workloads(self):
         return ("prefix-hits",) if self.served else ()
+
+
+class HitsOnlyByTheBug(FakeEngine):
+    """Its eviction workload gets hits, and so exercises the prefix cache, only where it is broken."""
+
+    is_broken = False
+
+    def run(self, workload, mode):
+        trace = super().run(workload, mode)
+        if workload.name == "eviction" and self.is_broken:
+            self.ledger_findings.append(Finding(check="ledger", rule="read-holds-chain", message="Wrong."))
+        elif workload.name == "eviction":
+            trace.activity.cached_tokens = 0
+        return trace
+
+
+class WrongHits(HitsOnlyByTheBug):
+    is_broken = True
 
 
 class Unfollowed(StaleLength):

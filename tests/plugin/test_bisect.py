@@ -63,6 +63,11 @@ def test_it_names_no_commit_if_one_that_was_not_looked_at_may_be_it(bisect):
     assert [commit[:7] in suspects for commit in commits] == [False, True, True]
 
 
+def test_a_feature_that_only_the_bug_exercises_there_skips_no_commit(bisect):
+    done, commits = bisect("HitsOnlyByTheBug", "HitsOnlyByTheBug", "WrongHits")
+    assert f"{commits[2]} is the first bad commit" in done.stdout
+
+
 def judged(followed, found=(), examined=("feature:connector",)):
     """As a run of one workload gives it, where a feature that was not exercised is no gap."""
     at_good = CaseRecord(id="case", outcome="passed", coverage=Coverage(examined=["feature:connector"]))
