@@ -96,7 +96,8 @@ def test_a_reproducer_is_shrunk_and_claims_only_what_its_script_printed(
     )
     monkeypatch.setattr("shutil.copytree", lambda *_, **__: None)
     monkeypatch.setenv("VLLM_KV_CACHE_LAYOUT", "HND")
-    monkeypatch.setenv("VLLM_API_KEY", "hunter2")
+    for left_out in ("VLLM_API_KEY", "VLLM_HOST_IP", "VLLM_WORKER_MULTIPROC_METHOD"):
+        monkeypatch.setenv(left_out, "hunter2")
     output, find = ran.folder / "upstream", reproduce.load(ran.folder, None)
     assert reproduce.write(find, output, lambda case, _: HandsOutTwice(case), RunSettings()) == is_shown
 

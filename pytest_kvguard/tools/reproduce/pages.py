@@ -11,9 +11,11 @@ from typing import Any
 import jinja2
 from safetensors import safe_open
 
+from pytest_kvguard import virtual_gpu
 from pytest_kvguard.checks.logprobs import deviations
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.schedule import Adapter, Request, Workload
+from pytest_kvguard.engine import launch, servers
 from pytest_kvguard.models.twins import shrink
 from pytest_kvguard.report import record
 from pytest_kvguard.report.pages import code_block, markdown_text
@@ -41,7 +43,7 @@ def script(failure: Failure, carries_model: bool) -> str:
         arguments["speculative_config"] = {**arguments["speculative_config"], "model": drafter}
     victim = next((each for each in requests if each.name == finding.request), None)
     hit = re.search(r" got (\d+) tokens", finding.message)
-    variables = rerun.of_vllm() | dict(failure.spec.variables)
+    variables = _from_the_shell(failure) | dict(failure.spec.variables)
     if finding.check == "geometry":  # a core in another process takes no function to run
         variables["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     return _render(
@@ -78,6 +80,12 @@ def report(
         obstacle=obstacle,
         environment=record.environment(),
     )
+
+
+def _from_the_shell(failure: Failure) -> dict[str, str]:
+    """Less those that kvguard set otherwise for its engines."""
+    ours = {*launch.PRIVATE, servers.SYNC_CHECK, *(virtual_gpu.ENVIRONMENT if failure.device.virtual else ())}
+    return {name: value for name, value in rerun.of_vllm().items() if name not in ours}
 
 
 def _render(name: str, **values: Any) -> str:
