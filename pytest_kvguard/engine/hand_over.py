@@ -57,13 +57,15 @@ class HandOverTeam(team.Team):
         prefills = workload.for_prefiller()
         self._uncompared = self._recut_states() if prefills.requests and mode == "ledger" else {}
         if not prefills.requests:
-            return self._decoder.call(lambda engine: engine.run(workload, mode))
+            return self._decoder.do(lambda engine: engine.run(workload, mode))
         self._open_run(workload, mode)
         for number in workload.waves:
             if not self._serve_wave(workload, number):
                 break
         trace = self._decoder.call(lambda engine: engine.close_run())
         own = self._prefiller.call(lambda engine: engine.close_run())
+        if mode == "ledger":
+            self._decoder.engine.keep_events(workload)
         trace.activity.unfollowed |= self._uncompared
         return team.with_peer(trace, PeerRun(PREFILLER, prefills, own), mode)
 

@@ -154,8 +154,14 @@ class LiveEngine:
     def run(self, workload: Workload, mode: Mode) -> Trace:
         trace = self.call(lambda engine: engine.run(workload, mode))
         if mode == "ledger":
-            event_log.keep(self._folder, workload.name)
+            self.keep_events(workload)
         return trace
+
+    def keep_events(self, workload: Workload) -> None:
+        try:
+            event_log.keep(self._folder, workload.name)
+        except OSError as error:
+            raise self._end_with(machine.of_own_error(error)) from None
 
     def take_ledger_findings(self) -> list[Finding]:
         new = self._journal.findings()[self._findings_taken :]

@@ -32,7 +32,9 @@ class EventLog:
 
 
 def kept_folder(folder: Path, workload: str) -> Path:
-    return folder / "events" / hashlib.sha256(workload.encode(errors="replace")).hexdigest()[:12]
+    """The fuzzer's many schedules share one, since each is judged before the next runs."""
+    name = "fuzz" if workload.startswith("fuzz ") else workload
+    return folder / "events" / hashlib.sha256(name.encode(errors="replace")).hexdigest()[:12]
 
 
 def keep(folder: Path, workload: str) -> None:
