@@ -20,7 +20,7 @@ def load_slowly(seed):
     if seed == COMPUTES:
         spin(SLOW)
     elif seed == BUILDS:
-        subprocess.run([sys.executable, "-c", f"import real_path; real_path.spin({SLOW})"], check=True)
+        subprocess.run([sys.executable, "-c", f"import slow_starts; slow_starts.spin({SLOW})"], check=True)
     elif seed == LOGS:
         for shard in range(int(SLOW)):
             print(f"loading shard {shard}", flush=True)

@@ -1,7 +1,9 @@
 """The fuzzer's search, and `kvguard hunt` on fake engines."""
 
+import itertools
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -141,6 +143,8 @@ def breaking(facts):
 
 def hunted(folder, engine, monkeypatch):
     monkeypatch.setattr("pytest_kvguard.tools.hunt._LONGEST_ENGINE_SECONDS", 0.05)
+    ticks = itertools.count(step=0.004)  # so that a slow machine tries as much as a fast one
+    monkeypatch.setattr("pytest_kvguard.tools.hunt.time", SimpleNamespace(monotonic=lambda: next(ticks)))
     # The fake engine neither drafts nor fails a load, which a hunt would report.
     monkeypatch.setattr(configurations, "_FEATURES", [configurations._caching, configurations._adapters])
     hunt = Hunt(folder, lambda case, _settings: engine(case), RunSettings(seed=1), ["tiny-gqa"])
