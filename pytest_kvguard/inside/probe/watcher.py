@@ -138,9 +138,6 @@ class StepWatcher:
         if run.ledger and self._survey.followed:
             findings, unseen_tokens = run.ledger.compare_outputs(outputs.tokens)
             self._report([*run.ledger.conclude_loads(), *findings])
-            if run.ledger.is_astray:
-                limit = "the rest of a workload, once the runner has not gone back after a failed load"
-                self._write(Entry(not_covered=f"ledger: {limit}"))
         return run.report(self._survey, unseen_tokens, self._graphs.replays, bool(self._whole_graph_layers))
 
     def _execute(self, original: Callable[..., Any], output: Any, *args: Any, **kwargs: Any) -> Any:
@@ -279,6 +276,9 @@ class StepWatcher:
     def _report(self, findings: list[Finding], output: Any = None) -> None:
         for finding in findings:
             self._write(Entry(finding=finding))
+        if findings and self._run.ledger and self._run.ledger.is_astray:  # at once, as a crash may follow
+            limit = "the rest of a workload, once the runner has not gone back after a failed load"
+            self._write(Entry(not_covered=f"ledger: {limit}"))
         debugger.at_findings(findings, self.worker, output)
 
     def _build(self, group: AttentionGroup, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
