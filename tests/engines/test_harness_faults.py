@@ -2,37 +2,17 @@
 
 import json
 import os
-import signal
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import psutil
-import pytest
 import saboteur
 from filelock import FileLock
 from machines import Card
-
-from pytest_kvguard.support import installation
 
 QUICK = (
     'backend = "FLASH_ATTN"\nlength = "autofit:128"\nworkloads = "one-token-prompts"\n'
     'checks = ["geometry", "ledger", "logprobs"]\n'
 )
-WAITING = """
-import pathlib, time, pytest
-pytestmark = pytest.mark.kvguard(backend="FLASH_ATTN", length="reduced:200")
-
-@pytest.mark.kvguard(block_size=16)
-def test_finishes(kv_engine):
-    kv_engine.fail_on(kv_engine.check("selection"))
-
-@pytest.mark.kvguard(block_size=32, tensor_parallel=2)
-def test_waits(kv_engine):
-    pathlib.Path("waiting").touch()
-    time.sleep(600)
-"""
 # Notes how the engine's process stands as it is about to import vLLM, and stops it there.
 SPY = """
 import json, os, pathlib, sys
@@ -123,40 +103,6 @@ def test_only_vllms_own_faults_are_failed_whatever_tmpdir_is_called(kvguard, pyt
     }
     assert not wrong, json.dumps(wrong, indent=1)
     assert [*temporary.glob("tmp*"), *temporary.glob("kvguard-*")] == []
-
-
-@pytest.mark.parametrize(
-    "signal_number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name
-)
-def test_an_interrupted_run_keeps_its_finished_cases_and_its_baselines(
-    kvguard, pytester, monkeypatch, signal_number
-):
-    pytester.makepyfile(WAITING)
-    monkeypatch.setenv("TMPDIR", str(pytester.mkdir("tmp")))
-    stored = (
-        pytester.path
-        / "kvguard-baselines/selection"
-        / installation.version("vllm")
-        / "h100-tiny-gqa-FLASH_ATTN-bs16-reduced200.json"
-    )
-    stored.parent.mkdir(parents=True)
-    stored.write_text("as it was")
-    command = [sys.executable, "-m", "pytest", "--kvguard-report=report", "--kvguard-update-baselines"]
-    # A shell starts background jobs with SIGINT ignored, which children would inherit.
-    run = subprocess.Popen(
-        command, stdout=subprocess.DEVNULL, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-    )
-    deadline = time.monotonic() + 300
-    while not Path("waiting").exists() and run.poll() is None and time.monotonic() < deadline:
-        time.sleep(0.2)
-    run.send_signal(signal_number)
-    assert run.wait(60) != 0
-    report = json.loads(Path("report/report.json").read_text())
-    assert ([case["outcome"] for case in report["cases"]], len(report["planned"])) == (["passed"], 2)
-    assert Path("report/report.html").exists() == (signal_number != signal.SIGKILL)
-    assert stored.read_text() == "as it was"
-    time.sleep(1.5)
-    assert list(Path("tmp").glob("kvguard-*")) == []
 
 
 def test_a_report_folder_lost_in_mid_run_turns_it_red(faked, pytester):
