@@ -14,7 +14,7 @@ from pytest_kvguard.domain.findings import EngineDownError
 from pytest_kvguard.engine.child import ChildLostError
 from pytest_kvguard.engine.diagnosis import Diagnosis, imports
 from pytest_kvguard.matrix.case import Case
-from pytest_kvguard.support import journal
+from pytest_kvguard.support import installation, journal
 from pytest_kvguard.support.journal import BackendLoad, Entry, Journal, Raised
 
 SELECT = "vllm.platforms.cuda:get_attn_backend_cls"
@@ -314,3 +314,15 @@ def test_the_earliest_failure_among_the_processes_is_the_cause(tmp_path):
 def test_a_crash_names_the_exception_that_it_began_with_however_long_its_trace(blame):
     error = raised(wrapping(TOO_SMALL, "RuntimeError('it failed' + '\\n...' * 40)"), DRIVER, STEP)
     assert "It was raised from ValueError: too small" in str(blame(error, has_started=True))
+
+
+@pytest.mark.parametrize(
+    ("runner", "runners", "expected"),
+    [("v2", ("v1", "v2"), "not-run"), ("auto", ("v1", "v2"), "failed"), ("v2", ("v2",), "failed")],
+)
+def test_what_a_named_runner_lacks_is_not_run_only_where_vllm_has_another(
+    blame, monkeypatch, runner, runners, expected
+):
+    monkeypatch.setattr(installation, "runners", lambda: runners)
+    error = raised("raise ValueError('Model Runner V2 does not yet support: hybrids')", CONFIG)
+    assert outcome(blame(error, runner=runner, again=error)) == expected

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_kvguard.domain.errors import MissingKernelError, RefusedError, SetupError
+from pytest_kvguard.domain.errors import MissingKernelError, NotRunError, RefusedError, SetupError
 from pytest_kvguard.domain.findings import EngineDownError, Finding
 from pytest_kvguard.engine.child import ChildLostError
 from pytest_kvguard.engine.diagnosis import imports, machine, own_code, selection, settings
@@ -38,6 +38,8 @@ class Diagnosis:
             return ending
         if error := self._not_vllms(raised) or machine.of_log(raised.message + logs.tail(self.log, 400)):
             return error
+        if not self.has_started and (lack := selection.runner_lack(self.case.spec, raised)):
+            return NotRunError(lack)
         is_connecting = self.case.spec.hands_over and raised.passed_through("create_connector")
         if is_connecting and (reason := selection.connector_refusal(raised)):
             return RefusedError(reason)

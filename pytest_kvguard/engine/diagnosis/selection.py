@@ -3,6 +3,7 @@
 import re
 
 from pytest_kvguard.domain.spec import EngineSpec
+from pytest_kvguard.support import installation
 from pytest_kvguard.support.raised import Raised
 
 # The functions in which vLLM decides whether a backend serves a configuration.
@@ -15,6 +16,7 @@ _SELECTION = (
 )
 _CONNECTORS = "vllm.distributed.kv_transfer."
 _CONNECTOR_REFUSALS = ("AssertionError", "NotImplementedError", "RuntimeError", "ValueError")
+_RUNNER_LACKS = re.compile(r"Model Runner V\d does not yet support: [^\[\n]+")
 _CANNOT_SPLIT = re.compile(r"blocks? cannot be split into")
 _ABOUT_BLOCK_SIZE = re.compile(
     r"block[ _-]size (not supported|for)|no supported|cannot be split|Aligned KV cache block"
@@ -45,6 +47,13 @@ def connector_refusal(raised: Raised) -> str | None:
     if not is_clean or not raised.frames[-1].module.startswith(_CONNECTORS):
         return None
     return " ".join(raised.message.split()) or None
+
+
+def runner_lack(spec: EngineSpec, raised: Raised) -> str | None:
+    """What the runner that the case names cannot do yet, where vLLM has another and would take that."""
+    is_a_choice = spec.runner != "auto" and len(installation.runners()) > 1
+    lack = _RUNNER_LACKS.search(raised.message)
+    return lack[0].strip() if is_a_choice and lack else None
 
 
 def _is_from_selection_code(raised: Raised) -> bool:
