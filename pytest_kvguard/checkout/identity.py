@@ -28,7 +28,7 @@ def warnings() -> list[str]:
     """It is known only where git has the commit, or the tag, that the compiled files were built from."""
     if not installation.has_vllm() or not _is_tracked(source := installation.vllm_source()):
         return []
-    if _version_file().resolve().parent == source:  # built in place, and perhaps again since
+    if installation.built_folder() == source:  # built in place, and perhaps again since
         return []
     root, names = source.parent, filter(None, [_built_from(), f"v{installation.vllm_release()}"])
     commits = (git.answer(root, "rev-parse", "--verify", "--quiet", f"{name}^{{commit}}") for name in names)

@@ -15,7 +15,7 @@ def note(module: ModuleType, path: str) -> None:
     if not module.__name__.startswith("vllm."):
         return
     package, file = installation.vllm_folder(), Path(module.__file__ or "")
-    wheel = (package / "_version.py").resolve().parent
+    wheel = installation.built_folder()
     is_of_a_checkout = wheel != installation.source_of(package) and file.is_relative_to(package)
     if is_of_a_checkout and differs(file, wheel / file.relative_to(package), path):
         _CHANGED.add(f"{module.__name__}.{path}")

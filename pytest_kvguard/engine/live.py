@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from pytest_kvguard.domain.answers import Evaluation, Rows
 from pytest_kvguard.domain.engine import Device, Place, Resolved, Rounding
-from pytest_kvguard.domain.errors import NotRunError, RefusedError, SetupError
+from pytest_kvguard.domain.errors import NO_FAULT_OF_VLLM, NotRunError, SetupError
 from pytest_kvguard.domain.findings import EngineDownError, Finding
 from pytest_kvguard.domain.history import Event
 from pytest_kvguard.domain.schedule import Completion, Logprobs, Mode, Trace, Workload
@@ -264,7 +264,7 @@ class LiveEngine:
         other = LiveEngine(case, self._runtime, self._seat)
         with (
             contextlib.closing(other),
-            contextlib.suppress(EngineDownError, NotRunError, RefusedError, SetupError),
+            contextlib.suppress(EngineDownError, *NO_FAULT_OF_VLLM),
         ):
             other.start()
             if self._has_started:

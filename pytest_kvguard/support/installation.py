@@ -54,6 +54,11 @@ def vllm_source() -> Path:
     return source_of(vllm_folder())
 
 
+def built_folder() -> Path:
+    """Where the compiled files are. For a checkout that runs over a wheel, that is the wheel's."""
+    return (vllm_folder() / "_version.py").resolve().parent
+
+
 def source_of(package: Path) -> Path:
     return (package / "__init__.py").resolve().parent
 
