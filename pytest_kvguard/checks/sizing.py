@@ -44,6 +44,8 @@ def sizes(spec: EngineSpec, model: ModelSpec, built: Built) -> Sizes:
     if not model.is_trusted:  # its own config may be why vLLM turned one off
         prefix_caching = prefix_caching and resolved.prefix_caching
         chunked_prefill = chunked_prefill and resolved.chunked_prefill
+    if spec.is_batch_invariant:  # some backends cannot have both
+        prefix_caching = prefix_caching and resolved.prefix_caching
     drafter, drafts = asked_drafter(spec)
     states = [group for group in state.groups if group.holds_state]
     state_block_size = states[0].block_size if states and resolved.prefix_caching else 0

@@ -114,6 +114,7 @@ def _flash_attention_version(version: int, *majors: int) -> list[Trial]:
         paged.legal("decode-fp16", queries=_DECODES, dtype="float16"),
         paged.legal("pages-of-128", page=128),
         paged.legal("window", window=(39, 0)),
+        paged.legal("window-on-both-sides", window=(39, 3), causal=False),
         paged.legal("soft-cap", cap=2.0),
         ragged.legal("ragged-causal", causal=True),
         ragged.legal("ragged-context", causal=False),

@@ -109,6 +109,10 @@ class EngineSpec:
         return self.env.get(BREAKABLE_GRAPHS) == "0"
 
     @property
+    def is_batch_invariant(self) -> bool:
+        return self.env.get("VLLM_BATCH_INVARIANT", "0") != "0"
+
+    @property
     def names_capture_sizes(self) -> bool:
         return any(name in self.engine or name in self.compilation for name in _CAPTURE_SIZE_ARGUMENTS)
 

@@ -107,8 +107,7 @@ def _needs_dynamo(spec: EngineSpec) -> bool:
 
     A fast prefill picks its tokens in Python too. With chunks, vLLM keeps graphs only if they are compiled.
     """
-    may_break_them_itself = spec.env.get("VLLM_BATCH_INVARIANT", "0") != "0"
-    if spec.eager or may_break_them_itself:
+    if spec.eager or spec.is_batch_invariant:  # with that, vLLM may break the graphs itself
         return False
     model = families.describe(spec.model)
     if model.has_chunks or spec.engine.get("kv_sharing_fast_prefill"):

@@ -7,6 +7,7 @@ from pytest_kvguard.kinds.kind import Kind
 _MODULES = (
     "full",
     "sliding",
+    "draft_window",
     "chunked_local",
     "state",
 )

@@ -14,6 +14,7 @@ class Kind:
     span_attribute: str | None = None  # where vLLM keeps the span
     first_read: Callable[[int, int], int]  # the earliest position read, from a query's own and the span
     addresses_tokens: bool = True  # false where a block holds one state, and not a slot for each token
+    is_read_only_by_drafts: bool = False  # whose queries lie past all of a request's tokens
 
     def widest_read(self, length: int, span: int) -> int:
         """The most positions that one query of a request reads, all of which the pool must hold at once."""

@@ -45,6 +45,8 @@ def describe(method: str, target_config: dict[str, Any]) -> ModelSpec:
             "mask_token_id": 3,
             "target_layer_ids": [0, target["num_hidden_layers"] - 1],
         }
+        if "sliding_attention" in (target.get("layer_types") or ()):
+            config["dflash_config"] |= {"use_swa": True, "swa_window_size": target["sliding_window"]}
     if method == "eagle3":
         config["draft_vocab_size"] = config["vocab_size"]
         layers = {"eagle_aux_hidden_state_layer_ids": [1, target["num_hidden_layers"]]}

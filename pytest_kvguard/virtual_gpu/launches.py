@@ -47,6 +47,9 @@ def on_host(function: Callable[..., Result]) -> Callable[..., Result]:
 
 def submit_compiled(kernel: Any) -> None:
     """A Triton launch, whose addresses and scalars are frozen already."""
+    if work.STATE.is_unseen:  # a part of another kernel, as when vLLM puts its own in place of torch's
+        kernel.run()
+        return
     with work.Unseen():
         written, tensors = kernel.written, dict(kernel.tensors)
         for name, tensor in tensors.items():

@@ -59,14 +59,27 @@ def stand_in_for_driver() -> None:
     replace("vllm.model_executor.models.registry:_run_in_subprocess", in_process)
     # These only compile kernels for a GPU ahead of their first use, or watch for late ones.
     replace("vllm.utils.jit_monitor:activate", returns())
-    replace("vllm.model_executor.warmup.jit_warmup:JitWarmupRegistry.warmup", returns())
     replace("vllm.model_executor.warmup.kernel_warmup:cutedsl_warmup", returns())
     replace("vllm.model_executor.warmup.kernel_warmup:_warmup_ll_bf16_router_gemm", returns())
     # vLLM has a Triton port of this kernel, so the way that it addresses states stays vLLM's own.
     port = launches.on_host(lambda: pkgutil.resolve_name(f"{_GDN}:fused_gdn_decode_post_conv_mtp_triton"))
     replace(f"{_GDN}:fused_mtp_decode_impl", port)
+    _plan_warm_up_only()
     _capture_without_nccl()
     _receive_on_host()
+
+
+def _plan_warm_up_only() -> None:
+    """Each backend still works out which kernels it would compile, since that can stop a real engine."""
+
+    def without_compiling(original: Callable[[Any], None], registry: Any) -> None:
+        for kernel in need(registry, "_registrations"):
+            kernel.compile = kernel.compile_many = returns()
+        original(registry)
+
+    with contextlib.suppress(ImportError, AttributeError):  # older releases have none
+        registry = pkgutil.resolve_name("vllm.model_executor.warmup.jit_warmup:JitWarmupRegistry")
+        around(registry, "warmup", without_compiling)
 
 
 def _receive_on_host() -> None:

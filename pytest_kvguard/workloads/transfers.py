@@ -56,6 +56,11 @@ def store_and_load(builder: WorkloadBuilder) -> None:
     builder.add("salted", prompt, 1, salt="other", wave=11)
     builder.reset_before.append(12)
     builder.add("after-reset", prompt, 1, wave=12)
+    if 0 < sizes.match_unit < sizes.block_size and sizes.prefix_caching:
+        # The pool has a part of the first block, which the load must not write into.
+        _overwrite_pool(builder, len(prompt), wave=13)
+        builder.add("first-part", prompt[: sizes.match_unit] + builder.tokens(1), 1, wave=15)
+        builder.add("loaded-over-a-part", prompt, wave=16, min_load=due)
     builder.events += ["load"]
 
 

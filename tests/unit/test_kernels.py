@@ -58,6 +58,19 @@ def test_grouped_attention(build, window):
     assert_right(build(window=window, dtype=FP16))
 
 
+@pytest.mark.parametrize(("left", "right"), [(20, 2), (-1, 2), (3, 0), (20, 20)])
+def test_flash_attention_with_a_window_on_both_sides(left, right):
+    paged, call, expected = calls.Paged(queries=(9, 5, 1)), calls.flash(), []
+    for query, keys, values in zip(paged.query.split(paged.queries), paged.keys, paged.values, strict=True):
+        for position, token in enumerate(query, start=len(keys) - len(query)):
+            seen = slice(max(position - left, 0) if left >= 0 else 0, position + right + 1)
+            seen_keys, seen_values = (each[seen].float().repeat_interleave(2, 1) for each in (keys, values))
+            weights = (torch.einsum("hd,thd->th", token.float(), seen_keys) * calls.SCALE).softmax(0)
+            expected.append(torch.einsum("th,thd->hd", weights, seen_values))
+    call.expected = torch.stack(expected)
+    assert_right(call, causal=False, window_size=[left, right])
+
+
 @pytest.mark.parametrize("name", OTHERS)
 def test_every_other_kernel(name):
     assert_right(getattr(calls, name)())

@@ -217,3 +217,44 @@ def test_such_a_drafter_must_write_the_tokens_that_it_names():
             del written[1]
 
     assert findings_of_all_at_once(spoil)[0] == ("write-changes-bytes", "unchanged")
+
+
+def findings_of_a_window(blocks, written_from, kind="draft-window", window=4):
+    """A prompt of 12 in one step, and then drafts. Block 0 is the null block."""
+    group = dataclasses.replace(DRAFTER, kind=kind, span=window, kv_group=1)
+    ledger, memory = Ledger(), Memory()
+    ledger.admit("a", TOKENS[:12])
+    batch, operations = step(("a", TOKENS[:12], 0, BLOCKS))
+    assert ledger.step(dataclasses.replace(batch, owned={"a": [BLOCKS, blocks]}), operations) == []
+    slots = np.array([4 * blocks[at // 4] + at % 4 if at >= written_from else -1 for at in range(15)])
+    written = slots[written_from:]
+    operation = dataclasses.replace(
+        honest_pass(memory, 0, range(12, 15), [1, 3, 3]),
+        group=group,
+        slot_mapping=slots[12:],
+        context_slots=slots[:12],
+        block_table=np.array([blocks]),
+        tokens_ahead=0,
+        bytes_left=Bytes(group, "drafter's pass", memory, written, memory.fingerprints(written)),
+    )
+    for slot in written:
+        memory.write(slot, [slot])
+    return [(rule, *facts) for rule, _drafter, *facts in broken(ledger.draft([operation]))]
+
+
+@pytest.mark.parametrize(("blocks", "written_from"), [([0, 0, 7, 8], 8), ([5, 6, 7, 8], 0)])
+def test_a_drafters_window_needs_blocks_only_where_its_drafts_read(blocks, written_from):
+    assert findings_of_a_window(blocks, written_from) == []
+    assert findings_of_a_window(blocks, written_from, window=5) == []
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        pytest.param({"blocks": [0, 0, 7, 8], "window": 6}, id="a position short"),
+        pytest.param({"blocks": [0, 6, 7, 8]}, id="a block that may be cached"),
+        pytest.param({"blocks": [0, 0, 7, 8], "kind": "sliding"}, id="an ordinary window"),
+    ],
+)
+def test_it_must_write_all_that_a_draft_may_read(arguments):
+    assert findings_of_a_window(written_from=8, **arguments)[0] == ("scheduled-token-written", "no-slot")

@@ -190,6 +190,14 @@ def test_a_feature_that_a_trained_model_goes_without_is_a_gap(feature, gaps):
     assert of_workloads(name for name, skip in result.skipped.items() if skip.state == "gap") == gaps
 
 
+@pytest.mark.parametrize(("value", "is_blamed"), [("0", True), ("1", False)])
+def test_batch_invariance_may_cost_a_backend_its_prefix_cache(value, is_blamed):
+    env = {"VLLM_BATCH_INVARIANT": value}
+    record = ledger(that_sets(prefix_caching=False), length="reduced:300", env=env)
+    assert bool(record.findings) == is_blamed
+    assert ("prefix-hits" in of_workloads(record.coverage.gaps)) != is_blamed
+
+
 class NeverFills(Scheduler):
     def run(self, workload):
         super().run(dataclasses.replace(workload, pool_blocks=None))

@@ -54,8 +54,24 @@ def add_by_reference(source, target, amount):
     target.copy_(launches.launch(lambda values, more: on_gpu(*(values + more).tolist()), source, amount))
 
 
+def add_by_triton_inside_a_kernel(source, target, amount):
+    def outer(values, more):
+        result = torch.empty_like(values)
+        add_by_triton(values.clone(), result, more)
+        return result
+
+    target.copy_(launches.launch(outer, source, amount))
+
+
 EACH_KIND_OF_KERNEL = pytest.mark.parametrize(
-    "kernel", [add_by_triton, add_as_dynamo_traces_triton, add_by_torch, add_by_reference]
+    "kernel",
+    [
+        add_by_triton,
+        add_as_dynamo_traces_triton,
+        add_by_torch,
+        add_by_reference,
+        add_by_triton_inside_a_kernel,
+    ],
 )
 
 

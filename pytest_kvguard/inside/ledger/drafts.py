@@ -8,6 +8,7 @@ import dataclasses
 
 import numpy as np
 
+from pytest_kvguard import kinds
 from pytest_kvguard.inside.ledger.cache import Cache
 from pytest_kvguard.inside.ledger.contents import Contents
 from pytest_kvguard.inside.ledger.draft_runs import DraftRuns
@@ -107,6 +108,8 @@ class Drafts:
         """It must write each token that is no draft. Those of rejected drafts it may leave out."""
         request, first = row.request, row.positions.start
         due = operation.group.shard.own(range(first, request.settled))
+        # A block that no draft of its own will read may be cached, and read by another's.
+        due = due[(due >= _first_needed(row, operation.group)) | (_slots_of(row, operation.group, due) >= 0)]
         offsets = np.flatnonzero(positions >= 0)
         if len(missing := np.setdiff1d(due, positions)):
             what = (
@@ -140,6 +143,7 @@ class Drafts:
         context = self._reads.context(read, index, row._replace(positions=reach))
         if context is None:
             return None
+        context = context.part(context.positions >= _first_needed(row, group))
         if len(wrong := np.flatnonzero(context.slots != _slots_of(row, group, context.positions))):
             what = (
                 f"{row.request.label} reads position {context.positions[wrong[0]]} from "
@@ -179,6 +183,13 @@ class Drafts:
             [_slots_of(row, group, group.shard.own(each)) for row, each in zip(rows, ahead, strict=True)]
         )
         self._contents.expect_unseen_writes(look, later[later >= 0], _ANY_TOKEN)
+
+
+def _first_needed(row: Row, group: AttentionGroup) -> int:
+    """Drafts in the middle of a prompt are thrown away, whatever they have read."""
+    if not kinds.KINDS[group.kind].is_read_only_by_drafts:
+        return 0
+    return group.first_read(max(len(row.request.known), row.request.settled))
 
 
 def _accepted(context_slots: Ints, row: Row) -> Ints:

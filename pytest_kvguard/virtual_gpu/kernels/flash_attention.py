@@ -304,8 +304,6 @@ def flash_attn_varlen_func(
     rules.require_shape(KERNEL, [q.shape[1]], s_aux=s_aux)
     rules.require(mask_mod is None or fa_version == 4, KERNEL, "mask_mod needs version 4")
     rules.refuse_unknown(KERNEL, others)
-    if right >= 0 and not causal:
-        raise MissingKernelError(f"{KERNEL} with a window to the right")
 
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
     if q_v is not None:
@@ -317,9 +315,13 @@ def flash_attn_varlen_func(
         shards = context_shards.Shards(cp_world_size, cp_rank, cp_tot_seqused_k.tolist())
         log_totals = shards.attend(q, rows, contexts, out, scale, variant)
     elif mask_mod is not None:
-        rules.refuse_unknown(f"{KERNEL} with a mask_mod", {"window_size": left >= 0})
+        rules.refuse_unknown(
+            f"{KERNEL} with a mask_mod", {"window_size": left >= 0 or (right >= 0 and not causal)}
+        )
         sight = bit_masks.sight(KERNEL, mask_mod, aux_tensors or (), causal)
         log_totals = paged.attend_in_sight(q, rows, contexts, out, scale, sight, variant)
+    elif right >= 0 and not causal:
+        log_totals = paged.attend_in_sight(q, rows, contexts, out, scale, paged.around(left, right), variant)
     else:
         log_totals = paged.attend_batch(q, rows, contexts, out, scale, causal, left, variant=variant)
     if not return_softmax_lse:

@@ -114,6 +114,16 @@ def visibility(queries: int, keys: int, causal: bool, window_left: int = -1) -> 
     return visible & (distance <= window_left) if window_left >= 0 else visible
 
 
+def around(left: int, right: int) -> Sight:
+    """A window on both sides of each query. It has no left edge if that is negative."""
+
+    def sight(_request: int, row: slice, keys: int) -> Tensor:
+        distance = torch.arange(keys - (row.stop - row.start), keys)[:, None] - torch.arange(keys)
+        return (distance >= -right) & ((distance <= left) | (left < 0))
+
+    return sight
+
+
 def _also_masked(visible: Tensor | None, keys: int, mask: Tensor) -> Tensor:
     """Column i of `mask` is the request's i-th new token. Earlier tokens are not masked."""
     queries = len(mask)
