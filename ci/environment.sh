@@ -39,9 +39,10 @@ find_kvguard_source() {
 }
 
 # install_kvguard ARGUMENT...: into `python`'s environment, whatever the project's own uv settings.
+# The shipped suites hand caches over by NIXL.
 install_kvguard() {
     uv pip install --quiet --no-config --python "$python" --only-binary vllm \
-        --reinstall-package pytest-kvguard "$@" "$kvguard_source"
+        --reinstall-package pytest-kvguard "$@" "${kvguard_source#pytest-kvguard @ }[nixl]"
 }
 
 # omitting PACKAGE...: overrides that take these out of uv's resolution, and so leave them as they are.
@@ -83,7 +84,11 @@ use_installed_vllm() {
     if [ -n "${KVGUARD_SOURCE:-}" ] || ! has_module "$python" pytest_kvguard; then
         find_kvguard_source
         require_uv
-        install_kvguard --compile-bytecode --overrides <(omitting vllm torch)
+        local own=(vllm torch)
+        if has_module "$python" nixl; then
+            own+=(nixl)
+        fi
+        install_kvguard --compile-bytecode --overrides <(omitting "${own[@]}")
     fi
 }
 

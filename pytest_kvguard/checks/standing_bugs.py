@@ -25,7 +25,7 @@ _BUGS = (
         rule="buffers-cover-batch",
         facts=("chunk-rows",),
         message="builder.paged_kv_last_page_len of",
-        vllm=">=0.24,<0.36",
+        vllm=">=0.24,<0.37",
         link="https://github.com/vllm-project/vllm/issues/49980",
     ),
     # A block's hash covers an adapter's name and path, and not its weights.
@@ -33,7 +33,7 @@ _BUGS = (
         KnownFailure(
             rule=rule,
             facts=(RELOADED_ADAPTER,),
-            vllm=">=0.24,<0.36",
+            vllm=">=0.24,<0.37",
             link="https://github.com/vllm-project/vllm/issues/42125",
         )
         for rule in (
@@ -48,7 +48,7 @@ _BUGS = (
         KnownFailure(
             rule=rule,
             facts=(AFTER_FAILED_LOAD,),
-            vllm=">=0.24,<0.36",
+            vllm=">=0.24,<0.37",
             link="https://github.com/vllm-project/vllm/issues/49250",
         )
         for rule in ("inputs-match-request", "matches-reference", "no-crash")
@@ -65,7 +65,7 @@ _BUGS = (
         KnownFailure(
             rule=rule,
             facts=(*facts, DRAFTS_AT_FIRST_TOKEN),
-            vllm=">=0.24,<0.36",
+            vllm=">=0.24,<0.37",
             link="https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/v1/core/sched/scheduler.py#L1404",
         )
         for rule, facts in (("state-holds-chain", ["wrong-position"]), ("matches-reference", []))
@@ -90,7 +90,7 @@ _BUGS = (
     ),
     # It files keys under their tokens alone.
     KnownFailure(
-        rule="no-hit-across-salts", facts=("ExampleConnector",), vllm=">=0.24,<0.36", link=_EXAMPLE_CONNECTOR
+        rule="no-hit-across-salts", facts=("ExampleConnector",), vllm=">=0.24,<0.37", link=_EXAMPLE_CONNECTOR
     ),
 )
 

@@ -38,3 +38,11 @@ def require_backend(name: str | None) -> None:
             raise NotRunError(lack)
         close = difflib.get_close_matches(name, AttentionBackendEnum.__members__, n=3)
         raise SetupError(f"{lack[0].upper()}{lack[1:]}. Use auto{''.join(f', or {each}' for each in close)}.")
+
+
+def require_cascade() -> None:
+    """vLLM 0.32 removed it, and kept the argument for a while. A fork may have put it back."""
+    from vllm.v1.attention.backend import AttentionMetadataBuilder
+
+    if not installation.is_before("0.32") and not hasattr(AttentionMetadataBuilder, "use_cascade_attention"):
+        raise NotRunError("this vLLM has no cascade attention")

@@ -58,6 +58,8 @@ class EngineService:
                 torch.set_num_threads(int(os.environ["KVGUARD_THREADS"]))
         if plan.refit and not pool.has_second_fit():
             raise NotRunError("this vLLM has no second auto-fit")
+        if arguments.get("disable_cascade_attn") is False:
+            limits.require_cascade()
         known = {field.name for field in dataclasses.fields(vllm.EngineArgs)}
         if "allow_deprecated_quantization" in known:  # as in vLLM's CI, whose configs hold such models
             arguments = {"allow_deprecated_quantization": True, **arguments}

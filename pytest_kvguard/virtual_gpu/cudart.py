@@ -27,6 +27,7 @@ class Status(enum.IntEnum):
 
 
 _registered: dict[int, int] = {}  # the end of each range, by its start
+_allocated: list[ctypes.Array[ctypes.c_char]] = []  # kept until the engine ends
 
 
 def host_register(start: int, size: int, flags: int = 0) -> Status:
@@ -44,6 +45,13 @@ def host_unregister(start: int) -> Status:
         return Status.NOT_REGISTERED
     _move_whole_storage(start, _registered.pop(start), Place.PINNED, Place.PAGEABLE)
     return Status.SUCCESS
+
+
+def host_alloc(size: int, flags: int = 0) -> tuple[int, Status]:
+    buffer = ctypes.create_string_buffer(size)
+    start = ctypes.addressof(buffer)
+    _allocated.append(buffer)
+    return start, host_register(start, size)
 
 
 def _registrations_over(start: int, size: int) -> list[range]:
@@ -136,6 +144,7 @@ class Library(TorchBinding):
     """vLLM's own binding."""
 
     cudaMemcpy = staticmethod(_memcpy)
+    cudaHostAlloc = staticmethod(host_alloc)
     # Only the capturing thread is held to a capture's rules here, so there is no mode to relax.
     lib = types.SimpleNamespace(cudaThreadExchangeStreamCaptureMode=returns(Status.SUCCESS))
 

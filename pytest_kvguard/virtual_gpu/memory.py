@@ -21,7 +21,7 @@ class MemoryDriver:
     """Reserves address space, and maps pages into it. Touching an unmapped page faults, as on a GPU."""
 
     dlpack_device_type = 1  # the CPU
-    ensure_context = unusable_runtime_reason = returns()
+    ensure_context = unusable_runtime_reason = uint8_tensor = returns()
     granularity = returns(_GRANULE)
 
     def __init__(self) -> None:

@@ -47,6 +47,8 @@ def stand_in_for_driver() -> None:
     kernels = Kernels()
     replace = kernels.replace
     replace("vllm.utils.torch_utils:get_accelerator_view_from_cpu_tensor", transfers.mapped_view)
+    mapped_view = staticmethod(transfers.mapped_view)
+    replace("vllm.platforms.cuda:CudaPlatformBase.get_accelerator_view_from_cpu_tensor", mapped_view)
     kernels.op("_C::weak_ref_tensor", lambda tensor: tensor.view_as(tensor))
     replace("vllm.utils.vmm_driver:get_vmm_driver", returns(DRIVER))
     replace("vllm.utils.vmm_driver:vmm_unavailable_reason", returns())
@@ -64,6 +66,8 @@ def stand_in_for_driver() -> None:
     # vLLM has a Triton port of this kernel, so the way that it addresses states stays vLLM's own.
     port = launches.on_host(lambda: pkgutil.resolve_name(f"{_GDN}:fused_gdn_decode_post_conv_mtp_triton"))
     replace(f"{_GDN}:fused_mtp_decode_impl", port)
+    # Its programs wait for one another, and here they run in turn. vLLM then takes its torch version.
+    replace("vllm.v1.sample.ops.topk_topp_triton:is_supported", launches.on_host(returns(False)))
     _plan_warm_up_only()
     _capture_without_nccl()
     _receive_on_host()

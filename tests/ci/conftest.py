@@ -88,6 +88,9 @@ class Fork:
         files = {"vllm/__init__.py": "", "flashinfer/__main__.py": RECORDER}
         return write_wheel(self.scratch / folder, "vllm", version, files)
 
+    def nixl_wheel(self, folder, version):
+        return write_wheel(self.scratch / folder, "nixl", version, {"nixl/__init__.py": ""})
+
     def release(self, version):
         page = self.vllm_wheel("index/vllm", version).with_name("index.html")
         files = page.parent.glob("vllm-*")
@@ -99,7 +102,8 @@ class Fork:
     @property
     def kvguard_wheel(self):
         files = {"pytest/__main__.py": RECORDER, "pytest_kvguard/__main__.py": RECORDER}
-        return write_wheel(self.scratch / "built", "pytest-kvguard", "0.1", files, "Requires-Dist: vllm\n")
+        requires = "Requires-Dist: vllm\nProvides-Extra: nixl\nRequires-Dist: nixl==1.0; extra == 'nixl'\n"
+        return write_wheel(self.scratch / "built", "pytest-kvguard", "0.1", files, requires)
 
     @property
     def pytest_wheel(self):
@@ -141,6 +145,8 @@ def fork(tmp_path, bare_path):
     made = Fork(tmp_path, folder, variables)
 
     made.release("1.0")
+    nixl = made.nixl_wheel("index/nixl", "1.0")
+    nixl.with_name("index.html").write_text(f'<a href="{nixl.name}">{nixl.name}</a>')
     write_vllm_source(tmp_path / "vllm-3.0", mark)
     with tarfile.open(index / "vllm/vllm-3.0.tar.gz", "w:gz") as sdist:
         sdist.add(tmp_path / "vllm-3.0", "vllm-3.0")

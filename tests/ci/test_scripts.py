@@ -56,6 +56,15 @@ def test_kvguard_is_installed_beside_the_forks_own_wheel_and_leaves_it(fork, pla
     assert ran_on(fork) == [("pytest", "0.1+fork")] * 2
 
 
+@pytest.mark.parametrize("own", [None, "0.5"])
+def test_nixl_comes_with_kvguard_unless_the_fork_has_its_own(fork, own):
+    fork.install_own_wheel()
+    if own:
+        assert fork.run("uv", "pip", "install", "-p", ".venv", fork.nixl_wheel("built", own)).returncode == 0
+    assert fork.run("ci/run-suite", "smoke", KVGUARD_SOURCE=fork.kvguard_wheel).returncode == 0
+    assert f"nixl=={own or '1.0'}" in fork.run("uv", "pip", "list", "--format=freeze").stdout
+
+
 def test_a_fork_is_not_tested_from_outside_where_kvguard_could_not_tell_it_from_a_stock_wheel(fork):
     fork.install("vllm==1.0", fork.scratch / "elsewhere")
     script, fork.folder = fork.folder / "ci/run-suite", fork.scratch
@@ -239,8 +248,8 @@ def real_source(fork, kind):
 def test_a_real_merge_installs_kvguard_from_its_source(fork, kind):
     fork.use_real_index()
     write_shards(fork.folder)
-    # Were either asked for, the install would fail on this, and not download gigabytes.
-    (fork.scratch / "impossible.txt").write_text("vllm<0\ntorch<0\n")
+    # Were any asked for, the install would fail on this, and not download gigabytes.
+    (fork.scratch / "impossible.txt").write_text("vllm<0\ntorch<0\nnixl<0\n")
     done = fork.run(
         *["ci/merge-reports", "merged", "shard-1", "shard-2"],
         KVGUARD_SOURCE=real_source(fork, kind),

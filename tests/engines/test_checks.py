@@ -220,6 +220,9 @@ def test_required_if_present(kv_engine): pass
 @case(block_size=176, required="if-present", needs_real_gpu=True)
 def test_absent(kv_engine): pass
 
+@case(block_size=192, required="if-present", engine={"disable_cascade_attn": False})
+def test_removed_feature(kv_engine): pass
+
 @case(block_size=128, token_budget=1)
 def test_over_budget(kv_engine):
     kv_engine.check("ledger")
@@ -251,6 +254,7 @@ def test_a_users_tests_get_the_same_outcomes_serially_and_under_xdist(kvguard, p
         24: ("failed", "required, but is unsupported"),
         40: ("failed", "required, but is unsupported"),
         176: ("not-run", "needs a real h100"),
+        192: ("not-run", "has no cascade attention"),
         128: ("error", "over the budget"),
         160: ("not-run", "needs a real h100"),
         144: ("failed", "200 == 1"),

@@ -132,6 +132,12 @@ def test_a_block_with_fewer_references_than_holders_is_nobodys(references, owned
     assert block_accounts.owned(manager, "ab") == {"a": [[owned]], "b": [[owned]]}
 
 
+def test_a_checkpoints_block_is_only_its_own_requests():
+    blocks = {"a": [[1], [2]], "b": [[3], [4]]}
+    block_accounts.add_checkpoints(blocks, SimpleNamespace(mamba_prefill_checkpoints={1: {"b": (64, 9)}}))
+    assert blocks == {"a": [[1], [2]], "b": [[3], [4, 9]]}
+
+
 @pytest.mark.parametrize("name", ["plain", "1_a#b*", "x-y"])
 def test_a_request_is_known_again_by_its_id(name):
     assert request_ids.request_name(f"{request_ids.make(name, 3)}-8f2c") == name

@@ -11,6 +11,7 @@ from kernel_calls import BF16, FP8, SCALE, cumulative, ints, on
 from transformers.models.qwen3_next.modeling_qwen3_next import torch_recurrent_gated_delta_rule
 
 from pytest_kvguard.domain.errors import KernelRuleError, MissingKernelError
+from pytest_kvguard.support import installation
 from pytest_kvguard.virtual_gpu.kernels import cache, experts, flashinfer, fp8, states
 
 SINKS = torch.tensor([4.0, 2.0, -1.0, 5.0])
@@ -149,6 +150,44 @@ def test_the_delta_rule_and_its_checkpoints_are_transformers_own():
     torch.testing.assert_close(checkpoints, theirs(64)[1], atol=1e-4, rtol=1e-4)
     with pytest.raises(KernelRuleError, match="checkpoint_every_n_tokens"):
         on(9, states.chunk_gated_delta_rule, **arguments, checkpoint_every_n_tokens=48)
+
+
+def test_the_delta_rule_reads_and_writes_just_the_named_rows_of_a_pool():
+    torch.manual_seed(0)
+    q, k, v = (F.normalize(torch.randn(9, 2, 128), dim=-1).to(BF16) for _ in "qkv")
+    inputs = {"q": q, "k": k, "v": v, "g": torch.rand(9, 2), "beta": torch.rand(9, 2)}
+    inputs |= {"cu_seqlens": cumulative([4, 3, 2]), "output_final_state": True}
+    before = torch.randn(5, 2, 128, 128)
+    gathered = torch.stack([before[3], torch.zeros_like(before[0]), before[1]])
+    expected, ends = on(9, states.chunk_gated_delta_rule, **inputs, initial_state=gathered)
+
+    pool = before.clone()
+    inputs |= {"initial_state": pool, "output_state": pool, "state_indices": ints([3, -1, 1])}
+    out, _ = on(9, states.chunk_gated_delta_rule, **inputs, output_state_indices=ints([3, 2, -1]))
+    assert torch.equal(out, expected)
+    assert torch.equal(pool, torch.stack([before[0], before[1], ends[1], ends[0], before[4]]))
+    for change, rule in (
+        ({}, "outside a pool"),  # -1 needs a list of rows to write
+        ({"output_state_indices": ints([3, 2, 5])}, "output_state"),
+        ({"output_state_indices": ints([3, 2, 1]), "use_cp": True}, "use_cp"),
+        ({"output_state": None}, "needs output_state"),
+    ):
+        with pytest.raises(KernelRuleError, match=rule):
+            on(9, states.chunk_gated_delta_rule, **inputs | change)
+
+
+@pytest.mark.parametrize(
+    ("vllm", "size", "is_taken"), [("0.35.0", 64, False), ("0.36.0", 64, True), ("0.36.0", 80, False)]
+)
+def test_flash_attention_4_takes_fp8_on_hopper_only_in_later_releases(monkeypatch, vllm, size, is_taken):
+    monkeypatch.setattr(installation, "version", lambda _library: vllm)
+    call = calls.flash4(dtype=FP8, size=size)
+    call.arguments["out"] = torch.empty(call.expected.shape, dtype=torch.float16)
+    if is_taken:
+        torch.testing.assert_close(call(gpu=9).float(), call.expected, atol=1e-3, rtol=1e-3)
+    else:
+        with pytest.raises(KernelRuleError, match="q must be"):
+            call(gpu=9)
 
 
 def test_an_adapter_on_the_experts_is_never_ignored():

@@ -64,6 +64,16 @@ def test_the_lists_are_int64_on_the_host_and_the_driver_refuses_the_default_stre
     assert through_the_driver(device[0], host[0], torch.cuda.default_stream()) == Status.INVALID_VALUE
 
 
+def test_allocated_host_memory_takes_a_copy_of_just_its_size():
+    device, _ = pools()
+    start, status = cudart.Library.cudaHostAlloc(BLOCK)
+    assert status == Status.SUCCESS
+    cudart.Library.cudaMemcpy(start, device[1].data_ptr(), BLOCK)
+    assert list(ctypes.string_at(start, BLOCK)) == device[1].tolist()
+    with pytest.raises(OutOfBoundsError, match="across the edge of a registered range"):
+        cudart.Library.cudaMemcpy(start, device.data_ptr(), BLOCK + 1)
+
+
 def test_registration_pins_and_no_copy_crosses_its_edge():
     (device, host), runtime = pools(), torch.cuda.cudart()
     start = host.data_ptr()

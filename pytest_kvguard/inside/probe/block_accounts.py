@@ -25,6 +25,13 @@ def owned(manager: Any, request_ids: Iterable[str]) -> dict[str, list[list[int]]
     }
 
 
+def add_checkpoints(blocks: dict[str, list[list[int]]], output: Any) -> None:
+    """A step may leave a state in a block that is in no table, and that is free again once it has run."""
+    for group, checkpoints in (getattr(output, "mamba_prefill_checkpoints", None) or {}).items():
+        for request_id, (_offset, block_id) in checkpoints.items():
+            blocks[request_id][group].append(block_id)
+
+
 def fault(pool: Any, free_at_start: int) -> tuple[str | None, int | None]:
     """Of a pool that no request or transfer should be using, with a block that shows it."""
     if miscounted := [block for block in need(pool, "blocks") if block.ref_cnt < 0 and not block.is_null]:

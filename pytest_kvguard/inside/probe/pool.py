@@ -12,6 +12,8 @@ from pytest_kvguard.domain.spec import FITTED_LENGTH
 from pytest_kvguard.support.journal import ProbeConfig
 from pytest_kvguard.support.patching import around, need
 
+# The first of what either returns is a config with the number of blocks.
+_PLANNER, _OLDER_PLANNER = "plan_kv_cache", "get_kv_cache_configs"
 _SECOND_FIT = "finalize_extensible_kv_cache"
 
 
@@ -58,7 +60,7 @@ def install(config: ProbeConfig) -> None:
         return original(vllm_config, layers, [min(available, ceiling) for available in memory], *rest)
 
     if config.fit or config.spare_tokens is not None:
-        around(core, "get_kv_cache_configs", plan)
+        around(core, _PLANNER if hasattr(core, _PLANNER) else _OLDER_PLANNER, plan)
 
 
 def _default_length(block: int, own_length: int) -> int:

@@ -130,6 +130,7 @@ class SchedulerProbe:
             debugger.in_scheduler(why, self._scheduler, output)
         if self._notes_owners:
             made.owned = block_accounts.owned(self._manager, output.num_scheduled_tokens)
+            block_accounts.add_checkpoints(made.owned, output)
         if self._transfers:
             self._transfers.annotate(output, made)
         if self._notes_owners or self._transfers:

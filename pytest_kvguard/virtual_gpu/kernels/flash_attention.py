@@ -9,7 +9,15 @@ from torch import Tensor
 
 from pytest_kvguard.domain.errors import MissingKernelError
 from pytest_kvguard.virtual_gpu import work
-from pytest_kvguard.virtual_gpu.kernels import bit_masks, context_shards, paged, rules, schedules, target
+from pytest_kvguard.virtual_gpu.kernels import (
+    bit_masks,
+    context_shards,
+    paged,
+    releases,
+    rules,
+    schedules,
+    target,
+)
 from pytest_kvguard.virtual_gpu.kernels.registry import Kernels
 
 KERNEL = "flash_attn_varlen_func"
@@ -23,11 +31,16 @@ _OTHER_LAYOUT = (
 Contexts = Iterable[tuple[Tensor, Tensor]]
 
 
+def _has_fp8_on_hopper(q: Tensor, v: Tensor) -> bool:
+    has_size = q.shape[-1] == v.shape[-1] and q.shape[-1] in (64, 96, 128, 192, 256)
+    return has_size and not releases.is_at_most(target.VLLM, (0, 35))
+
+
 def _output_dtype(
     version: int, major: int, q: Tensor, k: Tensor, v: Tensor, q_v: Tensor | None
 ) -> torch.dtype:
     allowed = list(rules.HALVES)
-    if version == 3:
+    if version == 3 or (version == 4 and major == 9 and _has_fp8_on_hopper(q, v)):
         allowed += [rules.FP8]
     elif version == 4 and major == 10:
         allowed += [rules.FP8, torch.float8_e5m2]
@@ -249,6 +262,8 @@ def flash_attn_varlen_func(
     if others.get("output_scale") is not None:
         rules.require(fa_version == 4, KERNEL, "output_scale needs version 4")
         out_dtype = rules.FP8
+    elif (fa_version, major, q.dtype) == (4, 9, rules.FP8) and out is not None and out.dtype in rules.HALVES:
+        out_dtype = out.dtype
     out = rules.output(KERNEL, out, (*q.shape[:2], v.shape[-1]), out_dtype)
     rules.require(fa_version > 2 or num_splits <= 1, KERNEL, "version 2 takes no num_splits above 1")
 

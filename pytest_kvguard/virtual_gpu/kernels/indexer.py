@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from pytest_kvguard.support.patching import returns
+from pytest_kvguard.virtual_gpu import launches
 from pytest_kvguard.virtual_gpu.kernels import rules, target
 from pytest_kvguard.virtual_gpu.kernels.deep_gemm import mqa_logits, paged_mqa_logits, paged_schedule
 from pytest_kvguard.virtual_gpu.kernels.index_cache import gather_keys, quantise, quantise_and_cache
@@ -153,4 +154,5 @@ def register(kernels: Kernels) -> None:
         ("_lazy_init", returns()),
     ):
         kernels.replace(f"vllm.utils.deep_gemm:{name}", reference, everywhere=False)
+    kernels.replace("vllm.utils.deep_gemm:get_num_sms", launches.on_host(returns(target.PROCESSORS)))
     kernels.replace("vllm.utils.import_utils:has_deep_gemm", returns(True))

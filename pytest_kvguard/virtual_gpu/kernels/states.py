@@ -44,6 +44,9 @@ def chunk_gated_delta_rule(
     scale: float | None = None,
     output_final_state: bool = False,
     output: Tensor | None = None,
+    output_state: Tensor | None = None,
+    state_indices: Tensor | None = None,
+    output_state_indices: Tensor | None = None,
     state_checkpoints: Tensor | None = None,
     checkpoint_cu_starts: Tensor | None = None,
     checkpoint_every_n_tokens: int = 0,
@@ -52,17 +55,26 @@ def chunk_gated_delta_rule(
     backend: str = "auto",
     **others: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """States are (heads, values, keys), and already gathered from the pool. `g` is the decay itself."""
+    """States are (heads, values, keys): one for each request, or a pool. `g` is the decay itself."""
     kernel, every = "chunk_gated_delta_rule", checkpoint_every_n_tokens
     target.require_generation(kernel, 9, 10, 12)
     rules.require_dtype(kernel, *rules.HALVES, q=q)
     rules.require_dtype(kernel, q.dtype, k=k, v=v)
     rules.require_dtype(kernel, torch.float32, g=g, beta=beta)
-    rules.require_contiguous(kernel, q=q, k=k, v=v, g=g, beta=beta, initial_state=initial_state)
+    rules.require_contiguous(kernel, q=q, k=k, v=v, g=g, beta=beta)
     rules.require_one_of(kernel, "the head size", q.shape[-1], [_HEAD_SIZE])
     rules.require_grouped_heads(kernel, v.shape[1], q.shape[1])
     rules.require_multiple(kernel, "checkpoint_every_n_tokens", every, _GDN_CHUNK)
     rows = paged.spans_within(kernel, "cu_seqlens", cu_seqlens, q=q, k=k, v=v, g=g, beta=beta)
+    if state_indices is None:
+        rules.require_contiguous(kernel, initial_state=initial_state)
+        rules.refuse_unknown(kernel, {"output_state": output_state})
+        rules.require(output_state_indices is None, kernel, "output_state_indices needs state_indices")
+    else:
+        has_pool = output_state is not None and output_final_state
+        rules.require(has_pool, kernel, "state_indices needs output_state and output_final_state")
+        rules.require(output_state_indices is None or use_cp is not True, kernel, "use_cp writes in place")
+        initial_state = _from_pool(kernel, initial_state, state_indices, output_state_indices)
     rules.require_shape(kernel, (len(rows), *v.shape[1:], k.shape[-1]), initial_state=initial_state)
     rules.refuse_unknown(kernel, others)
     output = rules.output(kernel, output, v.shape, v.dtype)
@@ -80,7 +92,26 @@ def chunk_gated_delta_rule(
                 if index >= 0:
                     rules.require_rows(kernel, index + 1, state_checkpoints=state_checkpoints)
                     state_checkpoints[index] = states[request]
+    if state_indices is not None and output_state is not None:
+        targets = state_indices if output_state_indices is None else output_state_indices
+        for state, row, index in zip(states, rows, targets.tolist(), strict=True):
+            if index >= 0 and row.stop > row.start:
+                rules.require_rows(kernel, index + 1, output_state=output_state)
+                output_state[index] = state
+        return output, output_state
     return (output, states.to(initial_state.dtype)) if output_final_state else output
+
+
+def _from_pool(kernel: str, pool: Tensor, reads: Tensor, writes: Tensor | None) -> Tensor:
+    """Where the two lists are apart, -1 reads zeros and writes nothing."""
+    rules.require_contiguous(kernel, state_indices=reads, output_state_indices=writes)
+    rules.require_shape(kernel, reads.shape, output_state_indices=writes)
+    least = 0 if writes is None else -1
+    is_inside = all(least <= index < len(pool) for index in reads.tolist())
+    rules.require(is_inside, kernel, f"a state index lies outside a pool of {len(pool)}")
+    states = pool[reads.clamp(min=0).long()]
+    states[reads < 0] = 0
+    return states
 
 
 def flash_kda(
