@@ -206,7 +206,7 @@ ISSUE_52520 = "https://github.com/vllm-project/vllm/issues/52520"
     length="autofit:1280",
     eager=True,
     required="if-present",
-    known_failure=[{"rule": "request-finishes", "vllm": "==0.35.*", "link": ISSUE_52520}],
+    known_failure=[{"rule": "request-finishes", "vllm": ">=0.35,<0.37", "link": ISSUE_52520}],
 )
 def test_52520_a_lone_request_is_not_preempted_for_ever(kv_engine):
     """It runs out of state blocks in its last chunk, and with prompt logprobs gets no hit to go on from."""
@@ -214,8 +214,11 @@ def test_52520_a_lone_request_is_not_preempted_for_ever(kv_engine):
     kv_engine.fail_on(served(kv_engine, request))
 
 
-def in_035(path):
-    return {"vllm": "==0.35.*", "link": f"https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/{path}"}
+def in_035(path, before="0.37"):
+    return {
+        "vllm": f">=0.35,<{before}",
+        "link": f"https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/{path}",
+    }
 
 
 @case(
@@ -253,7 +256,7 @@ def test_a_prompt_of_one_token_leaves_no_padding_in_its_state(kv_engine):
     known_failure={
         "rule": "copy-waits-for-source",
         "message": "in handle_preemptions",
-        **in_035("v1/worker/gpu/model_runner.py#L1401"),
+        **in_035("v1/worker/gpu/model_runner.py#L1401", before="0.36"),
     },
 )
 def test_a_block_is_stored_before_it_is_zeroed_for_its_next_owner(kv_engine):
@@ -430,7 +433,7 @@ def test_42125_a_reloaded_adapter_gets_no_hit_on_its_old_keys(kv_engine):
 BUG_49250 = {
     "rule": "inputs-match-request",
     "facts": ["after-failed-load"],
-    "vllm": ">=0.24",
+    "vllm": ">=0.24,<0.36",
     "link": "https://github.com/vllm-project/vllm/issues/49250",
 }
 RECOMPUTING = {

@@ -10,6 +10,7 @@ from pytest_kvguard.domain.result import Result
 from pytest_kvguard.domain.spec import EngineSpec
 from pytest_kvguard.domain.steps import FAST_PREFILL, SPLIT_PREFILL, Activity
 from pytest_kvguard.models import families
+from pytest_kvguard.support import installation
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,13 @@ GRAPHS, GRAPH_PADDING = "graphs", "graph-padding"
 DRAFTER_STEPS, CASCADE, HAND_OVER, IMAGES = "drafter-steps", "cascade-attention", "hand-over", "images"
 _NO_LOAD = "no request was given blocks by the connector; run the workload store-and-load"
 _OF_TRANSFERS = ("store-and-load", "failed-load", "abort-while-loading", "preempt-while-storing")
+
+
+def _asks_for_adapters(spec: EngineSpec) -> bool:
+    """From vLLM 0.36, adapters on an image's encoder imply the rest."""
+    is_implied = spec.arguments.get("enable_tower_connector_lora") and not installation.is_before("0.36")
+    return bool(spec.arguments.get("enable_lora") or is_implied)
+
 
 FEATURES = (
     Feature(
@@ -110,6 +118,7 @@ FEATURES = (
         "no request used an adapter; run the workload adapters",
         _event("adapter"),
         workloads=("adapters", "adapter-reload"),
+        is_asked=_asks_for_adapters,
     ),
     Feature(
         "embeddings",

@@ -48,7 +48,7 @@ _BUGS = (
         KnownFailure(
             rule=rule,
             facts=(AFTER_FAILED_LOAD,),
-            vllm=">=0.24,<0.37",
+            vllm=">=0.24,<0.36",
             link="https://github.com/vllm-project/vllm/issues/49250",
         )
         for rule in ("inputs-match-request", "matches-reference", "no-crash")
@@ -76,7 +76,7 @@ _BUGS = (
             rule=rule,
             facts=(ONE_TOKEN_PROMPT,),
             message=message,
-            vllm="==0.35.*",
+            vllm=">=0.35,<0.37",
             link="https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/v1/attention/backends/linear_attn.py#L224",
         )
         for rule, message in (("state-holds-chain", "LINEAR_ATTN"), ("matches-reference", ""))
@@ -85,7 +85,7 @@ _BUGS = (
     KnownFailure(
         rule="request-finishes",
         facts=(events.PREEMPTED_ALONE, events.NEAR_FULL_LENGTH, events.WITH_STATES, events.SCORES_PROMPT),
-        vllm="==0.35.*",
+        vllm=">=0.35,<0.37",
         link="https://github.com/vllm-project/vllm/issues/52520",
     ),
     # It files keys under their tokens alone.

@@ -23,7 +23,7 @@ _BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
         lambda settings: (settings["model"], settings["backend"]) == ("tiny-soft-cap", "FLASHINFER"),
         KnownFailure(
             rule="matches-reference",
-            vllm="==0.35.*",
+            vllm=">=0.35,<0.37",
             link=f"{_SOURCE}/v1/attention/backends/flashinfer.py#L3211",
         ),
     ),
@@ -32,7 +32,7 @@ _BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
         KnownFailure(
             rule="request-finishes",
             facts=(IMAGE_OVER_CHUNK,),
-            vllm="==0.35.*",
+            vllm=">=0.35,<0.37",
             link=f"{_SOURCE}/v1/core/sched/scheduler.py#L2268",
         ),
     ),
@@ -68,7 +68,7 @@ _BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
         KnownFailure(
             rule="load-holds-chain",
             facts=("other-adapter",),
-            vllm=">=0.24,<0.36",
+            vllm=">=0.24,<0.37",
             link=f"{_SOURCE}/distributed/kv_transfer/kv_connector/v1/example_connector.py",
         ),
     ),

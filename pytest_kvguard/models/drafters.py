@@ -46,7 +46,8 @@ def describe(method: str, target_config: dict[str, Any]) -> ModelSpec:
             "target_layer_ids": [0, target["num_hidden_layers"] - 1],
         }
         if "sliding_attention" in (target.get("layer_types") or ()):
-            config["dflash_config"] |= {"use_swa": True, "swa_window_size": target["sliding_window"]}
+            config["layer_types"] = ["sliding_attention", "full_attention"]
+            config["dflash_config"] |= {"causal": False, "swa_window_size": target["sliding_window"]}
     if method == "eagle3":
         config["draft_vocab_size"] = config["vocab_size"]
         layers = {"eagle_aux_hidden_state_layer_ids": [1, target["num_hidden_layers"]]}

@@ -15,7 +15,7 @@ from packaging.version import InvalidVersion, Version
 
 from pytest_kvguard.domain.errors import SetupError
 
-TESTED_RELEASES = ("0.24.0", "0.26.0", "0.29.0", "0.33.0", "0.35.0")
+TESTED_RELEASES = ("0.24.0", "0.26.0", "0.29.0", "0.33.0", "0.35.0", "0.36.0")
 _OLDEST = (0, 24)
 KERNEL_BUILD_FLAG = "-DKVGUARD_KERNEL"  # by which a compiler is known to be building for the virtual GPU
 _RUNNER_FILES = {"v1": "v1/worker/gpu_model_runner.py", "v2": "v1/worker/gpu/model_runner.py"}

@@ -132,10 +132,9 @@ def test_a_block_with_fewer_references_than_holders_is_nobodys(references, owned
     assert block_accounts.owned(manager, "ab") == {"a": [[owned]], "b": [[owned]]}
 
 
-def test_a_checkpoints_block_is_only_its_own_requests():
-    blocks = {"a": [[1], [2]], "b": [[3], [4]]}
-    block_accounts.add_checkpoints(blocks, SimpleNamespace(mamba_prefill_checkpoints={1: {"b": (64, 9)}}))
-    assert blocks == {"a": [[1], [2]], "b": [[3], [4, 9]]}
+@pytest.mark.parametrize(("sent", "expected"), [(None, []), ({1: {"b": (64, 9)}}, [("b", 1, 9)])])
+def test_checkpoints_outside_the_tables_are_read_from_the_step(sent, expected):
+    assert list(block_accounts.checkpoints(SimpleNamespace(mamba_prefill_checkpoints=sent))) == expected
 
 
 @pytest.mark.parametrize("name", ["plain", "1_a#b*", "x-y"])

@@ -8,6 +8,7 @@ from fakes import examined, rules
 from pytest_kvguard.checks import features
 from pytest_kvguard.engine.fake import FakeEngine
 from pytest_kvguard.matrix import server_arguments, waivers
+from pytest_kvguard.support import installation
 
 BRIEF = {"workloads": ("one-token-prompts",)}
 
@@ -31,6 +32,12 @@ def test_what_nothing_exercises_is_a_gap_that_can_be_waived(engine, name):
     assert examined(engine=engine, **BRIEF).coverage.gaps == [f"feature:{name}"]
     waived = examined(engine=engine, waive=waivers.parse([f"feature:{name}"]), **BRIEF).coverage
     assert (waived.gaps, f"feature:{name}" in waived.waived) == ([], True)
+
+
+@pytest.mark.parametrize(("release", "gaps"), [("0.35.0", []), ("0.36.0", ["feature:lora"])])
+def test_adapters_on_an_encoder_imply_the_rest_in_later_releases(monkeypatch, release, gaps):
+    monkeypatch.setattr(installation, "version", lambda _library: release)
+    assert examined(engine={"enable_tower_connector_lora": True}, **BRIEF).coverage.gaps == gaps
 
 
 @pytest.mark.parametrize(

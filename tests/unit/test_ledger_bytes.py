@@ -173,6 +173,13 @@ def test_after_a_failed_load_the_request_must_go_back_and_nothing_may_hit_what_i
     assert rank.run("c", PROMPT, 8, [5, 6, 8]) == [("cache-hit-holds-chain", "failed-load")]
 
 
+def test_a_block_that_loaded_before_the_failed_one_may_be_hit():
+    rank = loading((1, 30))
+    rank.ledger.fail_loads(np.array([6]))
+    rank.finish("b")
+    assert rank.run("c", PROMPT, 4, [5, 8, 9]) == []
+
+
 def test_a_store_that_others_filled_is_a_doubt():
     rank = loading((1, 2), Book(is_whole=False))
     assert (rank.ledger.conclude_loads(), "could not empty" in rank.ledger.doubts[0]) == ([], True)

@@ -89,11 +89,11 @@ class Ledger:
 
     def fail_loads(self, blocks: Ints) -> None:
         """A connector has reported that these hold nothing. Tell it before the ends that this brings."""
-        spoilt = []
+        spoilt = {}
         for request in self._requests.live.values():
             held = [slots // group.block_size for group, slots in request.holds.items()]
             if any(np.isin(each, blocks).any() for each in held):
-                spoilt.append(request.number)
+                spoilt[request.number] = request.cached or 0
                 request.has_failed_load = True
                 self.situations.note("spoilt", request)
                 request.history.generated.clear()  # vLLM discards what was sampled

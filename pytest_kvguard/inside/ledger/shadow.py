@@ -42,9 +42,11 @@ class Shadow:
             marks["chain"] = OTHER_GROUP
             self._entries.reshape(-1, self._block_size)[rows[rows > 0]] = marks[:, None]
 
-    def spoil(self, blocks: Ints, writers: list[int]) -> None:
-        """Those blocks failed to load, and those requests computed from them."""
-        self._entries["chain"][np.isin(self._entries["writer"], writers)] = FAILED_LOAD
+    def spoil(self, blocks: Ints, computed_from: dict[int, int]) -> None:
+        """Those blocks failed to load. Each of those requests computed from them, from that position on."""
+        for writer, first in computed_from.items():
+            is_spoilt = (self._entries["writer"] == writer) & (self._entries["position"] >= first)
+            self._entries["chain"][is_spoilt] = FAILED_LOAD
         entries = np.zeros(len(blocks) * self._block_size, dtype=ENTRY)
         entries["chain"] = FAILED_LOAD
         self.store(self.slots_of(blocks), entries)

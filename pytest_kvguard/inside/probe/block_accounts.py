@@ -1,7 +1,7 @@
 """Reads the scheduler's block pool: whose each block is, and whether all have come back."""
 
 import collections
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pytest_kvguard.support.patching import need
@@ -25,11 +25,11 @@ def owned(manager: Any, request_ids: Iterable[str]) -> dict[str, list[list[int]]
     }
 
 
-def add_checkpoints(blocks: dict[str, list[list[int]]], output: Any) -> None:
-    """A step may leave a state in a block that is in no table, and that is free again once it has run."""
-    for group, checkpoints in (getattr(output, "mamba_prefill_checkpoints", None) or {}).items():
-        for request_id, (_offset, block_id) in checkpoints.items():
-            blocks[request_id][group].append(block_id)
+def checkpoints(output: Any) -> Iterator[tuple[str, int, int]]:
+    """A step may leave states in blocks that are in no table. Gives the request, group and block of each."""
+    for group, by_request in (getattr(output, "mamba_prefill_checkpoints", None) or {}).items():
+        for request_id, (_offset, block_id) in by_request.items():
+            yield request_id, group, block_id
 
 
 def fault(pool: Any, free_at_start: int) -> tuple[str | None, int | None]:

@@ -7,7 +7,7 @@ from pytest_kvguard.domain.snapshot import Holds
 
 @dataclass(frozen=True, kw_only=True)
 class Expected:
-    """Attributes, by the names that they have had from vLLM 0.24 to 0.35."""
+    """Attributes, by the names that they have had from vLLM 0.24 to 0.36."""
 
     backend: str | None = None  # by which vLLM's own builder is still known if its class is renamed
     block_size: str | None = None  # a copy of the kernel block size

@@ -9,9 +9,8 @@ _LEAST_BYTES = 1 << 31
 
 def is_large(cache_config: Any) -> bool:
     size = sum(tensor.size for tensor in need(cache_config, "kv_cache_tensors"))
-    if not size and need(
-        cache_config, "kv_cache_groups"
-    ):  # from vLLM 0.36 the scheduler is told of no tensors
+    if not size and need(cache_config, "kv_cache_groups"):
+        # From vLLM 0.36 the scheduler is told of no tensors.
         block = max(need(stage, "bytes_per_block") for stage in need(cache_config, "pipeline_stages"))
         size = need(cache_config, "num_blocks") * block
     return bool(size >= _LEAST_BYTES)

@@ -130,7 +130,8 @@ class SchedulerProbe:
             debugger.in_scheduler(why, self._scheduler, output)
         if self._notes_owners:
             made.owned = block_accounts.owned(self._manager, output.num_scheduled_tokens)
-            block_accounts.add_checkpoints(made.owned, output)
+            for request_id, group, block in block_accounts.checkpoints(output):
+                made.owned[request_id][group].append(block)
         if self._transfers:
             self._transfers.annotate(output, made)
         if self._notes_owners or self._transfers:

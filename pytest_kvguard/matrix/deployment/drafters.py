@@ -15,7 +15,9 @@ def has_second_model(sheet: Sheet, target: str) -> bool:
 def scale(sheet: Sheet, target: str) -> None:
     method = sheet.get((CONFIG, "method")) or sheet.get("spec_method")
     if has_second_model(sheet, target) and method in generated.METHODS:
-        sheet.leave_to_kvguard(_model_key(sheet), f"a generated {method} drafter, with full attention")
+        sheet.leave_to_kvguard(
+            _model_key(sheet), f"a generated {method} drafter, with layers of kvguard's choice"
+        )
     elif has_second_model(sheet, target):
         methods = ", ".join(generated.METHODS)
         reason = (

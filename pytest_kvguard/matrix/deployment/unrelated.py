@@ -18,7 +18,7 @@ _ALWAYS = {
         r"master_(addr|port)|nnodes|node_rank|device_ids|numa_.*|ray_.*|distributed_executor_backend"
         r"|(cpu_)?distributed_timeout_seconds|data_parallel_(?!size$).*|watchdog_config"
         r"|enable_fault_tolerance|fault_tolerance_config|hf_token|download_dir|model_weights"
-        r"|default_mm_loras|mm_encoder_fp8_scale_.*|mm_shm_cache_buffer_name"
+        r"|default_mm_loras|mm_encoder_fp8_scale_.*|mm_shm_cache_buffer_name|model_share_config"
         r"|compilation_config\.(cache_dir|debug_dump_path)"
     ),
     LOGS: (

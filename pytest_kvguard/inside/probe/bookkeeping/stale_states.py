@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pytest_kvguard.domain.steps import Lapse
+from pytest_kvguard.inside.probe.block_accounts import checkpoints
 from pytest_kvguard.inside.probe.groups import specs
 from pytest_kvguard.inside.request_ids import request_name
 from pytest_kvguard.support.patching import after, has
@@ -36,6 +37,7 @@ class StaleStates:
         self._held_a_state -= {
             copy.dst_block_id for copy in getattr(output, "kv_cache_block_copies", ()) or ()
         }
+        self._held_a_state.update(block for _, group, block in checkpoints(output) if group in self._states)
         for request_id in output.num_scheduled_tokens:
             rows = self._scheduler.kv_cache_manager.get_block_ids(request_id)
             self._held_a_state.update(block for group in self._states for block in rows[group])

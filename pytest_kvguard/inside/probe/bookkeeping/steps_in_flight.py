@@ -5,6 +5,7 @@ from typing import Any
 
 from pytest_kvguard.domain.spec import NIXL_CONNECTORS
 from pytest_kvguard.domain.steps import Lapse
+from pytest_kvguard.inside.probe.block_accounts import checkpoints
 from pytest_kvguard.inside.request_ids import request_name
 from pytest_kvguard.support.patching import around, has
 
@@ -43,6 +44,8 @@ class StepsInFlight:
 
     def _last_blocks(self, output: Any) -> Iterator[tuple[str, Any]]:
         manager = self._scheduler.kv_cache_manager
+        for request_id, _group, block_id in checkpoints(output):
+            yield request_name(request_id), manager.block_pool.blocks[block_id]
         for request_id in output.num_scheduled_tokens:
             position = self._scheduler.requests[request_id].num_computed_tokens - 1
             groups = manager.get_blocks(request_id).blocks
