@@ -151,6 +151,23 @@ def test_a_loaded_address_is_held_to_its_storage_for_as_long_as_that_lives(owner
         fill_through[(1,)](addresses, 4)
 
 
+@triton.jit
+def _apply_prompt_embeds_kernel(addresses, start):
+    fill_through(addresses, start)
+
+
+def test_only_a_kernel_with_biased_addresses_may_go_from_one_tensor_into_another():
+    memory = bytearray(64)
+    other, target = (torch.frombuffer(memory, dtype=torch.int32, count=4, offset=at) for at in (0, 32))
+    addresses = torch.tensor([other.data_ptr(), target.data_ptr()])
+    with pytest.raises(OutOfBoundsError, match="byte 32 of a tensor of 16 bytes"):
+        fill_through[(1,)](addresses, 8)
+    _apply_prompt_embeds_kernel[(1,)](addresses, 8)
+    assert target.tolist() == [7] * 4
+    with pytest.raises(OutOfBoundsError, match="which is in no live tensor"):
+        _apply_prompt_embeds_kernel[(1,)](addresses, 9)
+
+
 def test_a_loaded_address_gains_the_room_of_a_larger_storage_that_comes_later():
     memory = bytearray(32)
     part = torch.frombuffer(memory, dtype=torch.int32, count=4)

@@ -23,6 +23,8 @@ _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 _WORD = 2**64 - 1
 # vLLM hands these kernels its first adapter's weights, from which they stride on to the others'.
 _REACH_END_OF_STORAGE = {("_lora_shrink_kernel", "lora_ptr"), ("_lora_expand_kernel", "lora_ptr")}
+# These load addresses that lie before their tensors, and so perhaps in others, and add an offset.
+_LOAD_BIASED_ADDRESSES = {"_apply_prompt_embeds_kernel"}
 Argument = tuple[str, str, Any]  # its name, Triton's name for its type, and its value
 
 
@@ -53,7 +55,8 @@ class Launch:
 
     def run(self) -> None:
         """Touches no Python tensor, so no torch mode sees it."""
-        if fault := runtime.run(self._kernel.program, self._arguments, self._grid, self._extents):
+        is_biased = self.name in _LOAD_BIASED_ADDRESSES
+        if fault := runtime.run(self._kernel.program, self._arguments, self._grid, self._extents, is_biased):
             site = self._kernel.description.sites[fault.site]
             raise faults.explain(self.name, fault, site, self._layouts, self._names)
 

@@ -14,16 +14,18 @@ enum { UNKNOWN = 1, FIRST_ARGUMENT = 2, MOST_EXTENTS = 4096 };
 static struct extent extents[MOST_EXTENTS];
 static u64 first_found, extent_count;
 static find_function *find;
+static i32 is_biased; /* an address that the kernel loads may lie before the tensor that it is for */
 static struct fault *fault;
 static jmp_buf stopping;
 
 /* Gives 1 if the kernel stopped, and then `report` says where. */
 i32 kvguard_launch(program_function *program, const union argument *arguments, const i32 *grid,
                    const struct extent *argument_extents, u64 count, find_function *finder,
-                   struct fault *report) {
+                   i32 has_biased_addresses, struct fault *report) {
   memcpy(extents + FIRST_ARGUMENT, argument_extents, count * sizeof(struct extent));
   first_found = extent_count = FIRST_ARGUMENT + count;
   find = finder;
+  is_biased = has_biased_addresses;
   fault = report;
   if (setjmp(stopping)) return 1;
   i32 *id = report->id;
@@ -51,6 +53,7 @@ static int holds(struct extent extent, u64 address, u64 size) {
 
 u64 kvguard_pointer_to(u64 address) {
   if (address != ADDRESS_OF(address)) return (u64)MOST_EXTENTS << ADDRESS_BITS | ADDRESS_OF(address);
+  if (is_biased) return (u64)UNKNOWN << ADDRESS_BITS | address;
   for (u64 number = first_found; number < extent_count; number++)
     if (holds(extents[number], address, 1)) return number << ADDRESS_BITS | address;
   struct extent found = {0, 0};
