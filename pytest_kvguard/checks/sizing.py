@@ -41,11 +41,11 @@ def sizes(spec: EngineSpec, model: ModelSpec, built: Built) -> Sizes:
     spans = [group.span for group in state.groups if group.span]
     prefix_caching = not _is_asked_off(spec, "enable_prefix_caching")
     chunked_prefill = not _is_asked_off(spec, "enable_chunked_prefill")
-    if not model.is_trusted:  # its own config may be why vLLM turned one off
+    # A model's own config may be why vLLM turned one off, and some backends cannot cache invariantly.
+    if not model.is_trusted or spec.is_batch_invariant:
         prefix_caching = prefix_caching and resolved.prefix_caching
+    if not model.is_trusted:
         chunked_prefill = chunked_prefill and resolved.chunked_prefill
-    if spec.is_batch_invariant:  # some backends cannot have both
-        prefix_caching = prefix_caching and resolved.prefix_caching
     drafter, drafts = asked_drafter(spec)
     states = [group for group in state.groups if group.holds_state]
     state_block_size = states[0].block_size if states and resolved.prefix_caching else 0

@@ -324,18 +324,16 @@ def flash_attn_varlen_func(
     if q_v is not None:
         q = torch.cat([q.float(), q_v.float()], dim=-1)
         contexts = ((torch.cat([keys, values], dim=-1), values) for keys, values in contexts)
-    variant = paged.Variant(softcap, s_aux)
+    variant, has_right_edge = paged.Variant(softcap, s_aux), right >= 0 and not causal
     if cp_world_size > 1 and causal:
         assert cp_tot_seqused_k is not None
         shards = context_shards.Shards(cp_world_size, cp_rank, cp_tot_seqused_k.tolist())
         log_totals = shards.attend(q, rows, contexts, out, scale, variant)
     elif mask_mod is not None:
-        rules.refuse_unknown(
-            f"{KERNEL} with a mask_mod", {"window_size": left >= 0 or (right >= 0 and not causal)}
-        )
+        rules.refuse_unknown(f"{KERNEL} with a mask_mod", {"window_size": left >= 0 or has_right_edge})
         sight = bit_masks.sight(KERNEL, mask_mod, aux_tensors or (), causal)
         log_totals = paged.attend_in_sight(q, rows, contexts, out, scale, sight, variant)
-    elif right >= 0 and not causal:
+    elif has_right_edge:
         log_totals = paged.attend_in_sight(q, rows, contexts, out, scale, paged.around(left, right), variant)
     else:
         log_totals = paged.attend_batch(q, rows, contexts, out, scale, causal, left, variant=variant)

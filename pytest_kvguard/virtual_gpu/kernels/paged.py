@@ -105,11 +105,16 @@ def attend(
     return output.mul_(variant.value_scale), log_total
 
 
+def _distances(queries: int, keys: int) -> Tensor:
+    """How far back from each query each key lies."""
+    return torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
+
+
 def visibility(queries: int, keys: int, causal: bool, window_left: int = -1) -> Tensor | None:
     """Which keys each query sees, with the queries at the end of the sequence."""
     if window_left < 0 and (queries == 1 or not causal):
         return None
-    distance = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
+    distance = _distances(queries, keys)
     visible = distance >= 0 if causal else torch.ones_like(distance, dtype=torch.bool)
     return visible & (distance <= window_left) if window_left >= 0 else visible
 
@@ -118,7 +123,7 @@ def around(left: int, right: int) -> Sight:
     """A window on both sides of each query. It has no left edge if that is negative."""
 
     def sight(_request: int, row: slice, keys: int) -> Tensor:
-        distance = torch.arange(keys - (row.stop - row.start), keys)[:, None] - torch.arange(keys)
+        distance = _distances(row.stop - row.start, keys)
         return (distance >= -right) & ((distance <= left) | (left < 0))
 
     return sight
