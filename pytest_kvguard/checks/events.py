@@ -25,8 +25,8 @@ EVENTS = (
     "abort", "all-decoding", "chunk-beside-decode", "decode-across-boundary", "draft-accepted",
     "draft-rejected", "eviction", "last-position", "partial-hit", "preemption", "several-chunks",
     "unequal-decodes", "whole-hit",
-    "abort-while-loading", "adapter", "cascade", "embeddings", "failed-load", "hand-over", "image", "load",
-    "reload", "sleep",
+    "abort-while-loading", "adapter", "cascade", "embeddings", "failed-load", "grammar", "hand-over", "image",
+    "load", "reload", "sleep",
     "context-chunks", "hit-inside-block", "large-step", "many-requests", "unequal-contexts",
 )  # fmt: skip
 PREEMPTED_ALONE, NEAR_FULL_LENGTH = "preempted-alone", "near-full-length"
@@ -84,6 +84,12 @@ def _check_one(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
             return finding(
                 "request-finishes",
                 f"{described} ended with {len(done.tokens)} of {wanted} tokens.",
+                request=done.name,
+            )
+        if (grammar := asked[done.name].grammar) and (strays := set(done.tokens) - set(grammar)):
+            return finding(
+                "output-follows-grammar",
+                f"{described} gave token {min(strays)}, and its grammar allows only {sorted(grammar)}.",
                 request=done.name,
             )
     lapses = list(trace.ending.lapses)
@@ -195,6 +201,8 @@ def _feature_events(workload: Workload, completions: dict[str, Completion]) -> I
         yield "adapter"
     if any(request.embedded for request in served):
         yield "embeddings"
+    if any(request.grammar for request in served):
+        yield "grammar"
     if any(images.are_in(request.prompt) for request in served):
         yield "image"
     if any(request.wave in workload.sleep_before for request in served):

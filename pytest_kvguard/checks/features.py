@@ -33,12 +33,27 @@ GRAPHS, GRAPH_PADDING = "graphs", "graph-padding"
 DRAFTER_STEPS, CASCADE, HAND_OVER, IMAGES = "drafter-steps", "cascade-attention", "hand-over", "images"
 _NO_LOAD = "no request was given blocks by the connector; run the workload store-and-load"
 _OF_TRANSFERS = ("store-and-load", "failed-load", "abort-while-loading", "preempt-while-storing")
+_ABOUT_WORDS = (
+    "tokenizer",
+    "reasoning_parser",
+    "structured_outputs_config.reasoning_parser",
+    "skip_tokenizer_init",
+)
 
 
 def _asks_for_adapters(spec: EngineSpec) -> bool:
     """From vLLM 0.36, adapters on an image's encoder imply the rest."""
     is_implied = spec.arguments.get("enable_tower_connector_lora") and not installation.is_before("0.36")
     return bool(spec.arguments.get("enable_lora") or is_implied)
+
+
+def asks_for_grammars(spec: EngineSpec) -> bool:
+    """Their words are a tokenizer's that only a generated text model can have, and only xgrammar takes."""
+    model = families.describe(spec.model)
+    if model.is_trained or model.is_sent_images(spec.engine):
+        return False
+    has_other_words = any(_argument(spec, name) for name in _ABOUT_WORDS)
+    return _argument(spec, "structured_outputs_config.backend") == "xgrammar" and not has_other_words
 
 
 FEATURES = (
@@ -148,6 +163,14 @@ FEATURES = (
         "the weights were never reloaded; run the workload weight-reload",
         _event("reload"),
         workloads=("weight-reload",),
+    ),
+    Feature(
+        "structured-output",
+        (),
+        "no request had a grammar; run the workload structured-output",
+        _event("grammar"),
+        workloads=("structured-output",),
+        is_asked=asks_for_grammars,
     ),
     Feature("media-embeddings", ("enable_mm_embeds",), "no request holds an image's embeddings"),
     Feature(

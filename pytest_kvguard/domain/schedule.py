@@ -45,6 +45,7 @@ class Request:
     handed_over: bool = False  # the prefiller computes its prompt, and this engine loads that
     # Output tokens, after which it ends as at an end-of-text token: the scheduler cannot see that coming.
     stop_after: int | None = None
+    grammar: Sequence[int] | None = None  # the tokens that its structured output allows
 
     @property
     def earlier(self) -> str | None:
@@ -127,6 +128,7 @@ class Completion:
     prompt_logprobs: Logprobs = field(default_factory=list)  # from the prompt's second token on
     adapter: Adapter | None = None
     weights: int = 0
+    is_masked: bool = False  # by a grammar, after which vLLM takes its logprobs
 
 
 @dataclass

@@ -42,6 +42,7 @@ def launch(
     virtual: bool,
     capability: tuple[int, int] | None = None,
     drafter: Path | None = None,
+    tokenizer: Path | None = None,
 ) -> Launch:
     """`capability` is that of the GPU which the case was placed on, if not the one that it names."""
     model = families.describe(spec.model)
@@ -69,6 +70,8 @@ def launch(
         defaults |= {"skip_tokenizer_init": False, "limit_mm_per_prompt": vision.LIMITS}
     elif model.is_multimodal_twin:
         defaults["language_model_only"] = True
+    if tokenizer:
+        defaults |= {"skip_tokenizer_init": False, "tokenizer": str(tokenizer)}
     if model.is_twin and not (model_folder / WEIGHTS).exists():
         defaults["load_format"] = "dummy"  # which the probe then seeds
     arguments = merge(defaults, spec.arguments) | {"kv_cache_dtype": precision.cache_dtype(spec)}

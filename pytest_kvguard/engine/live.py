@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from pytest_kvguard.checks import features
 from pytest_kvguard.domain.answers import Evaluation, Rows
 from pytest_kvguard.domain.engine import Device, Place, Resolved, Rounding
 from pytest_kvguard.domain.errors import NO_FAULT_OF_VLLM, NotRunError, SetupError
@@ -25,7 +26,7 @@ from pytest_kvguard.engine.diagnosis import Diagnosis, machine
 from pytest_kvguard.engine.runtime import Runtime
 from pytest_kvguard.matrix.axes import core
 from pytest_kvguard.matrix.case import Case
-from pytest_kvguard.models import families, store
+from pytest_kvguard.models import families, generated, store
 from pytest_kvguard.support import event_log, functions, installation, logs, services, tracing
 from pytest_kvguard.support.journal import Journal
 from pytest_kvguard.support.raised import Raised
@@ -87,6 +88,7 @@ class LiveEngine:
             placement.virtual,
             placement.capability,
             store.drafter_folder(spec),
+            generated.tokenizer_folder() if features.asks_for_grammars(spec) else None,
         )
         if self._seat and spec.connector:
             arguments = merge(plan.arguments, {"kv_transfer_config": self._seat.connector})

@@ -14,8 +14,9 @@ Settings = dict[str, Any]  # the keys of a [[matrix]] table
 _PLAIN = Request(name="", prompt=[], max_tokens=1)
 _OPTIONAL = (
     "abort_after", "stop_after", "allowed_token_ids", "max_tokens", "step", "priority", "adapter",
-    "salt", "embedded", "n", "prompt_logprobs", "fails_to_load",
+    "salt", "embedded", "n", "prompt_logprobs", "fails_to_load", "grammar",
 )  # fmt: skip
+_TRIES_OF_SETTINGS = 12  # each builds an engine
 _PLAIN_AXES = {"speculation": "none", "kv_cache_dtype": "auto", "eager": True, "tensor_parallel": 1}
 
 
@@ -25,8 +26,8 @@ def shrink(
     return _smallest(workload, lambda each: _simpler_schedules(each, block_size), still_fails, tries)
 
 
-def shrink_settings(settings: Settings, still_fails: Callable[[Settings], bool], tries: int = 12) -> Settings:
-    return _smallest(settings, _simpler_settings, still_fails, tries)
+def shrink_settings(settings: Settings, still_fails: Callable[[Settings], bool]) -> Settings:
+    return _smallest(settings, _simpler_settings, still_fails, _TRIES_OF_SETTINGS)
 
 
 def _smallest(

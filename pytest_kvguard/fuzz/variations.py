@@ -16,7 +16,7 @@ Change = Callable[[Workload, WorkloadBuilder], Workload]
 def is_valid(workload: Workload, sizes: Sizes) -> bool:
     try:
         demands.require_valid(workload, sizes, ())
-        demands.require_possible(workload, sizes)
+        demands.require_possible(workload, sizes, may_be_refused=False)
     except SetupError:
         return False
     return _streams_leave_room(workload, sizes)

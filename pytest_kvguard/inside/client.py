@@ -9,7 +9,7 @@ from pytest_kvguard.domain import images
 from pytest_kvguard.domain.schedule import Adapter, Request
 from pytest_kvguard.inside import request_ids
 from pytest_kvguard.inside.workers import Workers
-from pytest_kvguard.models import pictures
+from pytest_kvguard.models import id_tokenizer, pictures
 from pytest_kvguard.models.twins import manifest
 from pytest_kvguard.support.patching import need
 
@@ -128,8 +128,18 @@ class Client:
             allowed_token_ids=list(request.allowed_token_ids) if request.allowed_token_ids else None,
             **sampling,
             **_stopping(request),
+            **_structured_output(request),
             **more,
         )
+
+
+def _structured_output(request: Request) -> dict[str, Any]:
+    from vllm.sampling_params import StructuredOutputsParams
+
+    if not request.grammar:
+        return {}
+    pattern = id_tokenizer.pattern(request.grammar, request.max_tokens)
+    return {"structured_outputs": StructuredOutputsParams(regex=pattern)}
 
 
 def _stopping(request: Request) -> dict[str, Any]:

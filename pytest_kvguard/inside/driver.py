@@ -58,6 +58,7 @@ class Driver:
         self._client = Client(llm, workers, folder)
         self._ids: dict[str, str] = {}  # of the workload's requests, by name
         self._polls_left = 0.0
+        self._has_grammars = False
         self._free_activity = Activity()
 
     def run(self, workload: Workload, mode: Mode) -> Trace:
@@ -69,6 +70,7 @@ class Driver:
 
     def open_run(self, workload: Workload, mode: Mode) -> None:
         self._begin(mode)
+        self._has_grammars = any(request.grammar for request in workload.requests)
         received = Replies(workload, self._config.model_config.max_model_len)
         self._run = _Run(workload, received, self._upkeep.is_store_kept, time.monotonic())
 
@@ -284,11 +286,12 @@ class Driver:
         return []
 
     def _step(self, waits_for_loads: bool = True) -> list[Any]:
-        """Steps in which all requests wait for a connector count as one."""
+        """Steps in which all requests wait for a connector, or for a grammar to compile, count as one."""
+        waits = (waits_for_loads and self._upkeep.has_connector) or self._has_grammars
         while True:
             self._beat()
             outputs = list(self._engine.step())
-            if outputs or not (waits_for_loads and self._upkeep.has_connector) or self._core.is_any_running():
+            if outputs or not waits or self._core.is_any_running():
                 return outputs
             if not self._core.has_work() or self._polls_left <= 0:
                 return outputs

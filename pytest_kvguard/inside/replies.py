@@ -24,11 +24,16 @@ class Replies:
             before = self.completions[request.earlier]
             # A stream's next input takes the place of the last token that was sampled.
             outputs = before.tokens[:-1] if request.continues else before.tokens
-            prompt = [*before.prompt, *outputs, *prompt][: self._max_model_len - request.max_tokens]
+            room = self._max_model_len - (0 if request.continues else request.max_tokens)
+            prompt = [*before.prompt, *outputs, *prompt][:room]
         weights = self._workload.weights_in(request.wave)
         for sample in request.samples():
             self.completions[sample.name] = Completion(
-                sample.name, list(prompt), adapter=request.adapter, weights=weights
+                sample.name,
+                list(prompt),
+                adapter=request.adapter,
+                weights=weights,
+                is_masked=bool(request.grammar),
             )
         return self.of(request)
 

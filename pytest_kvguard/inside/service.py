@@ -18,6 +18,7 @@ from pytest_kvguard.inside.driver import Driver
 from pytest_kvguard.inside.gsm8k import vllm_harness
 from pytest_kvguard.inside.probe import pool
 from pytest_kvguard.inside.workers import Workers
+from pytest_kvguard.models import id_tokenizer
 from pytest_kvguard.models.twins import manifest
 from pytest_kvguard.support import functions, journal, tracing
 from pytest_kvguard.support.journal import Entry, ProbeConfig
@@ -135,8 +136,8 @@ class EngineService:
 
     def encode(self, text: str) -> list[int]:
         config = self._llm.llm_engine.vllm_config.model_config
-        has_no_words = manifest.image_layout(Path(config.model)) is not None
-        if config.skip_tokenizer_init or has_no_words:
+        takes_images = manifest.image_layout(Path(config.model)) is not None
+        if config.skip_tokenizer_init or takes_images or id_tokenizer.is_same(self._llm.get_tokenizer()):
             raise SetupError("This model has no tokenizer. Give prompts as lists of token ids.")
         return list(self._llm.get_tokenizer().encode(text))
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.spec import model_label
+from pytest_kvguard.models import id_tokenizer
 from pytest_kvguard.models.spec import ModelSpec
 from pytest_kvguard.models.twins import manifest, shrink
 from pytest_kvguard.support import installation
@@ -22,7 +23,7 @@ def tiny_folder(model: ModelSpec) -> Path:
     from safetensors.numpy import save
 
     config, generate = json.dumps(model.config, indent=1), pkgutil.resolve_name(model.weights)
-    target = _place(model, config.encode() + Path(inspect.getfile(generate)).read_bytes() + _recipe())
+    target = _place(model.name, config.encode() + Path(inspect.getfile(generate)).read_bytes() + _recipe())
 
     def write(draft: Path) -> None:
         (draft / "config.json").write_text(config)
@@ -32,9 +33,19 @@ def tiny_folder(model: ModelSpec) -> Path:
     return target
 
 
+def tokenizer_folder() -> Path:
+    target = _place("tokenizer", Path(id_tokenizer.__file__).read_bytes() + _recipe())
+
+    def is_whole() -> bool:
+        return all(json.loads((target / name).read_bytes()) for name in id_tokenizer.FILES)
+
+    _make(target, id_tokenizer.save, is_whole)
+    return target
+
+
 def twin_folder(model: ModelSpec) -> Path:
     return _place(
-        model, json.dumps([model.twin_of, installation.version("transformers")]).encode() + _recipe()
+        model.name, json.dumps([model.twin_of, installation.version("transformers")]).encode() + _recipe()
     )
 
 
@@ -78,8 +89,8 @@ def _recipe() -> bytes:
     return b"".join(path.read_bytes() for path in [*makers, *sorted(package.glob("twins/*.py"))])
 
 
-def _place(model: ModelSpec, recipe: bytes) -> Path:
-    name = f"{model_label(model.name)}-{hashlib.sha256(recipe).hexdigest()[:12]}"
+def _place(model: str, recipe: bytes) -> Path:
+    name = f"{model_label(model)}-{hashlib.sha256(recipe).hexdigest()[:12]}"
     return installation.cache_folder() / "models" / name
 
 

@@ -6,7 +6,7 @@ from pytest_kvguard.domain import images
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.schedule import Request, Sizes, Workload
 
-_NOT_IN_STREAMS = "n, embeddings, image, prompt_logprobs, hand-over, stop or abort"
+_NOT_IN_STREAMS = "n, embeddings, image, grammar, prompt_logprobs, hand-over, stop or abort"
 
 
 def require_valid(workload: Workload, sizes: Sizes, events: Collection[str]) -> None:
@@ -31,7 +31,10 @@ def require_valid(workload: Workload, sizes: Sizes, events: Collection[str]) -> 
 
 def _problems(request: Request, sizes: Sizes) -> dict[str, object]:
     text = sizes.image.text(request.prompt) if sizes.image else request.prompt
-    tokens, length = [*text, *(request.allowed_token_ids or ())], sizes.max_model_len
+    tokens, length = (
+        [*text, *(request.allowed_token_ids or ()), *(request.grammar or ())],
+        sizes.max_model_len,
+    )
     return {
         "has an empty prompt": not request.prompt and request.follows is None,
         "needs max_tokens of 1 or more, and a step of 0 or more": request.max_tokens < 1 or request.step < 0,
@@ -42,6 +45,10 @@ def _problems(request: Request, sizes: Sizes) -> dict[str, object]:
         ),
         "needs a stop_after of 1 or more, and then just one allowed token": request.stop_after is not None
         and (request.stop_after < 1 or len(request.allowed_token_ids or ()) != 1),
+        "has a grammar, which needs the feature structured-output": request.grammar
+        and "structured-output" not in sizes.features,
+        "has a grammar, so it takes no allowed_token_ids or prompt_logprobs": request.grammar
+        and (request.allowed_token_ids or request.prompt_logprobs),
         "has an empty salt": request.salt == "",
         "has an adapter, which needs enable_lora": request.adapter and "lora" not in sizes.features,
         "is embedded, which needs enable_prompt_embeds": request.embedded
@@ -91,11 +98,12 @@ def _problems_with_others(
 
 def _can_stream(request: Request) -> bool:
     is_text = not (request.embedded or images.are_in(request.prompt))
-    is_plain = request.n == 1 and not (request.handed_over or request.prompt_logprobs)
+    is_plain = request.n == 1 and not (request.handed_over or request.prompt_logprobs or request.grammar)
     return is_text and is_plain and request.abort_after is None and request.stop_after is None
 
 
-def require_possible(workload: Workload, sizes: Sizes) -> None:
+def require_possible(workload: Workload, sizes: Sizes, may_be_refused: bool = True) -> None:
+    """`may_be_refused` allows a stream an input that leaves no room for an output, which vLLM must refuse."""
     waves = {request.wave for request in workload.requests}
     upkeep = {
         "reset the cache": workload.reset_before,
@@ -111,7 +119,9 @@ def require_possible(workload: Workload, sizes: Sizes) -> None:
         prompt = lengths.get(request.earlier, 0) + len(request.prompt)
         if request.continues:
             prompt -= 1  # the new input replaces the last output
-        if request.continues and prompt + request.max_tokens > sizes.max_model_len:
+        is_last = all(other.earlier != request.name for other in workload.requests)
+        is_refused = may_be_refused and is_last and prompt >= sizes.max_model_len
+        if request.continues and prompt + request.max_tokens > sizes.max_model_len and not is_refused:
             raise SetupError(f"The request {request.name!r} takes its stream past max_model_len.")
         lengths[request.name] = min(prompt + request.outputs, sizes.max_model_len)
         own_images = len(sizes.image.seeds(request.prompt)) if sizes.image else 0

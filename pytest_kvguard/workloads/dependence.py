@@ -92,6 +92,19 @@ def streaming_input(builder: WorkloadBuilder) -> None:
         builder.add("to-the-last-position", rest, 1, continues="short-opening", wave=6)
 
 
+def stream_past_length(builder: WorkloadBuilder) -> None:
+    """Each input fits alone, and the stream does not. Its last must end with no output, and harm no other."""
+    length = builder.sizes.max_model_len
+    builder.needs_two_requests()
+    builder.needs_length(12)
+    builder.needs_blocks(builder.blocks_to_finish(9) + builder.blocks_to_finish(length))
+    builder.add("opening", builder.tokens(8), 2)
+    builder.add("beside", builder.tokens(5), 4, wave=1)
+    # With the 9 that the stream keeps, it is the shortest that leaves no position for an output.
+    builder.add("too-long", builder.tokens(length - 9), 1, continues="opening", wave=1)
+    builder.add("afterwards", builder.tokens(5), wave=2)
+
+
 def sleep(builder: WorkloadBuilder) -> None:
     """After each level the engine must serve as before, and from none of the blocks that it had."""
     builder.needs_feature("sleep", "enable_sleep_mode")

@@ -3,9 +3,11 @@
 import dataclasses
 
 from pytest_kvguard.domain.schedule import Sizes
-from pytest_kvguard.workloads.builder import Lack, WorkloadBuilder
+from pytest_kvguard.workloads.builder import Lack, MisfitError, WorkloadBuilder
 from pytest_kvguard.workloads.lifetimes import rival_outputs
 from pytest_kvguard.workloads.reuse import due_hit, spare_blocks
+
+_BYSTANDER_OUTPUTS = 8
 
 
 def load_reserve(sizes: Sizes) -> int:
@@ -14,16 +16,18 @@ def load_reserve(sizes: Sizes) -> int:
     return without_states.blocks_for(1 + sizes.drafts) if sizes.drafts else 0
 
 
-def _stored_prompt(builder: WorkloadBuilder, outputs: int = 3) -> tuple[list[int], int]:
+def _stored_prompt(builder: WorkloadBuilder, more_blocks: int = 0) -> tuple[list[int], int]:
     """The first two waves compute it, and then overwrite the whole pool. Also gives the load that is due."""
-    sizes, block = builder.sizes, builder.sizes.block_size
+    sizes, block, outputs = builder.sizes, builder.sizes.block_size, 3
     builder.needs(sizes.has_connector, Lack.FEATURE, "a connector")
     spare = spare_blocks(sizes)
     # With several blocks, two can be swapped, and some can fail to load while others do not.
     blocks = 3 if (4 + spare) * block <= sizes.max_model_len and block <= 64 else 1
     prompt = builder.tokens((blocks + spare) * block + min(3, block))
     builder.needs_length(len(prompt) + outputs + 2)
-    builder.limit_pool(builder.blocks_to_finish(len(prompt) + outputs + 2) + load_reserve(sizes))
+    builder.limit_pool(
+        builder.blocks_to_finish(len(prompt) + outputs + 2) + load_reserve(sizes) + more_blocks
+    )
     builder.add("stored", prompt, outputs)
     _overwrite_pool(builder, len(prompt), wave=1)
     return prompt, blocks * block
@@ -66,11 +70,30 @@ def store_and_load(builder: WorkloadBuilder) -> None:
 
 def failed_load(builder: WorkloadBuilder) -> None:
     """By the engine's policy the request fails, or is computed after all. No junk may stay in the cache."""
-    prompt, _ = _stored_prompt(builder)
-    builder.add("failing", prompt, 3, wave=3, fails_to_load=True)
+    step = 0
+    if _has_room_for_bystander(builder):
+        prompt, _ = _stored_prompt(builder, builder.blocks_to_finish(2 + _BYSTANDER_OUTPUTS))
+        builder.add("bystander", builder.tokens(2), _BYSTANDER_OUTPUTS, wave=3)
+        step = 1
+    else:
+        prompt, _ = _stored_prompt(builder)
+    builder.add("failing", prompt, 3, wave=3, step=step, fails_to_load=True)
     builder.add("afterwards", prompt, wave=4)
     builder.add("once-more", prompt, wave=5)
     builder.events += ["failed-load"]
+
+
+def _has_room_for_bystander(builder: WorkloadBuilder) -> bool:
+    """It decodes while the load fails. Its blocks are in the pool that a filler must overwrite."""
+    if builder.is_frugal or builder.sizes.state_groups:  # a filler takes only a few blocks of states
+        return False
+    trial = WorkloadBuilder(builder.name, builder.sizes, seed=0)
+    try:
+        trial.needs_two_requests()
+        _stored_prompt(trial, trial.blocks_to_finish(2 + _BYSTANDER_OUTPUTS))
+    except MisfitError:
+        return False
+    return True
 
 
 def abort_while_loading(builder: WorkloadBuilder) -> None:

@@ -12,6 +12,8 @@ RECORDS = (
 )
 TURNS = 'block_size = 16\nlength = "reduced:99"\neager = true\nworkloads = "conversation"\n'
 STATES = 'model = "tiny-mamba2"\nlength = "reduced"\neager = true\nworkloads = "eviction"\n'
+WORDS = 'block_size = 16\nlength = "reduced:99"\neager = true\nworkloads = "structured-output"\n'
+GRAMMARS = 'structured_outputs_config = { backend = "xgrammar" }'
 EVENTS = 'kv_events_config = { enable_kv_cache_events = true, publisher = "null" }'
 # Each case's own table, its engine arguments, and the workload rules that it must break.
 CASES = [
@@ -29,6 +31,9 @@ CASES = [
     (HITS, f"seed = {cache_breaker.TURNS_CACHING_OFF}", {"cached-prefix-hits"}),
     (TURNS, "", set()),
     (TURNS, f"seed = {cache_breaker.CACHES_NO_LAST_STEP}", {"cached-prefix-hits"}),
+    (WORDS, GRAMMARS, set()),
+    (WORDS, f"seed = {cache_breaker.MASKS_NOTHING}, {GRAMMARS}", {"output-follows-grammar"}),
+    (TURNS.replace("conversation", "stream-past-length"), "seed = 1", set()),
     (STATES, "", set()),
     (STATES, f"seed = {cache_breaker.ZEROES_NOTHING}", {"state-bytes-cleared"}),
     (RECORDS, EVENTS, set()),

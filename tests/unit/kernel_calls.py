@@ -476,7 +476,7 @@ def index_gather(**options):
     }
 
     def dequantised(_):
-        return keys.float() * index_cache.as_scales(scales, packed=index.scales is not None)
+        return index_cache.dequantise(keys, scales, packed=index.scales is not None)
 
     return Call(index_cache.gather_keys, 9, arguments, index.rounded, dequantised)
 

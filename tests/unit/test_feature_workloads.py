@@ -16,9 +16,10 @@ from pytest_kvguard.engine.fake import FakeEngine
 from pytest_kvguard.engine.fake.scheduler import Scheduler
 from pytest_kvguard.inside import request_ids
 from pytest_kvguard.inside.probe import block_accounts, scheduler_probe
-from pytest_kvguard.workloads import demands
+from pytest_kvguard.workloads import demands, general
 
 LORA, OFFLOADING = {"enable_lora": True}, {"kv_offloading_size": 1}
+GRAMMARS = {"structured_outputs_config": {"backend": "xgrammar"}}
 
 
 def with_scheduler(**methods):
@@ -33,6 +34,7 @@ def with_scheduler(**methods):
         ({"enable_sleep_mode": True}, "sleep", "sleep"),
         ({"enable_prompt_embeds": True}, "embeddings", "embeddings"),
         ({"weight_transfer_config": {}}, "weight-reload", "weight-reload"),
+        (GRAMMARS, "structured-output", "structured-output"),
     ],
 )
 def test_a_feature_brings_its_workloads_and_is_then_examined(engine, feature, workload):
@@ -96,6 +98,65 @@ def test_a_failed_load_must_follow_the_policy(asked, expected):
     case = {"engine": {"kv_transfer_config": connector}, "workloads": ("failed-load",)}
     assert rules(examined(with_scheduler(__init__=contrary), **case)) == [expected]
     assert rules(examined(**case)) == []
+
+
+def test_a_load_fails_beside_a_decode_where_there_is_room():
+    def names(length):
+        sizes = Sizes(16, 16, length, 64, 8, 128, 512, features=frozenset({"offloading"}))
+        return [each.name for each in general.build("failed-load", sizes, 0).requests if each.wave == 3]
+
+    assert names(200) == ["bystander", "failing"]
+    assert names(64) == ["failing"]
+
+
+@pytest.mark.parametrize("speculation", ["none", "ngram", "eagle3"])
+def test_an_output_must_follow_its_grammar(speculation):
+    def forgets_grammar(self, request):
+        Scheduler._add(self, dataclasses.replace(request, grammar=None))
+
+    case = {"engine": GRAMMARS, "speculation": speculation, "workloads": ("structured-output",)}
+    assert rules(examined(with_scheduler(_add=forgets_grammar), **case)) == ["output-follows-grammar"]
+    assert rules(examined(**case)) == []
+
+
+@pytest.mark.parametrize(
+    ("spoilt", "expected"), [("constrained", []), ("after-constrained", ["matches-reference"])]
+)
+def test_logprobs_are_compared_after_a_grammar_and_not_under_it(spoilt, expected):
+    class Distorting(FakeEngine):
+        def run(self, workload, mode):
+            trace = super().run(workload, mode)
+            (done,) = (each for each in trace.completions if each.name == spoilt)
+            done.logprobs = [{token: 0.0} for token in done.tokens]
+            return trace
+
+    assert rules(examined(Distorting, engine=GRAMMARS, workloads=("structured-output",))) == expected
+
+
+def test_a_tokenizer_of_the_users_own_is_given_no_grammar():
+    coverage = examined(engine={**GRAMMARS, "tokenizer": "mine"}).coverage
+    assert "feature:structured-output" not in [*coverage.examined, *coverage.gaps]
+
+
+def test_a_stream_past_its_length_must_give_nothing():
+    class Overrunning(FakeEngine):
+        def run(self, workload, mode):
+            trace = super().run(workload, mode)
+            next(each for each in trace.completions if each.name == "too-long").tokens.append(5)
+            return trace
+
+    case = {"workloads": ("stream-past-length",), "checks": ("ledger",)}
+    assert rules(examined(Overrunning, **case)) == ["request-finishes"]
+    assert rules(examined(**case)) == []
+
+
+def test_nothing_goes_on_from_an_input_that_is_refused():
+    sizes = Sizes(16, 16, 64, 64, 8, 128, 512)
+    stream = general.build("stream-past-length", sizes, 0)
+    demands.require_possible(stream, sizes)
+    more = Request(name="more", prompt=[5], continues="too-long", wave=3)
+    with pytest.raises(SetupError, match="past max_model_len"):
+        demands.require_possible(Workload("mine", [*stream.requests, more]), sizes)
 
 
 def test_blocks_must_come_back():

@@ -16,6 +16,7 @@ from pytest_kvguard.virtual_gpu.kernels import (
     flash_attention,
     flashinfer,
     flashmla,
+    index_cache,
     mla,
     model_ops,
     planned_mla,
@@ -88,6 +89,13 @@ def test_flashmla_without_a_causal_mask():
 @pytest.mark.parametrize("build", [calls.index_gather, calls.logits, calls.paged_logits])
 def test_the_indexer_with_blackwells_packed_scales(build):
     assert_right(build(gpu=10))
+
+
+@pytest.mark.parametrize("byte", range(4))
+def test_each_byte_of_a_packed_scale_is_for_a_quarter_of_the_values(byte):
+    scale = torch.tensor([0x7F7F7F7F - (1 << 8 * byte)], dtype=torch.int32)
+    values = index_cache.dequantise(torch.ones(1, 128).to(FP8), scale, packed=True)
+    assert values.view(4, 32).tolist() == [[0.5 if quarter == byte else 1.0] * 32 for quarter in range(4)]
 
 
 def test_the_indexers_cache_keeps_keys_to_within_fp8s_rounding():

@@ -46,6 +46,8 @@ def compare(examination: Examination, ask: Ask, run: Run, result: Result) -> Non
     if is_cold and examination.model.is_twin and ask.reference == "auto":
         result.notes.append(_NO_REFERENCE)
     found = deviations.deviations([*run.completions, *prompts], [*run.references, *prompt_references])
+    masked = {done.name for done in run.completions if done.is_masked}
+    found = [each for each in found if each.request not in masked]
     findings = _findings(run, found, limit, examination.sizes, name)
     if findings and (cause := _why_incomparable(examination.spec, is_cold)):
         raise SetupError(f"The logprobs differ, but that is no evidence against vLLM: {cause}\n{findings[0]}")

@@ -32,7 +32,8 @@ def _is_known(examination: Examination, ask: Ask) -> bool:
 
 
 def _measure(examination: Examination, ask: Ask, runs: list[Run], tolerance: float, result: Result) -> None:
-    completions = [done for run in runs for done in run.completions if done.tokens and len(done.prompt) > 1]
+    compared = [done for run in runs for done in run.completions if not done.is_masked]
+    completions = [done for done in compared if done.tokens and len(done.prompt) > 1]
     if not completions:  # prompts of one token have no context to spoil
         result.notes.append("the power of the logprob tolerance was not measured")
         return

@@ -25,7 +25,7 @@ class _Running:
         return self.done.prompt + self.done.tokens
 
     def output_at(self, position: int) -> int:
-        allowed = self.request.allowed_token_ids
+        allowed = self.request.allowed_token_ids or self.request.grammar
         return allowed[0] if allowed else 3 + position % 200
 
 
@@ -94,12 +94,16 @@ class Scheduler:
         earlier = self.completions[request.earlier] if request.earlier else Completion("", [])
         outputs = earlier.tokens[:-1] if request.continues else earlier.tokens
         prompt = [*earlier.prompt, *outputs, *request.prompt]
-        room = self.sizes.max_model_len - request.max_tokens
-        self.completions[request.name] = Completion(request.name, prompt[:room])
+        room = self.sizes.max_model_len - (0 if request.continues else request.max_tokens)
+        self.completions[request.name] = Completion(
+            request.name, prompt[:room], is_masked=bool(request.grammar)
+        )
         done = self.completions[request.name]
         if request.prompt_logprobs:
             done.prompt_logprobs = [{token: LOGPROB} for token in done.prompt[1:]]
-        self._waiting.append(_Running(request, done))
+        done.finished = len(done.prompt) == self.sizes.max_model_len
+        if not done.finished:
+            self._waiting.append(_Running(request, done))
 
     def _step(self) -> bool:
         """Gives whether anything happened."""

@@ -25,7 +25,10 @@ _FOR_A_TWIN = {unrelated.WEIGHTS: r"VLLM_(.*_)?(GEMM|MOE|MARLIN|DEEPEP|SAMPLER)(
 def decide(name: str, value: str, is_twin: bool) -> Decision:
     if line.is_secret(name):
         return Decision(name=name, fate="ignored", note="secret")
-    for reason, pattern in [*_ALWAYS.items(), *(_FOR_A_TWIN.items() if is_twin else ())]:
+    patterns = list(_ALWAYS.items())
+    if is_twin:
+        patterns += _FOR_A_TWIN.items()
+    for reason, pattern in patterns:
         if re.fullmatch(pattern, name.upper()):
             return Decision(name=name, fate="ignored", note=reason)
     if places.is_place(name, value):

@@ -82,6 +82,7 @@ class Failure:
             "two engines": self.spec.hands_over or self.spec.replicas > 1,
             "a load that fails on cue": any(each.fails_to_load for each in requests),
             "streamed input": any(each.continues for each in requests),
+            "a grammar over kvguard's own tokenizer": any(each.grammar for each in requests),
             "images or embeddings": any(each.embedded or images.are_in(each.prompt) for each in requests),
             "other weights": self.workload.reload_before,
             "a second fit of the pool": self.spec.length_kind == "refit",

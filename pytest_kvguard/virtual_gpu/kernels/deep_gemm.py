@@ -92,15 +92,15 @@ def paged_schedule(
     )
 
 
-def _scores(query: Tensor, weights: Tensor, keys: Tensor, scales: Tensor) -> Tensor:
-    return (weights.float()[:, None] @ (query @ keys.float().T).relu())[:, 0] * scales
+def _scores(query: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
+    return (weights.float()[:, None] @ (query @ keys.T).relu())[:, 0]
 
 
 def _dequantised(query: Query) -> Tensor:
     values, scales = query
     if scales is None:
         return values.float()
-    return values.float() * index_cache.as_scales(scales, packed=True)[..., None]
+    return index_cache.dequantise(values, scales, packed=True)
 
 
 def _logits(rows: int, columns: int, dtype: torch.dtype, fill: float = torch.nan) -> Tensor:
@@ -134,7 +134,7 @@ def mqa_logits(
     rules.require_rows(kernel, max(ends.tolist(), default=0), kv=keys)
     rules.require_within(kernel, "max_seqlen_k", max_seqlen_k or None, (ends - starts).tolist())
 
-    scores = _scores(_dequantised(q), weights, keys, index_cache.as_scales(scales, packed))
+    scores = _scores(_dequantised(q), weights, index_cache.dequantise(keys, scales, packed))
     out = _logits(
         len(scores), max_seqlen_k or len(keys), logits_dtype, -torch.inf if clean_logits else torch.nan
     )
@@ -186,6 +186,6 @@ def paged_mqa_logits(
         if end <= 0:  # padding
             continue
         keys, scales = (paged.read_pages(kernel, part, table[row // each], end) for part in parts)
-        factors = index_cache.as_scales(scales, packed=q[1] is not None)[:, 0]
-        out[row, :end] = _scores(queries[row, None], weights[row, None], keys.view(rules.FP8), factors)[0]
+        keys = index_cache.dequantise(keys.view(rules.FP8), scales, packed=q[1] is not None)
+        out[row, :end] = _scores(queries[row, None], weights[row, None], keys)[0]
     return out

@@ -6,7 +6,7 @@ from torch import Tensor
 from pytest_kvguard.virtual_gpu.kernels import paged, rules
 
 SCALE_BYTES = 4
-_EXPONENT_BIAS = 127
+_EXPONENT_BIAS, _VALUES_IN_GROUP = 127, 32
 
 
 def quantise(values: Tensor, floor: float = 1e-4, power_of_two: bool = True) -> tuple[Tensor, Tensor]:
@@ -17,11 +17,13 @@ def quantise(values: Tensor, floor: float = 1e-4, power_of_two: bool = True) -> 
     return (values.float() / scales).to(rules.FP8), scales
 
 
-def as_scales(stored: Tensor, packed: bool) -> Tensor:
-    """Blackwell packs four equal exponents where Hopper has one fp32."""
-    if packed:
-        return ((stored.view(torch.int32) & 0xFF) - _EXPONENT_BIAS).float().exp2()
-    return stored.view(torch.float32)
+def dequantise(values: Tensor, stored: Tensor, packed: bool) -> Tensor:
+    """Hopper has one fp32 for each vector. Blackwell packs there an exponent for each 32 of its values."""
+    stored = stored.contiguous().view(torch.uint8).reshape(*values.shape[:-1], SCALE_BYTES)
+    if not packed:
+        return values.float() * stored.view(torch.float32)
+    scales = (stored.float() - _EXPONENT_BIAS).exp2().repeat_interleave(_VALUES_IN_GROUP, dim=-1)
+    return values.float() * scales[..., : values.shape[-1]]
 
 
 def sections(kernel: str, cache: Tensor, head_size: int) -> tuple[Tensor, Tensor]:

@@ -39,7 +39,7 @@ _ELEMENTS = (
     Element("f8E5M2", "narrow float", 8, "u8"),
 )
 _BY_NAME = {element.name: element for element in _ELEMENTS}
-I32, I64, F32, F64 = (_BY_NAME[name] for name in ("i32", "i64", "f32", "f64"))
+I32, F32, F64 = (_BY_NAME[name] for name in ("i32", "f32", "f64"))
 
 
 def named(name: str) -> Element:
