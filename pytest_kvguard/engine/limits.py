@@ -1,8 +1,8 @@
-"""Engines that vLLM can serve but kvguard cannot run. That is kvguard's lack, so vLLM is not blamed."""
+"""Engines that kvguard cannot run, or that this release does not offer. vLLM is blamed for neither."""
 
 import importlib.util
 
-from pytest_kvguard.domain.errors import SetupError
+from pytest_kvguard.domain.errors import NotRunError, SetupError
 from pytest_kvguard.domain.spec import REPLICAS, EngineSpec
 from pytest_kvguard.matrix.axes import core
 from pytest_kvguard.matrix.deployment import ranks
@@ -16,6 +16,12 @@ def require_startable(spec: EngineSpec) -> None:
     size = spec.engine.get("data_parallel_size", 1)
     if size != 1 and (problem := _problem_with_replicas(spec)):
         raise SetupError(f"data_parallel_size is {size}, {problem}.")
+
+
+def require_offered(spec: EngineSpec) -> None:
+    has_interval = spec.engine.get("prefix_cache_retention_interval")
+    if has_interval and families.describe(spec.model).has_state and not installation.is_before("0.36"):
+        raise NotRunError("from 0.36 on, vLLM keeps no states at a prefix_cache_retention_interval")
 
 
 def _problem_with_replicas(spec: EngineSpec) -> str | None:

@@ -75,6 +75,7 @@ class LiveEngine:
             raise NotRunError(f"this vLLM has no backend {spec.backend}")
         if installation.is_before(oldest := families.describe(spec.model).oldest_release):
             raise NotRunError(f"{spec.model} needs vLLM {oldest} or later")
+        limits.require_offered(spec)
         limits.require_startable(spec)
         limits.require_libraries(spec)
         return placement

@@ -2,8 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from pytest_kvguard.engine import launch
+from pytest_kvguard.domain.errors import NotRunError
+from pytest_kvguard.engine import launch, limits
 from pytest_kvguard.matrix.case import Case
+from pytest_kvguard.support import installation
 
 
 def arguments(capability=None, virtual=False, **axes):
@@ -61,3 +63,16 @@ def test_a_tiny_models_graphs_reach_a_whole_step_unless_the_case_sizes_them(axes
 def test_kvguards_own_defaults_give_way_to_what_the_case_sets(axes, step_tokens, requests):
     given = arguments(**axes)
     assert (given["max_num_batched_tokens"], given["max_num_seqs"]) == (step_tokens, requests)
+
+
+def test_states_at_an_interval_are_not_run_on_a_release_without_them(monkeypatch):
+    hybrid, windowed = (
+        Case(model=model, engine={"prefix_cache_retention_interval": 128}).spec
+        for model in ("tiny-mamba2", "tiny-sliding")
+    )
+    monkeypatch.setattr(installation, "is_before", lambda _release: True)
+    limits.require_offered(hybrid)
+    monkeypatch.setattr(installation, "is_before", lambda _release: False)
+    limits.require_offered(windowed)
+    with pytest.raises(NotRunError, match="keeps no states"):
+        limits.require_offered(hybrid)
