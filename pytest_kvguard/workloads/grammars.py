@@ -4,7 +4,7 @@ import dataclasses
 
 from pytest_kvguard.workloads import batches
 from pytest_kvguard.workloads.builder import WorkloadBuilder
-from pytest_kvguard.workloads.reuse import spare_blocks
+from pytest_kvguard.workloads.reuse import keeps_every_block, spare_blocks
 
 
 def structured_output(builder: WorkloadBuilder) -> None:
@@ -17,17 +17,17 @@ def structured_output(builder: WorkloadBuilder) -> None:
     wave = max((request.wave for request in builder.requests), default=-1) + 1
     # The block that it finishes must be a hit for the next, though a drafter gives up the last.
     outputs = 5 + sizes.drafts + spare_blocks(sizes) * block
-    keeps_every_block = sizes.prefix_caching and not (sizes.sliding_window or sizes.state_groups)
+    opening, grammar = max(block - 3, 1), builder.tokens(8)
     builder.add("unconstrained", builder.tokens(5), 8, wave=wave)
-    builder.add(
-        "constrained", builder.tokens(max(block - 3, 1)), outputs, wave=wave, grammar=builder.tokens(8)
-    )
+    builder.add("constrained-beside", builder.tokens(opening), 5 + sizes.drafts, wave=wave, grammar=grammar)
     builder.needs_blocks(builder.blocks_to_finish(13) + builder.blocks_to_finish(block + outputs))
-    due = block if keeps_every_block else 0
-    builder.add("after-constrained", builder.tokens(1), 1, follows="constrained", wave=wave + 1, min_hit=due)
+    # Alone, since a request that outlived it might be given its blocks, and then no hit is due.
+    builder.add("constrained", builder.tokens(opening), outputs, wave=wave + 1, grammar=grammar)
+    due = block if keeps_every_block(sizes) else 0
+    builder.add("after-constrained", builder.tokens(1), 1, follows="constrained", wave=wave + 2, min_hit=due)
     if sizes.chunked_prefill and sizes.step_tokens + 7 <= sizes.max_model_len:
         builder.add(
-            "chunked", builder.tokens(sizes.step_tokens + 3), wave=wave + 1, step=1, grammar=builder.tokens(8)
+            "chunked", builder.tokens(sizes.step_tokens + 3), wave=wave + 2, step=1, grammar=builder.tokens(8)
         )
     builder.events += ["grammar"]
 

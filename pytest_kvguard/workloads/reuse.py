@@ -9,6 +9,10 @@ def spare_blocks(sizes: Sizes) -> int:
     return 1 if sizes.has_model_drafter else 0
 
 
+def keeps_every_block(sizes: Sizes) -> bool:
+    return sizes.prefix_caching and not (sizes.sliding_window or sizes.state_groups)
+
+
 def due_hit(sizes: Sizes, prompt: list[int], earlier: list[int]) -> int:
     """The least that `prompt` must get from the cache, straight after a request for `earlier`."""
     if not sizes.prefix_caching:
@@ -46,8 +50,11 @@ def prefix_hits(builder: WorkloadBuilder) -> None:
     if has_room:
         prompts["to-the-boundary"] = first[:-3]
         prompts["partial"] = first[: -block - 1] + builder.tokens(block)
+    # But none holds the block that a drafter gives up, so the first may evict it.
+    held = max(due_hit(sizes, first, first) - spare_blocks(sizes) * block, 0)
     for name, prompt in prompts.items():
-        builder.add(name, prompt, wave=1, min_hit=due_hit(sizes, prompt, first))
+        due = due_hit(sizes, prompt, first)
+        builder.add(name, prompt, wave=1, min_hit=due if name == "whole" else min(due, held))
     builder.reset_before.append(2)
     builder.add("after-reset", first if sizes.sliding_window else first[: least + 3], 1, wave=2)
 
@@ -116,7 +123,6 @@ def conversation(builder: WorkloadBuilder) -> None:
 def _go_on_from_an_answer(builder: WorkloadBuilder, wave: int) -> None:
     """The very last step of an answer fills a block, so no later step of that request can cache it."""
     sizes, block = builder.sizes, builder.sizes.block_size
-    keeps_every_block = not (sizes.sliding_window or sizes.state_groups or sizes.drafts)
-    due = 2 * block if sizes.prefix_caching and keeps_every_block else 0
+    due = 2 * block if keeps_every_block(sizes) and not sizes.drafts else 0
     builder.add("answered", builder.tokens(2 * block - 1), 2, wave=wave)
     builder.add("after-the-answer", builder.tokens(2), follows="answered", wave=wave + 1, min_hit=due)

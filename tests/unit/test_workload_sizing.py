@@ -18,6 +18,13 @@ class FreesHeadFirst(Scheduler):
         self.free += blocks
 
 
+class EvictsNewestFirst(Scheduler):
+    """The least helpful order that is legal."""
+
+    def free_blocks(self, blocks):
+        self.free[:0] = blocks
+
+
 class KeepsTheDraftersBlock(Scheduler):
     """Its hits are longer than the least that is due."""
 
@@ -25,6 +32,10 @@ class KeepsTheDraftersBlock(Scheduler):
         sizes, self.sizes = self.sizes, dataclasses.replace(self.sizes, drafter=None)
         hit, self.sizes = super().find_hit(tokens), sizes
         return hit
+
+
+HEALTHY = [Scheduler, FreesHeadFirst, EvictsNewestFirst, KeepsTheDraftersBlock]
+FEATURES = [(), ("lora", "embeddings", "sleep", "structured-output"), ("connector",)]
 
 
 @st.composite
@@ -48,13 +59,13 @@ def legal_sizes(draw):
         drafts=draw(st.sampled_from([1, 2, 3, 7])) if drafter else 0,
         prompt_lookup=draw(st.sampled_from([1, 3, 5])),
         long_prefill_token_threshold=draw(st.sampled_from([0, 0, 2, 7, 16, 100])) if chunked else 0,
-        features=frozenset(draw(st.sampled_from([(), ("lora", "embeddings", "sleep"), ("connector",)]))),
+        features=frozenset(draw(st.sampled_from(FEATURES))),
         recomputes_failed_loads=draw(st.booleans()),
     )
 
 
 @settings(max_examples=250)
-@given(legal_sizes(), st.sampled_from([Scheduler, FreesHeadFirst, KeepsTheDraftersBlock]), st.booleans())
+@given(legal_sizes(), st.sampled_from(HEALTHY), st.booleans())
 def test_a_workload_that_fits_raises_no_false_alarm(sizes, scheduler_class, is_frugal):
     ran = 0
     for name in general.ALL.keys() - {"cascade"}:  # which is the runner's to choose
@@ -67,6 +78,15 @@ def test_a_workload_that_fits_raises_no_false_alarm(sizes, scheduler_class, is_f
         assert served(workload, sizes, scheduler_class=scheduler_class) == []
         ran += 1
     assert ran >= 3
+
+
+@pytest.mark.parametrize("drafter", ["ngram", "mtp"])
+@pytest.mark.parametrize("name", ["prefix-hits", "structured-output"])
+def test_no_hit_is_due_on_a_block_that_a_neighbour_may_take(name, drafter):
+    asked = {"drafter": drafter, "drafts": 3, "prompt_lookup": 1, "features": frozenset({name})}
+    for block in range(8, 17):
+        sizes = Sizes(block, block, 200, 50, 8, 32, 512, long_prefill_token_threshold=7, **asked)
+        assert served(general.build(name, sizes, 0), sizes, scheduler_class=EvictsNewestFirst) == []
 
 
 @settings(max_examples=25)
