@@ -50,11 +50,10 @@ def prefix_hits(builder: WorkloadBuilder) -> None:
     if has_room:
         prompts["to-the-boundary"] = first[:-3]
         prompts["partial"] = first[: -block - 1] + builder.tokens(block)
-    # But none holds the block that a drafter gives up, so the first may evict it.
-    held = max(due_hit(sizes, first, first) - spare_blocks(sizes) * block, 0)
     for name, prompt in prompts.items():
-        due = due_hit(sizes, prompt, first)
-        builder.add(name, prompt, wave=1, min_hit=due if name == "whole" else min(due, held))
+        # None holds the block that a drafter gives up, so each may evict what the next one needs.
+        is_due = name == "whole" or not sizes.has_model_drafter
+        builder.add(name, prompt, wave=1, min_hit=due_hit(sizes, prompt, first) if is_due else 0)
     builder.reset_before.append(2)
     builder.add("after-reset", first if sizes.sliding_window else first[: least + 3], 1, wave=2)
 
