@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from pytest_kvguard.checks import interruptions
 from pytest_kvguard.domain import images
 from pytest_kvguard.domain.dependencies import IMAGE_OVER_CHUNK
 from pytest_kvguard.domain.findings import Finding
@@ -26,7 +27,7 @@ EVENTS = (
     "draft-rejected", "eviction", "last-position", "partial-hit", "preemption", "several-chunks",
     "unequal-decodes", "whole-hit",
     "abort-while-loading", "adapter", "cascade", "embeddings", "failed-load", "grammar", "hand-over", "image",
-    "load", "reload", "sleep",
+    "interruption", "load", "reload", "sleep",
     "context-chunks", "hit-inside-block", "large-step", "many-requests", "unequal-contexts",
 )  # fmt: skip
 PREEMPTED_ALONE, NEAR_FULL_LENGTH = "preempted-alone", "near-full-length"
@@ -92,7 +93,7 @@ def _check_one(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
                 f"{described} gave token {min(strays)}, and its grammar allows only {sorted(grammar)}.",
                 request=done.name,
             )
-    lapses = list(trace.ending.lapses)
+    lapses = [*interruptions.lapses(workload, trace), *trace.ending.lapses]
     if fault := trace.ending.pool_fault:
         message = f"Every request and transfer should be over, but {fault}."
         lapses.insert(0, Lapse("blocks-return-to-pool", message, block=trace.ending.pool_block))
@@ -160,6 +161,8 @@ def observed(trace: Trace, sizes: Sizes, workload: Workload | None = None) -> se
     events.update(_transfer_events(trace))
     if workload:
         events.update(_feature_events(workload, completions))
+    if workload and interruptions.have_happened(workload, trace):
+        events.add("interruption")
     if trace.activity.cascade_steps:
         events.add("cascade")
     return events

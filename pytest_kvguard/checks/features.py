@@ -155,14 +155,14 @@ FEATURES = (
         ("enable_sleep_mode",),
         "the engine never slept; run the workload sleep",
         _event("sleep"),
-        workloads=("sleep",),
+        workloads=("sleep", "interruptions"),
     ),
     Feature(
         "weight-reload",
         ("weight_transfer_config",),
         "the weights were never reloaded; run the workload weight-reload",
         _event("reload"),
-        workloads=("weight-reload",),
+        workloads=("weight-reload", "interruptions"),
     ),
     Feature(
         "structured-output",

@@ -51,6 +51,7 @@ def sizes(spec: EngineSpec, model: ModelSpec, built: Built) -> Sizes:
     state_block_size = states[0].block_size if states and resolved.prefix_caching else 0
     builders = [builder for group in state.groups for builder in group.builders if not builder.drafts]
     default_policy = resolved.config.get("kv_transfer_config.kv_load_failure_policy")
+    has_transfers = spec.connector or asked.get("kv_offloading_size")
     return Sizes(
         block_size=math.lcm(state_block_size or 1, *(_tokens_in_block(group) for group in groups)),
         kernel_block_size=state.kernel_block_size,
@@ -83,6 +84,7 @@ def sizes(spec: EngineSpec, model: ModelSpec, built: Built) -> Sizes:
         decode_threshold=max((builder.decode_threshold for builder in builders), default=0),
         context_workspace=max((builder.context_workspace for builder in builders), default=0),
         replays_states=bool(asked.get("use_replayssm")),
+        can_be_interrupted=not (resolved.has_separate_core or has_transfers or spec.replicas > 1),
     )
 
 
@@ -154,8 +156,8 @@ def is_ruled_out(name: str, misfit: MisfitError, spec: EngineSpec, model: ModelS
             return not spec.speculative_config
         case Lack.WINDOW:  # vLLM may keep a window's layers in a full group
             return True
-        case Lack.PROMPT_LOGPROBS | Lack.MATCH_UNIT:  # only what was asked can take these away
-            return True
+        case Lack.PROMPT_LOGPROBS | Lack.MATCH_UNIT | Lack.INTERRUPTION:
+            return True  # only what was asked can take these away
         case Lack.PREFIX_CACHING:
             return _is_asked_off(spec, "enable_prefix_caching")
         case Lack.CHUNKED_PREFILL:

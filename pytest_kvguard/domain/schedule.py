@@ -16,6 +16,8 @@ from pytest_kvguard.domain.steps import Step as Step
 Logprobs = list[dict[int, float]]
 # Under the ledger, without it, under it with no model runner, or losing one write of each prompt on purpose.
 Mode = Literal["ledger", "plain", "dry", "lossy"]
+# With requests in flight: a reset of the prefix cache, a pause that keeps the cache, or a sleep.
+Interruption = Literal["reset", "pause", "sleep"]
 PREFILLER = "prefiller"
 LARGE_STEP, MANY_REQUESTS = 2048, 100  # in tokens, and in requests at once
 
@@ -77,6 +79,8 @@ class Workload:
     sleep_before: Mapping[int, int] = field(default_factory=dict)  # waves that follow a sleep, with its level
     # Waves that follow a reload of the weights, and a reset. Any seed but 0 changes the weights.
     reload_before: Mapping[int, int] = field(default_factory=dict)
+    # Waves that are interrupted, with how, and after how many steps.
+    interruptions: Mapping[int, tuple[Interruption, int]] = field(default_factory=dict)
 
     @property
     def samples(self) -> list[Request]:
@@ -143,6 +147,8 @@ class Trace:
     ending: Ending = field(default_factory=Ending)
     is_store_kept: bool = False  # a connector's, which no reset empties
     peer: "PeerRun | None" = None
+    # By wave: how many steps had scheduled tokens when its interruption began, and when it ended.
+    interrupted: dict[int, tuple[int, int]] = field(default_factory=dict)
 
     def step_of(self, request: str, position: int = 0) -> int | None:
         """The first in which that request ran that position, or one after it."""
@@ -204,6 +210,8 @@ class Sizes:
     decode_threshold: int = 1  # the longest query that a backend takes for a decode
     context_workspace: int = 0  # the cached tokens that MLA's prefill gathers at once
     replays_states: bool = False  # so that a draft's state takes no block
+    # A core of its own runs ahead of its client, and vLLM cannot reset a request that a transfer holds.
+    can_be_interrupted: bool = True
 
     @property
     def chunk_alignment(self) -> int:

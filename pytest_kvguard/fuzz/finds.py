@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from pytest_kvguard.domain.findings import Finding
-from pytest_kvguard.domain.schedule import Request, Workload
+from pytest_kvguard.domain.schedule import Interruption, Request, Workload
 from pytest_kvguard.domain.settings import Strict
 from pytest_kvguard.domain.spec import EngineSpec
 from pytest_kvguard.support import files, installation
@@ -22,6 +22,7 @@ class Scenario(Strict):
     reset_before: list[int] = []
     sleep_before: dict[int, int] = {}
     reload_before: dict[int, int] = {}
+    interruptions: dict[int, tuple[Interruption, int]] = {}
     pool_blocks: int | None = None
     events: list[str] = []
 
@@ -34,6 +35,7 @@ class Scenario(Strict):
             self.pool_blocks,
             self.sleep_before,
             self.reload_before,
+            self.interruptions,
         )
 
     def write(self, path: Path) -> None:
@@ -54,6 +56,7 @@ def fields(settings: dict[str, Any], workload: Workload) -> dict[str, Any]:
         "reset_before": list(workload.reset_before),
         "sleep_before": dict(workload.sleep_before),
         "reload_before": dict(workload.reload_before),
+        "interruptions": dict(workload.interruptions),
         "pool_blocks": workload.pool_blocks,
         "events": list(workload.events),
     }

@@ -53,6 +53,9 @@ def _smallest(
 def _simpler_schedules(workload: Workload, block_size: int) -> Iterator[Workload]:
     if workload.reset_before or workload.sleep_before:
         yield dataclasses.replace(workload, reset_before=(), sleep_before={})
+    for wave in workload.interruptions:
+        others = {number: each for number, each in workload.interruptions.items() if number != wave}
+        yield dataclasses.replace(workload, interruptions=others)
     requests = list(workload.requests)
     for dropped in reversed(requests):
         if (rest := variations.without(workload, dropped)).requests:

@@ -51,6 +51,9 @@ class Core:
     def is_any_running(self) -> bool:
         return bool(self._call("is_any_running"))
 
+    def working_steps(self) -> int:
+        return int(self._call("working_steps"))
+
     def can_empty_store(self) -> bool:
         return bool(self._call("can_empty_store"))
 

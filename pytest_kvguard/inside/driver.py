@@ -19,7 +19,7 @@ from pytest_kvguard.domain.schedule import (
     Trace,
     Workload,
 )
-from pytest_kvguard.inside import replies
+from pytest_kvguard.inside import interruptions, replies
 from pytest_kvguard.inside.client import Client
 from pytest_kvguard.inside.core import Core
 from pytest_kvguard.inside.lockstep import Lockstep
@@ -39,6 +39,7 @@ class _Run:
     started_at: float
     step_limit: int = 0  # of the latest wave
     transfers: dict[str, dict[str, Any]] = field(default_factory=dict)  # each request's kv_transfer_params
+    interrupted: dict[int, tuple[int, int]] = field(default_factory=dict)
 
 
 class Driver:
@@ -58,7 +59,6 @@ class Driver:
         self._client = Client(llm, workers, folder)
         self._ids: dict[str, str] = {}  # of the workload's requests, by name
         self._polls_left = 0.0
-        self._has_grammars = False
         self._free_activity = Activity()
 
     def run(self, workload: Workload, mode: Mode) -> Trace:
@@ -70,7 +70,6 @@ class Driver:
 
     def open_run(self, workload: Workload, mode: Mode) -> None:
         self._begin(mode)
-        self._has_grammars = any(request.grammar for request in workload.requests)
         received = Replies(workload, self._config.model_config.max_model_len)
         self._run = _Run(workload, received, self._upkeep.is_store_kept, time.monotonic())
 
@@ -89,7 +88,7 @@ class Driver:
             [(len(done.prompt), each.max_tokens + each.step) for done, each in opened]
         )
         self._lockstep.take_turn(number)
-        if not self._run_wave(wave, run.received, run.step_limit):
+        if not self._run_wave(number, wave):
             return False
         # While the prefix cache holds what the next wave may hit. Replicas run such steps for each other.
         if number < max(run.workload.waves) and not self._lockstep.has_replicas:
@@ -131,7 +130,14 @@ class Driver:
         ending = self._core.end()
         steps, activity = self._workers.end()
         return Trace(
-            run.received.close(), steps, run.step_limit, activity, seconds, ending, run.is_store_kept
+            run.received.close(),
+            steps,
+            run.step_limit,
+            activity,
+            seconds,
+            ending,
+            run.is_store_kept,
+            interrupted=run.interrupted,
         )
 
     def complete(self, prompts: list[list[int]], **sampling: Any) -> list[str]:
@@ -222,9 +228,11 @@ class Driver:
         if not self._core.is_shared:
             self._engine.wake_up(["scheduling"])
 
-    def _run_wave(self, wave: list[Request], received: Replies, limit: int) -> bool:
+    def _run_wave(self, number: int, wave: list[Request]) -> bool:
+        received = self._run.received
+        waits_for_grammars = any(request.grammar for request in wave)
         live: dict[str, Request] = {}
-        for step in range(limit):
+        for step in range(self._run.step_limit):
             if arrivals := [request for request in wave if request.step == step]:
                 with self._together():
                     live |= {self._submit(request, received): request for request in arrivals}
@@ -233,7 +241,11 @@ class Driver:
                     return True
                 continue
             is_abort_due = any(request.abort_after == 0 for request in live.values())
-            for output in self._start_loading() if is_abort_due else self._step():
+            outputs = self._interrupt_if_due(number, step)
+            outputs += (
+                self._start_loading(waits_for_grammars) if is_abort_due else self._step(waits_for_grammars)
+            )
+            for output in outputs:
                 if output.request_id in live:
                     received.take(live[output.request_id], output)
             for request_id, request in list(live.items()):
@@ -247,6 +259,16 @@ class Driver:
                     del live[request_id]
         self._engine.abort_request(list(live))
         return False
+
+    def _interrupt_if_due(self, wave: int, step: int) -> list[Any]:
+        """Gives the outputs that came meanwhile."""
+        kind, due_at = self._run.workload.interruptions.get(wave, (None, None))
+        if kind is None or step != due_at:
+            return []
+        before = self._core.working_steps()
+        outputs = interruptions.interrupt(self._engine, kind, self._beat)
+        self._run.interrupted[wave] = before, self._core.working_steps()
+        return outputs
 
     def _submit(self, request: Request, received: Replies) -> str:
         prompt = received.of(request)[0].prompt
@@ -276,18 +298,18 @@ class Driver:
                 return [finished[request_id] for request_id in ids]
         raise RuntimeError(f"{len(ids) - len(finished)} requests had not finished after {limit} steps.")
 
-    def _start_loading(self) -> list[Any]:
+    def _start_loading(self, waits_for_grammars: bool) -> list[Any]:
         """The step before an abort. A separate core gives no output for it, and does not wait for us."""
         if not self._races_with_loads:
-            return self._step(waits_for_loads=False)
+            return self._step(waits_for_grammars, waits_for_loads=False)
         deadline = time.monotonic() + PATIENCE_SECONDS
         while not self._core.has_begun_work() and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
         return []
 
-    def _step(self, waits_for_loads: bool = True) -> list[Any]:
+    def _step(self, waits_for_grammars: bool = False, waits_for_loads: bool = True) -> list[Any]:
         """Steps in which all requests wait for a connector, or for a grammar to compile, count as one."""
-        waits = (waits_for_loads and self._upkeep.has_connector) or self._has_grammars
+        waits = (waits_for_loads and self._upkeep.has_connector) or waits_for_grammars
         while True:
             self._beat()
             outputs = list(self._engine.step())

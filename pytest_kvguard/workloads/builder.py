@@ -5,7 +5,7 @@ import random
 from typing import Any
 
 from pytest_kvguard.domain.errors import NotRunError
-from pytest_kvguard.domain.schedule import Request, Sizes, Workload
+from pytest_kvguard.domain.schedule import Interruption, Request, Sizes, Workload
 
 FIRST_ORDINARY_TOKEN = 3
 _RUNS = 24
@@ -23,6 +23,7 @@ class Lack(enum.Enum):
     WINDOW = enum.auto()
     PROMPT_LOGPROBS = enum.auto()
     MATCH_UNIT = enum.auto()  # of less than a block
+    INTERRUPTION = enum.auto()
     FEATURE = enum.auto()  # which an engine argument turns on
     ROOM = enum.auto()  # in a step or a block
 
@@ -47,6 +48,7 @@ class WorkloadBuilder:
         self.reset_before: list[int] = []
         self.sleep_before: dict[int, int] = {}
         self.reload_before: dict[int, int] = {}
+        self.interruptions: dict[int, tuple[Interruption, int]] = {}
         self.pool_blocks: int | None = None
         # Any two prompts differ in their first token, so that no prefix is shared by chance.
         self._openers = self.random.sample(range(FIRST_ORDINARY_TOKEN, sizes.vocabulary), 256)
@@ -107,4 +109,5 @@ class WorkloadBuilder:
             self.pool_blocks,
             self.sleep_before,
             self.reload_before,
+            self.interruptions,
         )

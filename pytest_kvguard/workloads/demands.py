@@ -1,10 +1,12 @@
 """Refuses a workload that has a mistake, or demands that no engine could meet, so that vLLM is not blamed."""
 
 from collections.abc import Collection
+from typing import get_args
 
 from pytest_kvguard.domain import images
 from pytest_kvguard.domain.errors import SetupError
-from pytest_kvguard.domain.schedule import Request, Sizes, Workload
+from pytest_kvguard.domain.schedule import Interruption, Request, Sizes, Workload
+from pytest_kvguard.workloads import interruptions
 
 _NOT_IN_STREAMS = "n, embeddings, image, grammar, prompt_logprobs, hand-over, stop or abort"
 
@@ -22,11 +24,27 @@ def require_valid(workload: Workload, sizes: Sizes, events: Collection[str]) -> 
         raise SetupError(f"The workload {workload.name!r} sleeps, which needs enable_sleep_mode.")
     if set(workload.sleep_before.values()) - {1, 2}:
         raise SetupError(f"The workload {workload.name!r} needs a level of 1 or 2 for each sleep.")
+    _require_valid_interruptions(workload, sizes)
     for request in workload.requests:
         problems = _problems(request, sizes) | _problems_with_others(request, workload, samples)
         for problem, applies in problems.items():
             if applies:
                 raise SetupError(f"The request {request.name!r} {problem}.")
+
+
+def _require_valid_interruptions(workload: Workload, sizes: Sizes) -> None:
+    for wave, (kind, step) in workload.interruptions.items():
+        problems = {
+            f"needs {interruptions.NEEDS}": not sizes.can_be_interrupted,
+            "needs to be a reset, a pause or a sleep": kind not in get_args(Interruption),
+            "needs a step of 1 or more": step < 1,
+            "needs enable_sleep_mode": kind == "sleep" and "sleep" not in sizes.features,
+            "needs a workload with no stream or pool_blocks, whose blocks stay held": kind != "pause"
+            and (workload.pool_blocks or any(each.continues for each in workload.requests)),
+        }
+        for problem, applies in problems.items():
+            if applies:
+                raise SetupError(f"The interruption of wave {wave} in {workload.name!r} {problem}.")
 
 
 def _problems(request: Request, sizes: Sizes) -> dict[str, object]:
@@ -113,14 +131,16 @@ def require_possible(workload: Workload, sizes: Sizes, may_be_refused: bool = Tr
     for action, before in upkeep.items():
         if absent := sorted(set(before) - waves):
             raise SetupError(f"The workload {workload.name!r} has no wave {absent[0]} to {action} before.")
+    if absent := sorted(set(workload.interruptions) - waves):
+        raise SetupError(f"The workload {workload.name!r} has no wave {absent[0]} to interrupt.")
+    followed = {request.earlier for request in workload.requests}
     lengths: dict[str | None, int] = {}  # of each request once it has finished
     image_counts: dict[str | None, int] = {}
     for request in sorted(workload.samples, key=lambda request: request.wave):
         prompt = lengths.get(request.earlier, 0) + len(request.prompt)
         if request.continues:
             prompt -= 1  # the new input replaces the last output
-        is_last = all(other.earlier != request.name for other in workload.requests)
-        is_refused = may_be_refused and is_last and prompt >= sizes.max_model_len
+        is_refused = may_be_refused and request.name not in followed and prompt >= sizes.max_model_len
         if request.continues and prompt + request.max_tokens > sizes.max_model_len and not is_refused:
             raise SetupError(f"The request {request.name!r} takes its stream past max_model_len.")
         lengths[request.name] = min(prompt + request.outputs, sizes.max_model_len)

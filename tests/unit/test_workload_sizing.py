@@ -132,7 +132,8 @@ def test_a_scheduler_that_takes_less_than_it_was_given_misses_the_aim(name, smal
 def served(workload, sizes, schedulers_sizes=None, scheduler_class=Scheduler):
     scheduler = scheduler_class(schedulers_sizes or sizes)
     scheduler.run(workload)
-    trace = Trace(list(scheduler.completions.values()), scheduler.steps, STEP_LIMIT, ending=scheduler.ending)
+    told = {"ending": scheduler.ending, "interrupted": scheduler.interrupted}
+    trace = Trace(list(scheduler.completions.values()), scheduler.steps, STEP_LIMIT, **told)
     return events.check(workload, trace, sizes) + hits.check(workload, trace, sizes)
 
 

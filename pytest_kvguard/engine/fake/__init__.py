@@ -113,6 +113,7 @@ class FakeEngine:
             activity,
             1,
             stepper.ending,
+            interrupted=stepper.interrupted,
         )
 
     def go_down(self, message: str = "The engine was ended by SIGSEGV.") -> NoReturn:

@@ -5,7 +5,16 @@ import itertools
 import math
 from dataclasses import dataclass, field
 
-from pytest_kvguard.domain.schedule import Completion, Ending, Request, Scheduled, Sizes, Step, Workload
+from pytest_kvguard.domain.schedule import (
+    Completion,
+    Ending,
+    Interruption,
+    Request,
+    Scheduled,
+    Sizes,
+    Step,
+    Workload,
+)
 
 STEP_LIMIT = 5_000
 LOGPROB = -1.0
@@ -38,6 +47,7 @@ class Scheduler:
         self.completions: dict[str, Completion] = {}
         self.free = list(range(1, sizes.usable_blocks + 1))  # the next to be handed out comes first
         self.ending = Ending(has_loads_in_steps=sizes.has_connector)
+        self.interrupted: dict[int, tuple[int, int]] = {}
         self._cached: dict[Prefix, int] = {}
         self._stored: set[Prefix] = set()
         self._waiting: list[_Running] = []
@@ -49,12 +59,22 @@ class Scheduler:
         for number in sorted({request.wave for request in workload.requests}):
             if number in (*workload.reset_before, *workload.sleep_before, *workload.reload_before):
                 self.reset_prefix_cache()
-            if not self._run_wave([request for request in workload.samples if request.wave == number]):
+            if not self._run_wave(workload, number):
                 return
 
     def reset_prefix_cache(self) -> None:
         self._cached.clear()
         self._stored.clear()
+
+    def interrupt(self, kind: Interruption) -> None:
+        if kind == "pause":
+            return
+        victims = list(self._running)
+        for victim in victims:
+            self._release(victim)
+        self._waiting[:0] = victims
+        self.steps.append(Step([], [victim.request.name for victim in victims]))
+        self.reset_prefix_cache()
 
     def extra_keys(self, request: Request) -> Prefix:
         return request.salt, request.adapter
@@ -80,11 +100,21 @@ class Scheduler:
     def free_blocks(self, blocks: list[int]) -> None:
         self.free += reversed(blocks)
 
-    def _run_wave(self, wave: list[Request]) -> bool:
+    @property
+    def _working_steps(self) -> int:
+        return sum(bool(step.scheduled) for step in self.steps)
+
+    def _run_wave(self, workload: Workload, number: int) -> bool:
+        wave = [request for request in workload.samples if request.wave == number]
+        kind, due_at = workload.interruptions.get(number, (None, None))
         for step in range(STEP_LIMIT):
             for request in wave:
                 if request.step == step:
                     self._add(request)
+            if kind and step == due_at:
+                before = self._working_steps
+                self.interrupt(kind)
+                self.interrupted[number] = before, self._working_steps
             is_busy = bool(self._waiting or self._running) and self._step()
             if not is_busy and all(request.step <= step for request in wave):
                 break

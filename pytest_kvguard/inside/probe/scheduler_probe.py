@@ -42,7 +42,7 @@ class SchedulerProbe:
         self._pool = need(self._manager, "block_pool")
         self._notes_owners = False
         self._held: list[Any] = []
-        self._free_at_start = 0
+        self._free_at_start = self._working_steps = 0
         self._transfers = None
         if need(scheduler, "connector"):
             self._transfers = Transfers(scheduler)
@@ -53,6 +53,7 @@ class SchedulerProbe:
 
     def begin(self, mode: Mode) -> None:
         self._notes_owners = mode in ("ledger", "dry")
+        self._working_steps = 0
         self._history.begin(is_on=mode == "ledger")
         large_pools.hand_out_first(self._scheduler, highest=True)
         self._free_at_start = need(self._pool, "get_num_free_blocks")()
@@ -111,6 +112,10 @@ class SchedulerProbe:
     def is_any_running(self) -> bool:
         return bool(need(self._scheduler, "running"))
 
+    def working_steps(self) -> int:
+        """Those of this run that have scheduled any token."""
+        return self._working_steps
+
     def can_empty_store(self) -> bool:
         return _can_reset(self._scheduler.connector)
 
@@ -124,6 +129,7 @@ class SchedulerProbe:
         self._stop = step, why
 
     def _annotate(self, output: Any) -> None:
+        self._working_steps += bool(output.num_scheduled_tokens)
         made = notes.Notes(self._history.step)
         if self._stop and self._stop[0] <= made.step:
             why, self._stop = self._stop[1], None
