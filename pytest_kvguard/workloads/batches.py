@@ -7,7 +7,7 @@ from pytest_kvguard.workloads.builder import Lack, WorkloadBuilder
 
 PADDED_REQUESTS = 3  # no usual list of capture sizes has it
 _LARGEST_BATCH, _DRAINING_STEPS, _SHORT_PROMPT = 64, 16, 4
-_LONGEST_SCORED = 200
+_SHORTEST_SCORED, _LONGEST_SCORED = 100, 500
 
 
 def block_boundaries(builder: WorkloadBuilder) -> None:
@@ -118,8 +118,10 @@ def full_length(builder: WorkloadBuilder) -> None:
 def scored_prompt(builder: WorkloadBuilder) -> None:
     """Only a prompt's own logprobs show what the last layer's prefill gives before the last position."""
     sizes = builder.sizes
-    length = min(max(sizes.chunk_tokens + 9, _LONGEST_SCORED // 2), _LONGEST_SCORED, sizes.max_model_len - 1)
-    builder.add("scored", builder.tokens(length), 1, prompt_logprobs=True)
+    # A backend may have another kernel for a long chunk after a context than for a short one.
+    wanted = max(sizes.step_tokens + sizes.chunk_tokens + 9, _SHORTEST_SCORED)
+    length = min(wanted, _LONGEST_SCORED, sizes.max_model_len - 1)
+    builder.add("scored", builder.runs(length), 1, prompt_logprobs=True)
 
 
 def one_token_prompts(builder: WorkloadBuilder) -> None:
