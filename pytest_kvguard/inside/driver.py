@@ -230,7 +230,7 @@ class Driver:
 
     def _run_wave(self, number: int, wave: list[Request]) -> bool:
         received = self._run.received
-        waits_for_grammars = any(request.grammar for request in wave)
+        has_grammars = any(request.grammar for request in wave)
         live: dict[str, Request] = {}
         for step in range(self._run.step_limit):
             if arrivals := [request for request in wave if request.step == step]:
@@ -242,9 +242,7 @@ class Driver:
                 continue
             is_abort_due = any(request.abort_after == 0 for request in live.values())
             outputs = self._interrupt_if_due(number, step)
-            outputs += (
-                self._start_loading(waits_for_grammars) if is_abort_due else self._step(waits_for_grammars)
-            )
+            outputs += self._start_loading(has_grammars) if is_abort_due else self._step(has_grammars)
             for output in outputs:
                 if output.request_id in live:
                     received.take(live[output.request_id], output)
@@ -298,18 +296,18 @@ class Driver:
                 return [finished[request_id] for request_id in ids]
         raise RuntimeError(f"{len(ids) - len(finished)} requests had not finished after {limit} steps.")
 
-    def _start_loading(self, waits_for_grammars: bool) -> list[Any]:
+    def _start_loading(self, has_grammars: bool) -> list[Any]:
         """The step before an abort. A separate core gives no output for it, and does not wait for us."""
         if not self._races_with_loads:
-            return self._step(waits_for_grammars, waits_for_loads=False)
+            return self._step(has_grammars, waits_for_loads=False)
         deadline = time.monotonic() + PATIENCE_SECONDS
         while not self._core.has_begun_work() and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
         return []
 
-    def _step(self, waits_for_grammars: bool = False, waits_for_loads: bool = True) -> list[Any]:
+    def _step(self, has_grammars: bool = False, waits_for_loads: bool = True) -> list[Any]:
         """Steps in which all requests wait for a connector, or for a grammar to compile, count as one."""
-        waits = (waits_for_loads and self._upkeep.has_connector) or waits_for_grammars
+        waits = (waits_for_loads and self._upkeep.has_connector) or has_grammars
         while True:
             self._beat()
             outputs = list(self._engine.step())

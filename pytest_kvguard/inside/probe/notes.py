@@ -11,6 +11,7 @@ class Notes:
     step: int = 0
     owned: dict[str, list[list[int]]] = field(default_factory=dict)  # by request id, and then by KV group
     loaded: dict[str, int] = field(default_factory=dict)  # tokens, of the requests that are admitted
+    restarted: list[str] = field(default_factory=list)  # by a reset, of which older releases tell no worker
     failed_blocks: list[int] = field(default_factory=list)  # whose loads have failed since the last output
     spoilt_blocks: list[int] = field(default_factory=list)  # those of them that kvguard made fail
 

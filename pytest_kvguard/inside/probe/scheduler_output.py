@@ -20,7 +20,7 @@ def known_tokens(new_request: Any) -> list[int]:
 
 
 def preempted(output: Any) -> list[str]:
-    return list(need(output, "preempted_req_ids") or ())
+    return list(dict.fromkeys([*(need(output, "preempted_req_ids") or ()), *notes.of(output).restarted]))
 
 
 def scheduled(output: Any, running: Collection[str]) -> dict[str, Scheduled]:

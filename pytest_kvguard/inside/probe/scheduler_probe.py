@@ -1,6 +1,7 @@
 """The probe in the engine's core. It annotates each step for the workers, and answers the driver."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -14,7 +15,7 @@ from pytest_kvguard.inside.probe.transfers import Transfers
 from pytest_kvguard.support import functions, tracing
 from pytest_kvguard.support.event_log import SCHEDULER, EventLog
 from pytest_kvguard.support.journal import ProbeConfig
-from pytest_kvguard.support.patching import after, need
+from pytest_kvguard.support.patching import after, around, need
 
 CALL = "kvguard_call"  # a method of the core. Arguments and answers cross as JSON
 ENDING = TypeAdapter(Ending)
@@ -49,7 +50,9 @@ class SchedulerProbe:
         self._history = BlockHistory(scheduler, log)
         self._auditors = bookkeeping.attach(scheduler)
         self._stop: tuple[int, str] | None = None  # a step of the next run, and why
+        self._restarted: list[str] = []
         after(scheduler, "schedule", self._annotate)
+        around(scheduler, "reset_prefix_cache", self._reset)
 
     def begin(self, mode: Mode) -> None:
         self._notes_owners = mode in ("ledger", "dry")
@@ -128,9 +131,16 @@ class SchedulerProbe:
     def stop_at(self, step: int, why: str) -> None:
         self._stop = step, why
 
+    def _reset(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        before = list(need(self._scheduler, "running"))
+        result = original(*args, **kwargs)
+        self._restarted += [each.request_id for each in before if each not in self._scheduler.running]
+        return result
+
     def _annotate(self, output: Any) -> None:
         self._working_steps += bool(output.num_scheduled_tokens)
         made = notes.Notes(self._history.step)
+        made.restarted, self._restarted = self._restarted, []
         if self._stop and self._stop[0] <= made.step:
             why, self._stop = self._stop[1], None
             debugger.in_scheduler(why, self._scheduler, output)
@@ -140,7 +150,7 @@ class SchedulerProbe:
                 made.owned[request_id][group].append(block)
         if self._transfers:
             self._transfers.annotate(output, made)
-        if self._notes_owners or self._transfers:
+        if self._notes_owners or self._transfers or made.restarted:
             notes.put_on(output, made)
 
 
