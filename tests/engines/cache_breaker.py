@@ -6,7 +6,7 @@ NEVER_HITS, IGNORES_RESETS, TURNS_CACHING_OFF = range(201, 204)
 UNDERESTIMATES, LOSES_A_LINK, KEEPS_REQUESTS, LOSES_ENCODER_SLOT, HIDES_EVICTIONS, TELLS_NO_PARENT = range(
     204, 210
 )
-ZEROES_NOTHING, CACHES_NO_LAST_STEP, MASKS_NOTHING = range(210, 213)
+ZEROES_NOTHING, CACHES_NO_LAST_STEP, MASKS_NOTHING, NEVER_PAUSES, RESTARTS_NOTHING = range(210, 215)
 
 
 def register(_kernels):
@@ -31,6 +31,10 @@ def register(_kernels):
             scheduler.needs_kv_cache_zeroing = False
         elif seed == CACHES_NO_LAST_STEP:
             scheduler.kv_cache_manager.cache_blocks = lambda *_: None
+        elif seed == NEVER_PAUSES:
+            scheduler.set_pause_state = lambda _state: None
+        elif seed == RESTARTS_NOTHING:
+            scheduler.reset_prefix_cache = lambda *_args, **_kwargs: True
         elif seed == MASKS_NOTHING:
             scheduler.get_grammar_bitmask = lambda _output: None
             scheduler.structured_output_manager.accept_tokens = lambda *_: True

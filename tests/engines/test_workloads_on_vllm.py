@@ -11,6 +11,7 @@ RECORDS = (
     'block_size = 16\nlength = "reduced:99"\neager = true\nworkloads = ["chunked-prefill", "eviction"]\n'
 )
 TURNS = 'block_size = 16\nlength = "reduced:99"\neager = true\nworkloads = "conversation"\n'
+IN_FLIGHT = TURNS.replace("conversation", "interruptions")
 STATES = 'model = "tiny-mamba2"\nlength = "reduced"\neager = true\nworkloads = "eviction"\n'
 WORDS = 'block_size = 16\nlength = "reduced:99"\neager = true\nworkloads = "structured-output"\n'
 GRAMMARS = 'structured_outputs_config = { backend = "xgrammar" }'
@@ -34,6 +35,9 @@ CASES = [
     (WORDS, GRAMMARS, set()),
     (WORDS, f"seed = {cache_breaker.MASKS_NOTHING}, {GRAMMARS}", {"output-follows-grammar"}),
     (TURNS.replace("conversation", "stream-past-length"), "seed = 1", set()),
+    (IN_FLIGHT, "", set()),
+    (IN_FLIGHT, f"seed = {cache_breaker.NEVER_PAUSES}", {"pause-holds"}),
+    (IN_FLIGHT, f"seed = {cache_breaker.RESTARTS_NOTHING}", {"no-hit-after-reset"}),
     (STATES, "", set()),
     (STATES, f"seed = {cache_breaker.ZEROES_NOTHING}", {"state-bytes-cleared"}),
     (RECORDS, EVENTS, set()),

@@ -85,6 +85,7 @@ class Failure:
             "a grammar over kvguard's own tokenizer": any(each.grammar for each in requests),
             "images or embeddings": any(each.embedded or images.are_in(each.prompt) for each in requests),
             "other weights": self.workload.reload_before,
+            "an interruption at an exact step": self.workload.interruptions,
             "a second fit of the pool": self.spec.length_kind == "refit",
         }
         lacking = [name for name, is_needed in needs.items() if is_needed]

@@ -1,0 +1,90 @@
+"""A reset, a pause and a sleep with requests in flight."""
+
+from pathlib import Path
+
+import pytest
+from fakes import examined, rules
+
+from pytest_kvguard import Request, Workload
+from pytest_kvguard.checks import events
+from pytest_kvguard.domain.errors import SetupError
+from pytest_kvguard.domain.schedule import Sizes
+from pytest_kvguard.engine.fake import FakeEngine
+from pytest_kvguard.engine.fake.scheduler import Scheduler
+from pytest_kvguard.fuzz import finds
+from pytest_kvguard.workloads import demands
+
+SLEEP = {"enable_sleep_mode": True}
+SIZES = Sizes(16, 16, 200, 64, 8, 32, 512)
+
+
+class NeverPauses(Scheduler):
+    def interrupt(self, kind):
+        if kind == "pause":
+            self._step()
+        super().interrupt(kind)
+
+
+class SleepsOnItsBlocks(Scheduler):
+    def interrupt(self, kind):
+        super().interrupt("pause" if kind == "sleep" else kind)
+
+
+class RestartsFromItsCache(Scheduler):
+    def interrupt(self, kind):
+        cached = dict(self._cached)
+        super().interrupt(kind)
+        self._cached = cached
+
+
+class EndsFirst(Scheduler):
+    def _run_wave(self, workload, number):
+        return super()._run_wave(Workload(workload.name, workload.requests), number)
+
+
+@pytest.mark.parametrize(
+    ("scheduler_class", "expected"),
+    [
+        (Scheduler, []),
+        (NeverPauses, ["pause-holds"]),
+        (SleepsOnItsBlocks, ["no-hit-after-reset"]),
+        (RestartsFromItsCache, ["no-hit-after-reset"]),
+        (EndsFirst, ["event-happened"]),
+    ],
+)
+def test_an_engine_that_can_sleep_is_interrupted_and_judged(scheduler_class, expected):
+    record = examined(type("Engine", (FakeEngine,), {"scheduler_class": scheduler_class}), engine=SLEEP)
+    assert rules(record) == expected
+    assert "workload:interruptions" in record.coverage.examined
+
+
+def test_a_connector_rules_it_out_unless_the_case_names_it():
+    engine = SLEEP | {"kv_offloading_size": 1}
+    assert "workload:interruptions" in examined(engine=engine).coverage.inapplicable
+    named = examined(engine=engine, workloads=("default", "interruptions")).coverage
+    assert named.gaps == ["workload:interruptions"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"interruptions": {0: ("nap", 1)}}, "a reset, a pause or a sleep"),
+        ({"interruptions": {0: ("pause", 0)}}, "a step of 1 or more"),
+        ({"interruptions": {0: ("sleep", 1)}}, "enable_sleep_mode"),
+        ({"interruptions": {0: ("reset", 1)}, "pool_blocks": 4}, "no stream or pool_blocks"),
+        ({"interruptions": {3: ("reset", 1)}}, "no wave 3 to interrupt"),
+    ],
+)
+def test_an_impossible_interruption_is_not_blamed_on_vllm(fields, message):
+    workload = Workload("mine", [Request(name="a", prompt=[3, 4])], **fields)
+    with pytest.raises(SetupError, match=message):
+        demands.require_valid(workload, SIZES, events.EVENTS)
+        demands.require_possible(workload, SIZES)
+
+
+def test_a_find_keeps_its_interruptions(tmp_path):
+    sample = finds.load(Path(__file__).parents[1] / "formats" / "find-1-interrupted.json")
+    workload = sample.workload("found")
+    assert workload.interruptions == {0: ("reset", 2)}
+    finds.Find(finding="", **finds.fields(sample.case, workload)).write(tmp_path / "again.json")
+    assert finds.load(tmp_path / "again.json").workload("found") == workload
