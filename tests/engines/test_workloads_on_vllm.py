@@ -35,7 +35,7 @@ CASES = [
     (WORDS, GRAMMARS, set()),
     (WORDS, f"seed = {cache_breaker.MASKS_NOTHING}, {GRAMMARS}", {"output-follows-grammar"}),
     (TURNS.replace("conversation", "stream-past-length"), "seed = 1", set()),
-    (IN_FLIGHT, "", set()),
+    (IN_FLIGHT, "seed = 2", set()),
     (IN_FLIGHT, f"seed = {cache_breaker.NEVER_PAUSES}", {"pause-holds"}),
     (IN_FLIGHT, f"seed = {cache_breaker.RESTARTS_NOTHING}", {"no-hit-after-reset"}),
     (STATES, "", set()),

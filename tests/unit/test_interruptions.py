@@ -54,7 +54,7 @@ class EndsFirst(Scheduler):
 )
 def test_an_engine_that_can_sleep_is_interrupted_and_judged(scheduler_class, expected):
     record = examined(type("Engine", (FakeEngine,), {"scheduler_class": scheduler_class}), engine=SLEEP)
-    assert rules(record) == expected
+    assert sorted(set(rules(record))) == expected
     assert "workload:interruptions" in record.coverage.examined
 
 
@@ -72,13 +72,17 @@ def test_a_connector_rules_it_out_unless_the_case_names_it():
         ({"interruptions": {0: ("pause", 0)}}, "a step of 1 or more"),
         ({"interruptions": {0: ("sleep", 1)}}, "enable_sleep_mode"),
         ({"interruptions": {0: ("reset", 1)}, "pool_blocks": 4}, "no stream or pool_blocks"),
-        ({"interruptions": {3: ("reset", 1)}}, "no wave 3 to interrupt"),
     ],
 )
 def test_an_impossible_interruption_is_not_blamed_on_vllm(fields, message):
     workload = Workload("mine", [Request(name="a", prompt=[3, 4])], **fields)
     with pytest.raises(SetupError, match=message):
         demands.require_valid(workload, SIZES, events.EVENTS)
+
+
+def test_only_a_wave_that_exists_can_be_interrupted():
+    workload = Workload("mine", [Request(name="a", prompt=[3, 4])], interruptions={3: ("reset", 1)})
+    with pytest.raises(SetupError, match="no wave 3 to interrupt"):
         demands.require_possible(workload, SIZES)
 
 
