@@ -101,7 +101,8 @@ def _check_one(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
         return [
             finding(each.rule, each.message, request=each.request, block=each.block)[0] for each in lapses
         ]
-    if missing := sorted(set(workload.events) - observed(trace, sizes, workload)):
+    owed = {*workload.events, "interruption"} if workload.interruptions else set(workload.events)
+    if missing := sorted(owed - observed(trace, sizes, workload)):
         return finding(
             "event-happened",
             f"The workload aims at {' and '.join(missing)}, "

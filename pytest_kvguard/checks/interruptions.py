@@ -1,56 +1,68 @@
-"""A pause must stop the scheduler. After a reset or a sleep, each request must start again from nothing."""
+"""A pause must stop the scheduler. Nothing that was computed may outlast a reset or a sleep."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pytest_kvguard.domain.schedule import Interruption, Scheduled, Trace, Workload
 from pytest_kvguard.domain.steps import Lapse
 
 _WHEN = {"reset": "the cache was reset", "sleep": "the engine slept"}
+_Steps = list[Sequence[Scheduled]]
 
 
 class _Parts(NamedTuple):
-    """The shares of a run's steps, around one interruption."""
+    """A run's steps, around one interruption."""
 
     kind: Interruption
-    before: list[Scheduled]
-    during: list[Scheduled]
-    after: list[Scheduled]
+    before: _Steps
+    during: _Steps
+    after: _Steps
 
 
 def have_happened(workload: Workload, trace: Trace) -> bool:
     """Whether each came between two steps of one request."""
     each_parts = list(_parts(workload, trace))
     return 0 < len(each_parts) == len(workload.interruptions) and all(
-        {share.request for share in parts.before} & {share.request for share in parts.after}
-        for parts in each_parts
+        _requests(parts.before) & _requests(parts.after) for parts in each_parts
     )
 
 
 def lapses(workload: Workload, trace: Trace) -> Iterator[Lapse]:
-    for kind, before, during, after in _parts(workload, trace):
+    for kind, _, during, after in _parts(workload, trace):
         if during:
-            name = during[0].request
+            name = during[0][0].request
             yield Lapse("pause-holds", f"Request {name!r} was scheduled while the engine was paused.", name)
-        if kind == "pause":
-            continue
-        begun = {share.request for share in before}
-        first = {share.request: share for share in reversed(after) if share.request in begun}
-        # A later one may hit what the first has computed again.
-        kept = [share for share in first.values() if share.computed and not share.admitted]
-        kept += [share for share in after[:1] if share.computed]
-        if kept:
+        if kind != "pause" and (kept := _first_to_keep_tokens(after, trace)):
             message = (
-                f"Request {kept[0].request!r} went on from position {kept[0].computed}, "
+                f"Request {kept.request!r} went on from position {kept.computed}, "
                 f"although {_WHEN[kind]} after those tokens were computed."
             )
-            yield Lapse("no-hit-after-reset", message, kept[0].request)
+            yield Lapse("no-hit-after-reset", message, kept.request)
+
+
+def _first_to_keep_tokens(steps: _Steps, trace: Trace) -> Scheduled | None:
+    """A request may hit what another has computed since, even in the same step."""
+    tokens = {done.name: [*done.prompt, *done.tokens] for done in trace.completions}
+    since: list[Scheduled] = []
+    for step in steps:
+        seen = {share.request for share in since}
+        since += step
+        for share in step:
+            if share.request in seen or not share.computed:
+                continue
+            end = share.computed
+            sources = [each.request for each in since if each.computed < end <= each.computed + each.tokens]
+            is_fresh = any(tokens[name][:end] == tokens[share.request][:end] for name in sources)
+            if not (share.admitted and is_fresh):
+                return share
+    return None
+
+
+def _requests(steps: _Steps) -> set[str]:
+    return {share.request for step in steps for share in step}
 
 
 def _parts(workload: Workload, trace: Trace) -> Iterator[_Parts]:
     steps = [step.scheduled for step in trace.steps if step.scheduled]
     for wave, (start, end) in trace.interrupted.items():
-        spans = steps[:start], steps[start:end], steps[end:]
-        yield _Parts(
-            workload.interruptions[wave][0], *([share for step in span for share in step] for span in spans)
-        )
+        yield _Parts(workload.interruptions[wave][0], steps[:start], steps[start:end], steps[end:])

@@ -16,7 +16,7 @@ from pytest_kvguard.domain.steps import Step as Step
 Logprobs = list[dict[int, float]]
 # Under the ledger, without it, under it with no model runner, or losing one write of each prompt on purpose.
 Mode = Literal["ledger", "plain", "dry", "lossy"]
-# With requests in flight: a reset of the prefix cache, a pause that keeps the cache, or a sleep.
+# With requests in flight: a reset of the prefix cache, a pause, or a sleep.
 Interruption = Literal["reset", "pause", "sleep"]
 PREFILLER = "prefiller"
 LARGE_STEP, MANY_REQUESTS = 2048, 100  # in tokens, and in requests at once
@@ -107,6 +107,19 @@ class Workload:
             if each.handed_over
         ]
         return dataclasses.replace(self, requests=requests, events=(), pool_blocks=None)
+
+    def up_to(self, last_wave: int) -> "Workload":
+        def kept(by_wave: Mapping[int, Any]) -> dict[int, Any]:
+            return {wave: each for wave, each in by_wave.items() if wave <= last_wave}
+
+        return dataclasses.replace(
+            self,
+            requests=[each for each in self.requests if each.wave <= last_wave],
+            reset_before=[wave for wave in self.reset_before if wave <= last_wave],
+            sleep_before=kept(self.sleep_before),
+            reload_before=kept(self.reload_before),
+            interruptions=kept(self.interruptions),
+        )
 
     def weights_in(self, wave: int) -> int:
         reloads = [number for number in self.reload_before if number <= wave]

@@ -13,12 +13,14 @@ _DECODES = 2  # at most, before the interruption
 def interruptions(builder: WorkloadBuilder) -> None:
     sizes = builder.sizes
     builder.needs(sizes.can_be_interrupted, Lack.INTERRUPTION, NEEDS)
-    kinds: list[Interruption] = ["reset", "pause"]
+    kinds: list[Interruption] = ["pause", "reset"]
     if "sleep" in sizes.features:
         kinds.append("sleep")
     for turn, kind in enumerate(kinds):
-        _interrupt(builder, kind, wave=2 * turn)
-    builder.events += ["interruption"]
+        _interrupt(builder, kind, wave=2 * turn + 1)
+    idle = cacheable_prompt(builder)  # it is cached before each reset or sleep, and comes again after
+    for wave in range(2, 2 * len(kinds) + 1, 2):
+        builder.add(f"idle-{wave}", idle, 1, wave=wave)
 
 
 def _interrupt(builder: WorkloadBuilder, kind: Interruption, wave: int) -> None:

@@ -103,8 +103,11 @@ def context_chunks(builder: WorkloadBuilder) -> None:
     def go_on_from(blocks: int) -> int:
         shared = stem[: blocks * block]
         prompt = [*shared, builder.other_than(stem[len(shared)]), *builder.tokens(query - 1)]
-        builder.add(f"going-on-{len(builder.requests)}", prompt, wave=1, min_hit=due_hit(sizes, prompt, stem))
-        return builder.requests[-1].min_hit
+        number, hit = len(builder.requests), due_hit(sizes, prompt, stem)
+        # The first may evict the block that a drafter gives up.
+        is_due = number == 1 or not sizes.has_model_drafter
+        builder.add(f"going-on-{number}", prompt, wave=1, min_hit=hit if is_due else 0)
+        return hit
 
     count, middling = 0, counts[-1]
     while cached <= sizes.context_workspace:

@@ -50,12 +50,13 @@ def prefix_hits(builder: WorkloadBuilder) -> None:
     if has_room:
         prompts["to-the-boundary"] = first[:-3]
         prompts["partial"] = first[: -block - 1] + builder.tokens(block)
-    for name, prompt in prompts.items():
-        # None holds the block that a drafter gives up, so each may evict what the next one needs.
-        is_due = name == "whole" or not sizes.has_model_drafter
-        builder.add(name, prompt, wave=1, min_hit=due_hit(sizes, prompt, first) if is_due else 0)
-    builder.reset_before.append(2)
-    builder.add("after-reset", first if sizes.sliding_window else first[: least + 3], 1, wave=2)
+    for turn, (name, prompt) in enumerate(prompts.items()):
+        # Each may evict the block that a drafter gives up, so the next waits until that is computed again.
+        wave = 1 + turn if sizes.has_model_drafter else 1
+        builder.add(name, prompt, wave=wave, min_hit=due_hit(sizes, prompt, first))
+    last = builder.requests[-1].wave + 1
+    builder.reset_before.append(last)
+    builder.add("after-reset", first if sizes.sliding_window else first[: least + 3], 1, wave=last)
 
 
 def shared_blocks(builder: WorkloadBuilder) -> None:

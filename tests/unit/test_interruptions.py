@@ -1,18 +1,19 @@
 """A reset, a pause and a sleep with requests in flight."""
 
+import dataclasses
 from pathlib import Path
 
 import pytest
-from fakes import examined, rules
+from fakes import examined, rules, started
 
 from pytest_kvguard import Request, Workload
-from pytest_kvguard.checks import events
+from pytest_kvguard.checks import events, interruptions
 from pytest_kvguard.domain.errors import SetupError
-from pytest_kvguard.domain.schedule import Sizes
+from pytest_kvguard.domain.schedule import Completion, Scheduled, Sizes, Step, Trace
 from pytest_kvguard.engine.fake import FakeEngine
 from pytest_kvguard.engine.fake.scheduler import Scheduler
 from pytest_kvguard.fuzz import finds
-from pytest_kvguard.workloads import demands
+from pytest_kvguard.workloads import demands, general
 
 SLEEP = {"enable_sleep_mode": True}
 SIZES = Sizes(16, 16, 200, 64, 8, 32, 512)
@@ -37,6 +38,20 @@ class RestartsFromItsCache(Scheduler):
         self._cached = cached
 
 
+class KeepsIdlePrefixes(Scheduler):
+    def interrupt(self, kind):
+        idle = {prefix: block for prefix, block in self._cached.items() if block in self.free}
+        super().interrupt(kind)
+        self._cached |= idle
+
+
+class KeepsTheLastRequestsBlocks(Scheduler):
+    def interrupt(self, kind):
+        last = {prefix: block for prefix, block in self._cached.items() if block in self._running[-1].blocks}
+        super().interrupt(kind)
+        self._cached |= last
+
+
 class EndsFirst(Scheduler):
     def _run_wave(self, workload, number):
         return super()._run_wave(Workload(workload.name, workload.requests), number)
@@ -49,6 +64,8 @@ class EndsFirst(Scheduler):
         (NeverPauses, ["pause-holds"]),
         (SleepsOnItsBlocks, ["no-hit-after-reset"]),
         (RestartsFromItsCache, ["no-hit-after-reset"]),
+        (KeepsIdlePrefixes, ["no-hit-after-reset"]),
+        (KeepsTheLastRequestsBlocks, ["no-hit-after-reset"]),
         (EndsFirst, ["event-happened"]),
     ],
 )
@@ -56,6 +73,32 @@ def test_an_engine_that_can_sleep_is_interrupted_and_judged(scheduler_class, exp
     record = examined(type("Engine", (FakeEngine,), {"scheduler_class": scheduler_class}), engine=SLEEP)
     assert sorted(set(rules(record))) == expected
     assert "workload:interruptions" in record.coverage.examined
+
+
+@pytest.mark.parametrize(("outputs", "expected"), [(9, []), (2, ["event-happened"])])
+def test_ones_own_interruption_must_meet_a_request(outputs, expected):
+    request = Request(name="a", prompt=[3, 4], max_tokens=outputs)
+    run = started().examination.run(Workload("mine", [request], interruptions={0: ("reset", 3)}))
+    assert [finding.rule for finding in run.findings] == expected
+
+
+@pytest.mark.parametrize(("opening", "broken"), [(3, []), (4, ["no-hit-after-reset"])])
+def test_a_request_may_hit_what_is_computed_again_in_its_own_step(opening, broken):
+    """Older releases list a new request ahead of a resumed one that was scheduled first."""
+    completions = [Completion("old", [3] * 20), Completion("new", [opening] * 20)]
+    old, new = Scheduled("old", 0, 20, 0, True, [1, 2]), Scheduled("new", 16, 4, 0, True, [1, 3])
+    trace = Trace(completions, [Step([old], []), Step([new, old], ["old"])], 9, interrupted={0: (1, 1)})
+    workload = Workload("mine", [], interruptions={0: ("reset", 1)})
+    assert [lapse.rule for lapse in interruptions.lapses(workload, trace)] == broken
+
+
+@pytest.mark.parametrize("name", ["interruptions", "sleep", "weight-reload", "prefix-hits"])
+def test_a_workload_that_is_cut_short_loses_its_later_upkeep(name):
+    sizes = dataclasses.replace(SIZES, features=frozenset({"sleep"}))
+    whole = general.build(name, sizes, 0)
+    assert whole.up_to(whole.waves[-1]) == whole
+    for wave in whole.waves:
+        demands.require_possible(whole.up_to(wave), sizes)
 
 
 def test_a_connector_rules_it_out_unless_the_case_names_it():

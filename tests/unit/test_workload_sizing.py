@@ -89,6 +89,11 @@ def test_no_hit_is_due_on_a_block_that_a_neighbour_may_take(name, drafter):
         assert served(general.build(name, sizes, 0), sizes, scheduler_class=EvictsNewestFirst) == []
 
 
+def test_contexts_in_chunks_are_owed_no_block_that_a_drafter_gives_up():
+    sizes = Sizes(16, 16, 521, 200, 12, 256, 512, drafter="mtp", drafts=1, context_workspace=1024)
+    assert served(general.build("context-chunks", sizes, 0), sizes, scheduler_class=EvictsNewestFirst) == []
+
+
 @settings(max_examples=25)
 @given(
     st.sampled_from([16, 64, 128]),

@@ -125,9 +125,7 @@ def _shrunk(bench: Bench, cause: Cause, whole: Failure) -> Failure:
 
 def _up_to_finding(workload: Workload, finding: Finding) -> Workload:
     waves = [each.wave for each in workload.samples if each.name == finding.request] or workload.waves
-    return dataclasses.replace(
-        workload, requests=[each for each in workload.requests if each.wave <= max(waves)]
-    )
+    return workload.up_to(max(waves))
 
 
 def _attempts(small: Failure, whole: Failure) -> Iterator[tuple[Failure, bool]]:
