@@ -20,8 +20,12 @@ def large_step(builder: WorkloadBuilder) -> None:
     def in_first_step(length: int) -> int:
         return length // sizes.chunk_alignment * sizes.chunk_alignment or length
 
-    while sum(map(in_first_step, lengths)) < sizes.step_tokens and len(lengths) < sizes.max_num_seqs:
-        lengths.append(_FILLER + len(lengths))
+    while len(lengths) < sizes.max_num_seqs:
+        room, filler = sizes.step_tokens - sum(map(in_first_step, lengths)), _FILLER + len(lengths)
+        if room <= 0:
+            break
+        # Without chunks, a prompt that does not fit whole waits for the next step.
+        lengths.append(filler if sizes.chunked_prefill else min(filler, room))
     builder.needs(len(lengths) <= sizes.max_num_seqs, Lack.ROOM, f"{len(lengths)} requests at once")
     builder.needs(sum(map(in_first_step, lengths)) >= LARGE_STEP, Lack.ROOM, "more requests at once")
     builder.needs_blocks(sum(builder.blocks_to_finish(length + 2) for length in lengths))

@@ -110,6 +110,12 @@ def test_each_workload_fits_an_engine_of_productions_size_and_meets_its_aim(
         assert served(general.build(name, sizes, 0), sizes) == []
 
 
+@pytest.mark.parametrize("step", [2048, 2049, 2100, 2304])
+def test_whole_prompts_fill_a_large_step(step):
+    sizes = Sizes(16, 16, 2048, 2000, 12, step, 512, chunked_prefill=False)
+    assert served(general.build("large-step", sizes, 0), sizes) == []
+
+
 @pytest.mark.parametrize(("seats", "fits"), [(12, True), (8, False)])
 def test_contexts_overflow_the_workspace_or_the_workload_says_why_not(seats, fits):
     sizes = Sizes(32, 32, 256, 200, seats, 96, 512, context_workspace=2048)
