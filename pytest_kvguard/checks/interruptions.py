@@ -27,6 +27,17 @@ def have_happened(workload: Workload, trace: Trace) -> bool:
     )
 
 
+def preempted_for_room(workload: Workload, trace: Trace) -> set[str]:
+    """The step after a reset or a sleep also lists those that it restarted, which shows no full pool."""
+    kinds = {end: workload.interruptions[wave][0] for wave, (_, end) in trace.interrupted.items()}
+    names, steps_run = set[str](), 0
+    for step in trace.steps:
+        if kinds.get(steps_run) not in _WHEN:
+            names.update(step.preempted)
+        steps_run += bool(step.scheduled)
+    return names
+
+
 def lapses(workload: Workload, trace: Trace) -> Iterator[Lapse]:
     for kind, _, during, after in _parts(workload, trace):
         if during:

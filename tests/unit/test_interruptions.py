@@ -82,6 +82,15 @@ def test_ones_own_interruption_must_meet_a_request(outputs, expected):
     assert [finding.rule for finding in run.findings] == expected
 
 
+@pytest.mark.parametrize(("preempted_in", "seen"), [(1, False), (2, True)])
+def test_a_restart_is_no_preemption(preempted_in, seen):
+    share = Scheduled("a", 0, 4, 0, True, [1])
+    steps = [Step([share], ["a"] if number == preempted_in else []) for number in range(3)]
+    trace = Trace([Completion("a", [3] * 4)], steps, 9, interrupted={0: (1, 1)})
+    workload = Workload("mine", [Request(name="a", prompt=[3] * 4)], interruptions={0: ("reset", 1)})
+    assert ("preemption" in events.observed(trace, SIZES, workload)) is seen
+
+
 @pytest.mark.parametrize(("opening", "broken"), [(3, []), (4, ["no-hit-after-reset"])])
 def test_a_request_may_hit_what_is_computed_again_in_its_own_step(opening, broken):
     """Older releases list a new request ahead of a resumed one that was scheduled first."""
