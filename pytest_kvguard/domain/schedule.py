@@ -58,6 +58,15 @@ class Request:
     def outputs(self) -> int:
         return min(self.stop_after or self.max_tokens, self.max_tokens)
 
+    def whole_prompt(self, completions: Mapping[str, "Completion"], max_model_len: int) -> list[int]:
+        """With the earlier request's tokens in front, as far as there is room."""
+        if not self.earlier:
+            return list(self.prompt)
+        before = completions[self.earlier]
+        if self.continues:  # a stream's next input takes the place of the last token that was sampled
+            return [*before.prompt, *before.tokens[:-1], *self.prompt][:max_model_len]
+        return [*before.prompt, *before.tokens, *self.prompt][: max_model_len - self.max_tokens]
+
     def samples(self) -> list["Request"]:
         """One for each of its completions."""
         return [dataclasses.replace(self, name=sample_name(self.name, index), n=1) for index in range(self.n)]

@@ -19,13 +19,7 @@ class Replies:
 
     def open(self, request: Request) -> list[Completion]:
         """One for each of its samples."""
-        prompt = list(request.prompt)
-        if request.earlier:
-            before = self.completions[request.earlier]
-            # A stream's next input takes the place of the last token that was sampled.
-            outputs = before.tokens[:-1] if request.continues else before.tokens
-            room = self._max_model_len - (0 if request.continues else request.max_tokens)
-            prompt = [*before.prompt, *outputs, *prompt][:room]
+        prompt = request.whole_prompt(self.completions, self._max_model_len)
         weights = self._workload.weights_in(request.wave)
         for sample in request.samples():
             self.completions[sample.name] = Completion(

@@ -121,14 +121,9 @@ class Scheduler:
         return not self._waiting and not self._running
 
     def _add(self, request: Request) -> None:
-        earlier = self.completions[request.earlier] if request.earlier else Completion("", [])
-        outputs = earlier.tokens[:-1] if request.continues else earlier.tokens
-        prompt = [*earlier.prompt, *outputs, *request.prompt]
-        room = self.sizes.max_model_len - (0 if request.continues else request.max_tokens)
-        self.completions[request.name] = Completion(
-            request.name, prompt[:room], is_masked=bool(request.grammar)
-        )
-        done = self.completions[request.name]
+        prompt = request.whole_prompt(self.completions, self.sizes.max_model_len)
+        done = Completion(request.name, prompt, is_masked=bool(request.grammar))
+        self.completions[request.name] = done
         if request.prompt_logprobs:
             done.prompt_logprobs = [{token: LOGPROB} for token in done.prompt[1:]]
         done.finished = len(done.prompt) == self.sizes.max_model_len
