@@ -393,6 +393,12 @@ FAULTS = {
         _HYBRID,
         (_ledger("state-holds-chain", "stale-on-reuse"), _LOGPROBS),
     ),
+    "zeroing-skipped": Fault(
+        "state",
+        "a hybrid's new block of keys keeps its old bytes",
+        _HYBRID,
+        (_ledger("new-block-is-zeroed"),),
+    ),
     "boundary-copy-skipped": Fault(
         "state",
         "a state is not carried into its next block",

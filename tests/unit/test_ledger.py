@@ -10,7 +10,16 @@ from hypothesis import strategies as st
 from pytest_kvguard import kinds
 from pytest_kvguard.domain.steps import Scheduled
 from pytest_kvguard.inside.ledger.ledger import Ledger
-from pytest_kvguard.inside.ledger.operations import AttentionGroup, Batch, Copy, Read, StaleInput, Write, Zero
+from pytest_kvguard.inside.ledger.operations import (
+    AttentionGroup,
+    Batch,
+    Copy,
+    Read,
+    StaleInput,
+    Unzeroed,
+    Write,
+    Zero,
+)
 from pytest_kvguard.inside.probe.scheduler_output import block_operations
 
 FULL = AttentionGroup(
@@ -326,6 +335,7 @@ def test_a_copy_carries_chains(source, expected):
     [
         (Zero(FULL, "target", np.array([2])), []),
         (Zero(FULL, "target", np.array([1])), [("write-is-exclusive", "zeroed")]),
+        (Zero(FULL, "target", np.array([2]), (Unzeroed(0, "a", 2),)), [("new-block-is-zeroed", "unzeroed")]),
         (Zero(FULL, "target", np.array([64])), [("index-in-bounds", "block")]),
         (Copy(FULL, "target", np.array([1]), np.array([2])), []),
         (Copy(FULL, "target", np.array([2]), np.array([1])), [("write-is-exclusive", "copied-over")]),

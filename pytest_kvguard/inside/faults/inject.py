@@ -59,6 +59,7 @@ IN_WORKER: dict[str, Callable[[StepWatcher, Fired], None]] = {
     "initial-state-lost": states.initial_state_lost,
     "stale-state-reused": states.stale_state_reused,
     "wrong-accepted-count": states.wrong_accepted_count,
+    "zeroing-skipped": states.zeroing_skipped,
     "boundary-copy-skipped": states.boundary_copy_skipped,
     "tables-lost-in-sleep": dependence.tables_lost_in_sleep,
     "drafter-ignores-rejections": drafting.rejections_ignored,

@@ -53,6 +53,15 @@ def wrong_accepted_count(watcher: StepWatcher, fired: Fired) -> None:
     _fill(watcher, fired, ("num_accepted_tokens",), 1)
 
 
+def zeroing_skipped(_watcher: StepWatcher, fired: Fired) -> None:
+    from vllm.v1.worker import utils
+
+    def skip(_original: Callable[..., Any], _zeroer: Any, _blocks: list[int]) -> None:
+        fired()
+
+    around(need(utils, "KVBlockZeroer"), "zero_block_ids", skip)
+
+
 def boundary_copy_skipped(_watcher: StepWatcher, fired: Fired) -> None:
     from vllm.v1.worker import mamba_utils
 

@@ -193,7 +193,17 @@ class Copy(Operation):
 
 
 @dataclass(frozen=True)
+class Unzeroed:
+    """A block that still held something in a layer, once it should have been zeroed."""
+
+    kv_group: int
+    layer: str
+    block: int
+
+
+@dataclass(frozen=True)
 class Zero(Operation):
     """Whole blocks are cleared before the forward pass."""
 
     blocks: Ints
+    unzeroed: tuple[Unzeroed, ...] = ()

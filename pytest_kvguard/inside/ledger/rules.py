@@ -21,6 +21,7 @@ Rule = Literal[
     "block-is-owned",
     "read-holds-bytes",
     "write-changes-bytes",
+    "new-block-is-zeroed",
     "load-holds-chain",
     "position-on-one-rank",
     "drafter-follows-target",

@@ -23,6 +23,16 @@ class Writes:
             entries["chain"], entries["step"] = ZEROED, self._cache.step
             self._replace(zero, slots, entries, "zeroed", "zeroing new blocks clears")
             self._cache.note("zeroed", zero.group, zero.blocks)
+            if zero.unzeroed:
+                self._report_unzeroed(zero)
+
+    def _report_unzeroed(self, zero: Zero) -> None:
+        first = zero.unzeroed[0]
+        what = (
+            f"the runner was told to zero block {first.block}, and {first.layer} holds old bytes there.\n"
+            "Those may be NaN, which a kernel that reads past a request's end spreads."
+        )
+        self._breach("new-block-is-zeroed", "unzeroed", what, zero, slot=first.block * zero.group.block_size)
 
     def copy(self, copy: Copy) -> bool:
         """Gives whether its blocks exist."""

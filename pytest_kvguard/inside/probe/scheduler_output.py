@@ -1,13 +1,13 @@
 """Reads what the scheduler sends a worker for one step."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from pytest_kvguard.domain.steps import Scheduled
 from pytest_kvguard.inside.ledger.ledger import Ledger
-from pytest_kvguard.inside.ledger.operations import AttentionGroup, Copy, Operation, Zero
+from pytest_kvguard.inside.ledger.operations import AttentionGroup, Copy, Operation, Unzeroed, Zero
 from pytest_kvguard.inside.probe import notes
 from pytest_kvguard.inside.request_ids import request_name
 from pytest_kvguard.support.patching import need
@@ -54,14 +54,17 @@ def announce_requests(output: Any, ledger: Ledger) -> None:
         ledger.admit(data.req_id, known_tokens(data), request_name(data.req_id))
 
 
-def block_operations(output: Any, groups: Iterable[AttentionGroup]) -> list[Operation]:
+def block_operations(
+    output: Any, groups: Iterable[AttentionGroup], unzeroed: Sequence[Unzeroed] = ()
+) -> list[Operation]:
     """The blocks that the worker is told to zero and to copy. Older releases copy none."""
     operations: list[Operation] = []
     to_zero = need(output, "new_block_ids_to_zero")
     copies = getattr(output, "kv_cache_block_copies", None)
     for group in groups:
         if to_zero:
-            operations.append(Zero(group, "target", np.array(to_zero)))
+            own = tuple(each for each in unzeroed if each.kv_group == group.kv_group)
+            operations.append(Zero(group, "target", np.array(to_zero), own))
         if copies:
             sources = np.array([need(copy, "src_block_id") for copy in copies])
             destinations = np.array([need(copy, "dst_block_id") for copy in copies])

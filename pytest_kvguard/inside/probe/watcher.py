@@ -102,7 +102,6 @@ class StepWatcher:
 
     def _limits(self, state: State) -> Iterator[str]:
         yield "which numbers a kernel writes, and which slots it really reads"
-        yield "whether the runner zeroes the blocks it is told to"
         if not self._is_generated:
             yield f"the bytes that are read, but after a hit and once in {_STEPS_BETWEEN_SAMPLES} steps"
         if state.graphs and not hasattr(torch.cuda.CUDAGraph, "only_reads"):
@@ -119,6 +118,7 @@ class StepWatcher:
             self.book.is_whole = not beginning.is_store_kept
         self._graphs.replays = 0
         self._run.loses_writes = mode == "lossy"
+        self.junk.zeroing.is_checked = mode == "ledger"
         if mode in ("ledger", "dry"):
             is_async = bool(need(self.worker, "vllm_config.scheduler_config.async_scheduling"))
             self._run.ledger = Ledger(self.worker.rank, is_async, self.book, not self._is_generated)
@@ -233,6 +233,8 @@ class StepWatcher:
     def _check(self, ledger: Ledger, output: Any, forward: ForwardPass, has_run: bool) -> None:
         run = self._run
         operations: list[Operation] = []
+        to_zero = need(output, "new_block_ids_to_zero") if has_run else None
+        unzeroed = self.junk.zeroing.take_unzeroed(to_zero or [])
         for followed in self._survey.followed:
             group = followed.group
             if output.num_scheduled_tokens and not forward.has_seen(followed):
@@ -240,7 +242,7 @@ class StepWatcher:
             if group in run.missed:
                 continue
             if not followed.states:  # a state is judged by its bytes, whatever moved them
-                operations += scheduler_output.block_operations(output, [group])
+                operations += scheduler_output.block_operations(output, [group], unzeroed)
             if forward.has_built(group):
                 operations += forward.operations(followed, has_run)
                 if has_run:
@@ -248,7 +250,7 @@ class StepWatcher:
                 if forward.has_seen_layers(followed):
                     run.checked[group.where] += 1
         operations += scheduler_output.block_operations(
-            output, [each.group for each in self._survey.drafting]
+            output, [each.group for each in self._survey.drafting], unzeroed
         )
         run.cascade_steps += forward.has_cascade
         run.steps_with[FAST_PREFILL] += forward.has_fast_prefill
