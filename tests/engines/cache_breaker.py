@@ -7,6 +7,7 @@ UNDERESTIMATES, LOSES_A_LINK, KEEPS_REQUESTS, LOSES_ENCODER_SLOT, HIDES_EVICTION
     204, 210
 )
 ZEROES_NOTHING, CACHES_NO_LAST_STEP, MASKS_NOTHING, NEVER_PAUSES, RESTARTS_NOTHING = range(210, 215)
+TELLS_NO_SALT = 215
 
 
 def register(_kernels):
@@ -65,5 +66,7 @@ def _break_records(scheduler, seed):
         scheduler.encoder_cache_manager.num_freeable_slots -= 1
     elif seed == HIDES_EVICTIONS:
         pool._emit_block_removed_events = lambda _hashes: None
+    elif seed == TELLS_NO_SALT:
+        pool.generate_event_extra_keys = lambda _request, _start, _end, image: (None, image)
     elif seed == TELLS_NO_PARENT:
         after(pool, "_build_block_stored_event", lambda event: setattr(event, "parent_block_hash", None))

@@ -11,6 +11,7 @@ RECORDS = (
     'block_size = 16\nlength = "reduced:99"\neager = true\nworkloads = ["chunked-prefill", "eviction"]\n'
 )
 TURNS = 'block_size = 16\nlength = "reduced:99"\neager = true\nworkloads = "conversation"\n'
+SALTS = TURNS.replace("conversation", "cache-salts")
 IN_FLIGHT = TURNS.replace("conversation", "interruptions")
 STATES = 'model = "tiny-mamba2"\nlength = "reduced"\neager = true\nworkloads = "eviction"\n'
 WORDS = 'block_size = 16\nlength = "reduced:99"\neager = true\nworkloads = "structured-output"\n'
@@ -47,6 +48,8 @@ CASES = [
     (RECORDS, f"seed = {cache_breaker.LOSES_ENCODER_SLOT}", {"encoder-cache-balances"}),
     (RECORDS, f"seed = {cache_breaker.HIDES_EVICTIONS}, {EVENTS}", {"events-mirror-cache"}),
     (RECORDS, f"seed = {cache_breaker.TELLS_NO_PARENT}, {EVENTS}", {"events-mirror-cache"}),
+    (SALTS, EVENTS, set()),
+    (SALTS, f"seed = {cache_breaker.TELLS_NO_SALT}, {EVENTS}", {"events-mirror-cache"}),
 ]
 SUITE = '[[matrix]]\nbackend = "FLASH_ATTN"\nchecks = "ledger"\n{}engine = {{ {} }}\n'
 TOO_LONG = (

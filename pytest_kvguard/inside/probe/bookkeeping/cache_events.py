@@ -21,6 +21,7 @@ class CacheEvents:
         self._hashing = kv_cache_utils
         self._copies: collections.Counter[Told] = collections.Counter()  # stores, less removals
         self._last_stored: set[Told] = set()  # a store may be told again, so a count can be too high
+        self._hash_of: dict[str, Any] = {}  # by all else that an event says of a block
         self._lapses: list[Lapse] = []
         self._names_groups = self._were_taken = False
         self._is_on = (
@@ -35,7 +36,7 @@ class CacheEvents:
                     around(pool, name, self._cache)
 
     def begin(self) -> None:
-        self._lapses, self._were_taken = [], False
+        self._lapses, self._were_taken, self._hash_of = [], False, {}
 
     def lapses(self) -> Iterator[Lapse]:
         if self._lapses or not self._is_on:
@@ -72,11 +73,27 @@ class CacheEvents:
                     self._names_groups = group is not None
                     self._copies.update(told)
                     self._last_stored.update(told)
+                    self._check_hashes_follow(event)
                 case "BlockRemoved":
                     self._copies.subtract(told)
                     self._last_stored.difference_update(told)
                 case "AllBlocksCleared":
                     self._copies, self._last_stored = collections.Counter(), set()
+                    self._hash_of = {}
+
+    def _check_hashes_follow(self, event: Any) -> None:
+        """A router works out each hash for itself, from the block's parent, tokens and extra keys."""
+        hashes, size = event.block_hashes, event.block_size
+        extra_keys = getattr(event, "extra_keys", None)
+        if not extra_keys or len(extra_keys) != len(hashes) or len(event.token_ids) != len(hashes) * size:
+            return  # an older release's, or one with gaps
+        ahead = getattr(event, "lookahead_token_ids", None) or [None] * len(hashes)
+        for index, parent in enumerate([event.parent_block_hash, *hashes[:-1]]):
+            tokens = list(event.token_ids[index * size : (index + 1) * size])
+            said = repr((parent, tokens, event.lora_name, extra_keys[index], ahead[index]))
+            if self._hash_of.setdefault(said, hashes[index]) != hashes[index] and not self._lapses:
+                message = "Events give two hashes to blocks with the same parent, tokens and extra keys."
+                self._lapses.append(Lapse(_RULE, message))
 
     def _cache(self, original: Callable[..., Any], request: Any, *args: Any, **kwargs: Any) -> Any:
         earlier = len(self._pool.kv_event_queue)
