@@ -85,7 +85,14 @@ def sizes(spec: EngineSpec, model: ModelSpec, built: Built) -> Sizes:
         context_workspace=max((builder.context_workspace for builder in builders), default=0),
         replays_states=bool(asked.get("use_replayssm")),
         can_be_interrupted=not (resolved.has_separate_core or has_transfers or spec.replicas > 1),
+        can_score_prompts=_can_score_prompts(spec),
     )
+
+
+def _can_score_prompts(spec: EngineSpec) -> bool:
+    engine = spec.engine
+    adapts_head = "lm_head" in str(engine.get("lora_target_modules")) or engine.get(_ADAPTS_EMBEDDINGS)
+    return not (adapts_head or engine.get("kv_sharing_fast_prefill"))
 
 
 def _has_fixed_drafts(spec: EngineSpec, model: ModelSpec) -> bool:
@@ -118,10 +125,7 @@ def require_features(name: str, spec: EngineSpec, sizes: Sizes) -> None:
     is_turned_off = not sizes.prefix_caching and not _is_asked_off(spec, "enable_prefix_caching")
     if is_turned_off and name in general.OF_HITS:
         raise MisfitError(Lack.PREFIX_CACHING, "prefix caching, which vLLM turned off for this model")
-    adapts_head = "lm_head" in str(spec.engine.get("lora_target_modules")) or spec.engine.get(
-        _ADAPTS_EMBEDDINGS
-    )
-    if name == general.OF_PROMPT_LOGPROBS and (adapts_head or spec.engine.get("kv_sharing_fast_prefill")):
+    if name == general.OF_PROMPT_LOGPROBS and not _can_score_prompts(spec):
         raise MisfitError(Lack.PROMPT_LOGPROBS, "prompt logprobs, which vLLM lacks with these arguments")
 
 

@@ -45,6 +45,9 @@ class ImageLayout:
     def seeds(self, prompt: Sequence[int]) -> list[int]:
         return [seed for _, seed in self._images(prompt)]
 
+    def is_at_end(self, prompt: Sequence[int]) -> bool:
+        return self.as_run(prompt[-len(self.expanded) :]) == list(self.expanded)
+
     def as_sent(self, prompt: Sequence[int]) -> list[int]:
         return self._replaced(prompt, self.sent)
 

@@ -234,6 +234,7 @@ class Sizes:
     replays_states: bool = False  # so that a draft's state takes no block
     # A core of its own runs ahead of its client, and vLLM cannot reset a request that a transfer holds.
     can_be_interrupted: bool = True
+    can_score_prompts: bool = True
 
     @property
     def chunk_alignment(self) -> int:

@@ -106,7 +106,7 @@ def breaks_graphs(spec: EngineSpec) -> bool:
 
 
 def _needs_dynamo(spec: EngineSpec) -> bool:
-    """Python clears an image's deep features after each step, and a breakable graph's replay runs none.
+    """Python clears an image's deep features, and some layers' masks. A breakable graph's replay runs none.
 
     A fast prefill picks its tokens in Python too. With chunks, vLLM keeps graphs only if they are compiled.
     """
@@ -115,7 +115,9 @@ def _needs_dynamo(spec: EngineSpec) -> bool:
     model = families.describe(spec.model)
     if model.has_chunks or spec.engine.get("kv_sharing_fast_prefill"):
         return True
-    return model.is_sent_images(spec.engine) and vision.has_deep_features(model.twin_of)
+    if not model.is_sent_images(spec.engine):
+        return False
+    return vision.has_deep_features(model.twin_of) or vision.has_masks_by_layer(model.twin_of)
 
 
 def _requests_at_once(spec: EngineSpec) -> int:

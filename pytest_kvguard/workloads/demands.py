@@ -72,8 +72,10 @@ def _problems(request: Request, sizes: Sizes) -> dict[str, object]:
         "is embedded, which needs enable_prompt_embeds": request.embedded
         and "embeddings" not in sizes.features,
         "cannot both be embedded and have prompt_logprobs": request.embedded and request.prompt_logprobs,
-        "holds an image, so it takes no embeddings or prompt_logprobs": images.are_in(request.prompt)
-        and (request.embedded or request.prompt_logprobs),
+        "holds an image, so it takes no embeddings": images.are_in(request.prompt) and request.embedded,
+        "ends with an image, so it takes no prompt_logprobs": request.prompt_logprobs
+        and sizes.image
+        and sizes.image.is_at_end(request.prompt),
         "needs a connector to load from": (request.min_load or request.fails_to_load)
         and not (sizes.has_connector or request.handed_over),
         "is handed over, which needs a prefiller": request.handed_over and "hand-over" not in sizes.features,

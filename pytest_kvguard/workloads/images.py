@@ -38,6 +38,8 @@ def images(builder: WorkloadBuilder) -> None:
     before_step_ends = step - len(first) // 2
     if sizes.chunked_prefill and 0 < before_step_ends <= sizes.max_model_len - len(first) - 6:
         builder.add("across-steps", builder.tokens(before_step_ends) + third + head, 3, wave=9, step=1)
+    if sizes.can_score_prompts:  # which alone shows what a last layer attends to inside an image
+        builder.add("scored", head + second + head, 1, wave=10, prompt_logprobs=True)
     builder.events += ["image"]
 
 

@@ -14,6 +14,7 @@ from pytest_kvguard.support import installation
         ("0.35.0", {}, False),
         ("0.35.0", {"engine": {"compilation_config": {"mode": 3}}}, True),
         ("0.35.0", {"model": "tiny-vision"}, True),
+        ("0.35.0", {"model": "tiny-image-spans"}, True),
         ("0.35.0", {"model": "tiny-vision", "engine": {"language_model_only": True}}, False),
         ("0.35.0", {"model": "tiny-vision", "env": {"VLLM_BATCH_INVARIANT": "1"}}, False),
         ("0.26.0", {}, True),

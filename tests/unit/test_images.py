@@ -13,7 +13,8 @@ from test_ledger import broken, step
 
 from pytest_kvguard import Request, Workload
 from pytest_kvguard.checks import events, features
-from pytest_kvguard.checks.logprobs import power, references
+from pytest_kvguard.checks.examination import Calibration
+from pytest_kvguard.checks.logprobs import calibration, comparison, power, references
 from pytest_kvguard.domain import images
 from pytest_kvguard.domain.dependencies import Dependencies
 from pytest_kvguard.domain.errors import SetupError
@@ -50,7 +51,7 @@ def test_a_prompt_gives_back_its_images_and_its_text(head, parts):
         ({"prompt": LAYOUT.tokens(1)[:-1]}, SIZES, "only a part of an image"),
         ({"prompt": LAYOUT.tokens(1)[1:]}, SIZES, "only a part of an image"),
         ({"prompt": LAYOUT.tokens(1) * 3}, SIZES, "more than 2 images"),
-        ({"prompt": LAYOUT.tokens(1), "prompt_logprobs": True}, SIZES, "holds an image, so"),
+        ({"prompt": LAYOUT.tokens(1), "prompt_logprobs": True}, SIZES, "ends with an image, so"),
         ({"prompt": [LAYOUT.token]}, SIZES, "a token outside"),
         ({"prompt": LAYOUT.tokens(1)}, dataclasses.replace(SIZES, image=None), "a token outside"),
     ],
@@ -146,3 +147,23 @@ def test_logprobs_that_another_image_does_not_move_are_a_gap(sees_images, monkey
     result = Result(logprobs=LogprobErrors(reference="transformers", tolerance=0.1))
     power.require(examination, Case().ask, [run], result)
     assert (run.findings, "check:logprobs" in result.skipped) == ([], not sees_images)
+
+
+@pytest.mark.parametrize(
+    ("noise", "error", "expected"), [(0, 0, []), (0, 0.5, ["scored"]), (0.2, 0.5, []), (0.2, 0.7, ["scored"])]
+)
+def test_positions_inside_an_image_have_a_tolerance_of_their_own(noise, error, expected, monkeypatch):
+    def reference(completions, dtype="float32", _rounding=None):
+        def shift(done):
+            return (error + noise * (dtype != "float32")) * images.are_in(done.tokens)
+
+        return [[{token: LOGPROB - shift(done)} for token in done.tokens] for done in completions]
+
+    examination = started(model="tiny-vision", block_size=16).examination
+    monkeypatch.setattr(examination.engine, "reference", reference)
+    monkeypatch.setattr(examination, "compares_with_cold_prefill", lambda _: False)
+    monkeypatch.setattr(calibration, "measure", lambda *_: Calibration(0.04, 1))
+    run, result = examination.run(general.build("images", examination.sizes, 0)), Result()
+    comparison.compare(examination, Case().ask, run, result)
+    assert [finding.request for finding in result.findings] == expected
+    assert result.logprobs.tolerance == pytest.approx(0.12)

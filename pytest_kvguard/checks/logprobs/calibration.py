@@ -5,7 +5,7 @@ import math
 from pytest_kvguard.checks.examination import Calibration, Examination
 from pytest_kvguard.checks.logprobs import deviations, references
 from pytest_kvguard.domain.ask import Ask
-from pytest_kvguard.domain.schedule import Completion, Workload
+from pytest_kvguard.domain.schedule import Completion, Logprobs, Workload
 from pytest_kvguard.models import precision
 from pytest_kvguard.workloads.builder import WorkloadBuilder
 
@@ -25,6 +25,15 @@ def measure(examination: Examination, ask: Ask) -> Calibration:
         noise = _decode_noise(examination, ask) if is_cold else _rounding_noise(examination)
         examination.calibrations[is_cold] = Calibration(noise, _lost_write_signal(examination, ask))
     return examination.calibrations[is_cold]
+
+
+def inside_images(
+    examination: Examination, prompts: list[Completion], exact: list[Logprobs], tolerance: float
+) -> float:
+    """The tolerance of scored prompts with images, whose own positions take the tower's rounding whole."""
+    dtype, rounding = examination.built.resolved.dtype, references.rounding(examination)
+    noise = deviations.largest_difference(exact, examination.engine.reference(prompts, dtype, rounding))
+    return max(tolerance, deviations.tolerance_between(noise, math.inf, dtype))
 
 
 def _rounding_noise(examination: Examination) -> float:

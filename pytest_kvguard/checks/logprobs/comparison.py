@@ -5,7 +5,7 @@ import math
 
 from pytest_kvguard.checks.examination import Examination, Run, timed
 from pytest_kvguard.checks.logprobs import calibration, deviations, references
-from pytest_kvguard.domain import subjects
+from pytest_kvguard.domain import images, subjects
 from pytest_kvguard.domain.ask import Ask
 from pytest_kvguard.domain.dependencies import DRAFTS_AT_FIRST_TOKEN, ONE_TOKEN_PROMPT, causes
 from pytest_kvguard.domain.errors import SetupError
@@ -33,7 +33,7 @@ def compare(examination: Examination, ask: Ask, run: Run, result: Result) -> Non
     if not run.trace:
         return
     is_cold = examination.compares_with_cold_prefill(ask)
-    prompts = _scored_prompts(run)
+    prompts = _scored_prompts(run, with_images=False)
     with timed(examination.timings, "reference"):
         run.references = references.score(examination, ask, run.completions)
         prompt_references = references.score(examination, ask, prompts) if prompts else []
@@ -49,6 +49,13 @@ def compare(examination: Examination, ask: Ask, run: Run, result: Result) -> Non
     masked = {done.name for done in run.completions if done.is_masked}
     found = [each for each in found if each.request not in masked]
     findings = _findings(run, found, limit, examination.sizes, name)
+    if pictured := _scored_prompts(run, with_images=True):
+        with timed(examination.timings, "reference"):
+            exact = references.score(examination, ask, pictured)
+            own_limit = limit if is_cold else calibration.inside_images(examination, pictured, exact, limit)
+        inside = deviations.deviations(pictured, exact)
+        result.metrics["image_tolerance"] = round(own_limit, 4)
+        findings += _findings(run, inside, own_limit, examination.sizes, name)
     if findings and (cause := _why_incomparable(examination.spec, is_cold)):
         raise SetupError(f"The logprobs differ, but that is no evidence against vLLM: {cause}\n{findings[0]}")
     result.saw(subjects.workload(run.workload.name), len(found))
@@ -87,7 +94,7 @@ def _possible_causes(run: Run) -> dict[str, tuple[str, ...]]:
     return facts
 
 
-def _scored_prompts(run: Run) -> list[Completion]:
+def _scored_prompts(run: Run, with_images: bool) -> list[Completion]:
     """Each prompt whose logprobs were asked for, as if it were the completion of its own first token."""
     asked = {request.name for request in run.workload.samples if request.prompt_logprobs}
     return [
@@ -95,7 +102,7 @@ def _scored_prompts(run: Run) -> list[Completion]:
             done, prompt=done.prompt[:1], tokens=done.prompt[1:], logprobs=done.prompt_logprobs
         )
         for done in run.completions
-        if done.name in asked and done.tokens
+        if done.name in asked and done.tokens and images.are_in(done.prompt) == with_images
     ]
 
 
@@ -142,7 +149,7 @@ def _noise(examination: Examination, is_cold: bool, run: Run, result: Result) ->
         return noise
     if examination.model.has_measured_tolerance:
         return 0
-    prompts = _scored_prompts(run)
+    prompts = _scored_prompts(run, with_images=False)
     exact = [*run.references, *(examination.engine.reference(prompts) if prompts else [])]
     rounded = examination.engine.reference([*run.completions, *prompts], examination.built.resolved.dtype)
     return deviations.largest_difference(exact, rounded)

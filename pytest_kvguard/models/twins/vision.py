@@ -141,6 +141,11 @@ def has_deep_features(config: Config) -> bool:
     return bool((config.get("vision_config") or {}).get("deepstack_visual_indexes"))
 
 
+def has_masks_by_layer(config: Config) -> bool:
+    """Whether an image's tokens see each other in the windowed layers alone."""
+    return (config.get("text_config") or {}).get("use_bidirectional_attention") == "vision"
+
+
 def token_ids(family: Family) -> dict[str, int]:
     return {key: FIRST_SPECIAL_TOKEN + index for index, key in enumerate(family.tokens)}
 
