@@ -75,11 +75,18 @@ def streaming_input(builder: WorkloadBuilder) -> None:
     builder.needs(length > 3, Lack.ROOM, "blocks of 4 tokens")
     streamed = length + 2 * sizes.block_size + 12
     builder.needs_length(streamed)
+    # Where there is room, the last input takes two steps, and meets what the turn before it left behind.
+    longer = streamed + sizes.chunk_tokens
+    fits = longer <= min(sizes.max_model_len, _LONGEST_STREAM)
+    if fits and 2 * builder.blocks_to_finish(longer) <= sizes.usable_blocks and not builder.is_frugal:
+        streamed, ending = longer, sizes.chunk_tokens + 3
+    else:
+        ending = 3
     (sampled,) = builder.tokens(1)
     builder.add("opening", builder.tokens(length - 3), 3, allowed_token_ids=[sampled])
     more = [builder.other_than(sampled), *builder.tokens(sizes.block_size + 1)]
     builder.add("middle", more, 2, continues="opening", wave=1)
-    builder.add("ending", builder.tokens(3), 2, continues="middle", wave=2)
+    builder.add("ending", builder.tokens(ending), 2, continues="middle", wave=2)
     builder.needs_blocks(2 * builder.blocks_to_finish(streamed))
     builder.needs_two_requests()  # an open stream keeps its seat
     builder.add("as-sampled", builder.tokens(sizes.block_size + 1), follows="opening", wave=3)
