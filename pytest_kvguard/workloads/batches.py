@@ -142,7 +142,8 @@ def draining_batch(builder: WorkloadBuilder) -> None:
     run = sizes.prompt_lookup + sizes.drafts if sizes.drafter == "ngram" else 0
     cost = step + 1 if sizes.drafter == "draft_model" else step  # which takes a token of each step
     count = min(sizes.max_num_seqs, sizes.step_tokens // cost, _LARGEST_BATCH)
-    count = min(count, PADDED_REQUESTS) if builder.is_frugal else count
+    if builder.is_frugal:  # vLLM rounds the sizes up to whole decodes, and with drafts may so get that one
+        count = min(count, PADDED_REQUESTS + bool(sizes.drafts))
 
     def outputs(count: int) -> list[int]:
         """The first outlasts the prefills of all the others."""

@@ -75,13 +75,15 @@ def streaming_input(builder: WorkloadBuilder) -> None:
     builder.needs(length > 3, Lack.ROOM, "blocks of 4 tokens")
     streamed = length + 2 * sizes.block_size + 12
     builder.needs_length(streamed)
+
+    def fits_beside_longest(tokens: int) -> bool:
+        blocks = builder.blocks_to_finish(tokens) + builder.blocks_to_finish(sizes.max_model_len)
+        return tokens <= sizes.max_model_len <= _LONGEST_STREAM and blocks <= sizes.usable_blocks
+
     # Where there is room, the last input takes two steps, and meets what the turn before it left behind.
-    longer = streamed + sizes.chunk_tokens
-    fits = longer <= min(sizes.max_model_len, _LONGEST_STREAM)
-    if fits and 2 * builder.blocks_to_finish(longer) <= sizes.usable_blocks and not builder.is_frugal:
-        streamed, ending = longer, sizes.chunk_tokens + 3
-    else:
-        ending = 3
+    ending = 3
+    if fits_beside_longest(streamed + sizes.chunk_tokens) and not builder.is_frugal:
+        streamed, ending = streamed + sizes.chunk_tokens, ending + sizes.chunk_tokens
     (sampled,) = builder.tokens(1)
     builder.add("opening", builder.tokens(length - 3), 3, allowed_token_ids=[sampled])
     more = [builder.other_than(sampled), *builder.tokens(sizes.block_size + 1)]
@@ -91,9 +93,7 @@ def streaming_input(builder: WorkloadBuilder) -> None:
     builder.needs_two_requests()  # an open stream keeps its seat
     builder.add("as-sampled", builder.tokens(sizes.block_size + 1), follows="opening", wave=3)
     builder.add("as-streamed", builder.tokens(1), follows="ending", wave=4)
-    # The first stream stays open, and keeps its blocks.
-    blocks = builder.blocks_to_finish(streamed) + builder.blocks_to_finish(sizes.max_model_len)
-    if sizes.max_model_len <= _LONGEST_STREAM and blocks <= sizes.usable_blocks:
+    if fits_beside_longest(streamed):  # the first stream stays open, and keeps its blocks
         builder.add("short-opening", builder.tokens(3), 1, wave=5)
         rest = builder.tokens(sizes.max_model_len - 4)
         builder.add("to-the-last-position", rest, 1, continues="short-opening", wave=6)

@@ -67,6 +67,6 @@ def _break_records(scheduler, seed):
     elif seed == HIDES_EVICTIONS:
         pool._emit_block_removed_events = lambda _hashes: None
     elif seed == TELLS_NO_SALT:
-        pool.generate_event_extra_keys = lambda _request, _start, _end, image: (None, image)
+        after(pool, "_build_block_stored_event", lambda event: setattr(event, "extra_keys", None))
     elif seed == TELLS_NO_PARENT:
         after(pool, "_build_block_stored_event", lambda event: setattr(event, "parent_block_hash", None))

@@ -150,20 +150,33 @@ def test_logprobs_that_another_image_does_not_move_are_a_gap(sees_images, monkey
 
 
 @pytest.mark.parametrize(
-    ("noise", "error", "expected"), [(0, 0, []), (0, 0.5, ["scored"]), (0.2, 0.5, []), (0.2, 0.7, ["scored"])]
+    ("noise", "error", "wrong", "is_gap"),
+    [
+        (0, 0, [], False),
+        (0, 0.5, ["scored"], False),
+        (0.2, 0.5, [], False),
+        (0.2, 0.7, ["scored"], False),
+        (0.7, 0.7, [], True),
+    ],
 )
-def test_positions_inside_an_image_have_a_tolerance_of_their_own(noise, error, expected, monkeypatch):
+def test_positions_inside_an_image_have_a_tolerance_of_their_own(noise, error, wrong, is_gap, monkeypatch):
     def reference(completions, dtype="float32", _rounding=None):
         def shift(done):
-            return (error + noise * (dtype != "float32")) * images.are_in(done.tokens)
+            is_other_image = done.tokens != sent[done.name][1:]
+            return (error + noise * (dtype != "float32") + 2 * is_other_image) * images.are_in(done.tokens)
 
-        return [[{token: LOGPROB - shift(done)} for token in done.tokens] for done in completions]
+        def asked(done):
+            return [{token: LOGPROB - shift(done) for token in step} for step in done.logprobs]
+
+        return [asked(done) for done in completions]
 
     examination = started(model="tiny-vision", block_size=16).examination
     monkeypatch.setattr(examination.engine, "reference", reference)
     monkeypatch.setattr(examination, "compares_with_cold_prefill", lambda _: False)
     monkeypatch.setattr(calibration, "measure", lambda *_: Calibration(0.04, 1))
     run, result = examination.run(general.build("images", examination.sizes, 0)), Result()
+    sent = {done.name: done.prompt for done in run.completions}
     comparison.compare(examination, Case().ask, run, result)
-    assert [finding.request for finding in result.findings] == expected
+    assert [finding.request for finding in result.findings] == wrong
+    assert ("check:logprobs" in result.skipped) == is_gap
     assert result.logprobs.tolerance == pytest.approx(0.12)

@@ -31,14 +31,12 @@ def inside_images(
     examination: Examination, prompts: list[Completion], exact: list[Logprobs], tolerance: float
 ) -> float:
     """The tolerance of scored prompts with images, whose own positions take the tower's rounding whole."""
-    dtype, rounding = examination.built.resolved.dtype, references.rounding(examination)
-    noise = deviations.largest_difference(exact, examination.engine.reference(prompts, dtype, rounding))
-    return max(tolerance, deviations.tolerance_between(noise, math.inf, dtype))
+    noise = _noise_of(examination, prompts, exact)
+    return max(tolerance, deviations.tolerance_between(noise, math.inf, examination.built.resolved.dtype))
 
 
 def _rounding_noise(examination: Examination) -> float:
     """transformers against itself, in the engine's dtype. The engine under test has no say in it."""
-    engine, dtype = examination.engine, examination.built.resolved.dtype
     builder = WorkloadBuilder("noise", examination.sizes, seed=0)
     texts = [
         Completion("noise", builder.tokens(prompt), builder.tokens(count), [{}] * count)
@@ -49,10 +47,15 @@ def _rounding_noise(examination: Examination) -> float:
             Completion("noise", layout.tokens(seed), builder.tokens(_AFTER_IMAGE), [{}] * _AFTER_IMAGE)
             for seed in range(_NOISE_IMAGES)
         ]
-    rounding = references.rounding(examination)
-    exact = engine.reference(texts, "float32", rounding)
+    exact = examination.engine.reference(texts, "float32", references.rounding(examination))
     for text, logprobs in zip(texts, exact, strict=True):
         text.logprobs = logprobs
+    return _noise_of(examination, texts, exact)
+
+
+def _noise_of(examination: Examination, texts: list[Completion], exact: list[Logprobs]) -> float:
+    engine, dtype = examination.engine, examination.built.resolved.dtype
+    rounding = references.rounding(examination)
     noise = deviations.largest_difference(exact, engine.reference(texts, dtype, rounding))
     if rounding and not references.follows_rounding(examination):
         noise = max(noise, deviations.largest_difference(exact, engine.reference(texts, dtype)))

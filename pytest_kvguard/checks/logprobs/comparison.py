@@ -51,10 +51,7 @@ def compare(examination: Examination, ask: Ask, run: Run, result: Result) -> Non
     findings = _findings(run, found, limit, examination.sizes, name)
     if pictured := _scored_prompts(run, with_images=True):
         with timed(examination.timings, "reference"):
-            exact = references.score(examination, ask, pictured)
-            own_limit = limit if is_cold else calibration.inside_images(examination, pictured, exact, limit)
-        inside = deviations.deviations(pictured, exact)
-        result.metrics["image_tolerance"] = round(own_limit, 4)
+            inside, own_limit = _inside_images(examination, ask, pictured, limit, result)
         findings += _findings(run, inside, own_limit, examination.sizes, name)
     if findings and (cause := _why_incomparable(examination.spec, is_cold)):
         raise SetupError(f"The logprobs differ, but that is no evidence against vLLM: {cause}\n{findings[0]}")
@@ -65,6 +62,32 @@ def compare(examination: Examination, ask: Ask, run: Run, result: Result) -> Non
         findings = examination.told(findings)
     result.findings += findings
     examination.keep(run, findings)
+
+
+def _inside_images(
+    examination: Examination, ask: Ask, prompts: list[Completion], limit: float, result: Result
+) -> tuple[list[deviations.Deviation], float]:
+    """The deviations of scored prompts with images, and their own tolerance, which must show its power."""
+    exact = references.score(examination, ask, prompts)
+    layout = examination.sizes.image
+    if layout and not examination.compares_with_cold_prefill(ask):
+        limit = calibration.inside_images(examination, prompts, exact, limit)
+        others = [
+            dataclasses.replace(
+                done,
+                prompt=layout.with_other_images(done.prompt),
+                tokens=layout.with_other_images(done.tokens),
+            )
+            for done in prompts
+        ]
+        signal = deviations.largest_difference(exact, references.score(examination, ask, others))
+        if limit > min(signal, deviations.WIDEST_FROM_NOISE):
+            reason = (
+                f"inside an image its tolerance is {limit:.2f}, and another image moves it by {signal:.2f}"
+            )
+            result.gap(subjects.check("logprobs"), reason)
+    result.metrics["image_tolerance"] = round(limit, 4)
+    return deviations.deviations(prompts, exact), limit
 
 
 def _findings(

@@ -102,6 +102,7 @@ class StepWatcher:
 
     def _limits(self, state: State) -> Iterator[str]:
         yield "which numbers a kernel writes, and which slots it really reads"
+        yield "which blocks need zeroing, and a used one that is never given to the zeroer"
         if not self._is_generated:
             yield f"the bytes that are read, but after a hit and once in {_STEPS_BETWEEN_SAMPLES} steps"
         if state.graphs and not hasattr(torch.cuda.CUDAGraph, "only_reads"):

@@ -116,7 +116,9 @@ def _failures(bench: Bench, settings: Settings, workload: Workload) -> dict[Caus
 def _shrunk(bench: Bench, cause: Cause, whole: Failure) -> Failure:
     workload = _up_to_finding(whole.workload, whole.finding)
     if whole.finding.rule not in _DUE_BY_EARLIER_REQUESTS:
-        workload = bench.shrunk(whole.settings, workload, cause, whole.finding)
+        shrunk = bench.shrunk(whole.settings, workload, cause, whole.finding)
+        if not shrunk.interruptions:  # or one might meet no request, and the find would fail on any vLLM
+            workload = shrunk
     settings = whole.settings
     if whole.finding.rule not in (*_DUE_BY_EARLIER_REQUESTS, *fuzz.LEAVE_IT_STUCK):
         settings = shrink_settings(settings, lambda each: cause in bench.on_new_engine(each, workload))

@@ -84,14 +84,15 @@ class CacheEvents:
     def _check_hashes_follow(self, event: Any) -> None:
         """A router works out each hash for itself, from the block's parent, tokens and extra keys."""
         hashes, size = event.block_hashes, event.block_size
-        extra_keys = getattr(event, "extra_keys", None)
-        if not extra_keys or len(extra_keys) != len(hashes) or len(event.token_ids) != len(hashes) * size:
+        if not has(event, "extra_keys", "lora_name") or len(event.token_ids) != len(hashes) * size:
             return  # an older release's, or one with gaps
-        ahead = getattr(event, "lookahead_token_ids", None) or [None] * len(hashes)
-        for index, parent in enumerate([event.parent_block_hash, *hashes[:-1]]):
+        extra_keys = dict(enumerate(event.extra_keys or ()))
+        ahead = dict(enumerate(getattr(event, "lookahead_token_ids", None) or ()))
+        for index, own in enumerate(hashes):
+            parent = hashes[index - 1] if index else event.parent_block_hash
             tokens = list(event.token_ids[index * size : (index + 1) * size])
-            said = repr((parent, tokens, event.lora_name, extra_keys[index], ahead[index]))
-            if self._hash_of.setdefault(said, hashes[index]) != hashes[index] and not self._lapses:
+            said = repr((parent, tokens, event.lora_name, extra_keys.get(index), ahead.get(index)))
+            if self._hash_of.setdefault(said, own) != own and not self._lapses:
                 message = "Events give two hashes to blocks with the same parent, tokens and extra keys."
                 self._lapses.append(Lapse(_RULE, message))
 
