@@ -1,6 +1,7 @@
 """On a healthy scheduler with any legal settings, a workload does what it aims at or says why it cannot."""
 
 import dataclasses
+import math
 
 import pytest
 from hypothesis import given, settings
@@ -108,6 +109,14 @@ def test_each_workload_fits_an_engine_of_productions_size_and_meets_its_aim(
     sizes = Sizes(block, block, length, 2000, 136, 2304, 512, decode_threshold=threshold, **speculation)
     for name in set(general.AT_SCALE) - {"speculation"}:
         assert served(general.build(name, sizes, 0), sizes) == []
+
+
+@pytest.mark.parametrize("drafts", range(8))
+def test_the_smallest_draining_batch_has_a_step_between_two_capture_sizes(drafts):
+    sizes = Sizes(16, 16, 512, 200, 8, 128, 512, drafter="mtp" if drafts else None, drafts=drafts)
+    count, decode = len(general.build("draining-batch", sizes, 0, True).requests), drafts + 1
+    captured = {math.ceil(size / decode) for size in (1, 4, 8, 32, 128)}
+    assert set(range(1, count + 1)) - captured
 
 
 @pytest.mark.parametrize("step", [2048, 2049, 2100, 2304])
