@@ -48,7 +48,7 @@ CASES = [
     (RECORDS, f"seed = {cache_breaker.LOSES_ENCODER_SLOT}", {"encoder-cache-balances"}),
     (RECORDS, f"seed = {cache_breaker.HIDES_EVICTIONS}, {EVENTS}", {"events-mirror-cache"}),
     (RECORDS, f"seed = {cache_breaker.TELLS_NO_PARENT}, {EVENTS}", {"events-mirror-cache"}),
-    (SALTS, EVENTS, set()),
+    (SALTS, f"seed = 3, {EVENTS}", set()),
     (SALTS, f"seed = {cache_breaker.TELLS_NO_SALT}, {EVENTS}", {"events-mirror-cache"}),
 ]
 SUITE = '[[matrix]]\nbackend = "FLASH_ATTN"\nchecks = "ledger"\n{}engine = {{ {} }}\n'
