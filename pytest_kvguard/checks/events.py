@@ -153,9 +153,10 @@ def observed(trace: Trace, sizes: Sizes, workload: Workload | None = None) -> se
         events.update(_size_events(shares, sizes))
         for share in shares:
             history[share.request].append(share)
-    preempted = {name for step in trace.steps for name in step.preempted}
     if workload:
         preempted = interruptions.preempted_for_room(workload, trace)
+    else:
+        preempted = {name for step in trace.steps for name in step.preempted}
     for name, shares in history.items():
         events.update(_own_events(completions[name], shares, sizes))
         if name in preempted and sum(share.admitted for share in shares) > 1:

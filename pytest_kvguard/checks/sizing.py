@@ -125,7 +125,7 @@ def require_features(name: str, spec: EngineSpec, sizes: Sizes) -> None:
     is_turned_off = not sizes.prefix_caching and not _is_asked_off(spec, "enable_prefix_caching")
     if is_turned_off and name in general.OF_HITS:
         raise MisfitError(Lack.PREFIX_CACHING, "prefix caching, which vLLM turned off for this model")
-    if name == general.OF_PROMPT_LOGPROBS and not _can_score_prompts(spec):
+    if name == general.OF_PROMPT_LOGPROBS and not sizes.can_score_prompts:
         raise MisfitError(Lack.PROMPT_LOGPROBS, "prompt logprobs, which vLLM lacks with these arguments")
 
 

@@ -52,6 +52,11 @@ def test_a_prompt_gives_back_its_images_and_its_text(head, parts):
         ({"prompt": LAYOUT.tokens(1)[1:]}, SIZES, "only a part of an image"),
         ({"prompt": LAYOUT.tokens(1) * 3}, SIZES, "more than 2 images"),
         ({"prompt": LAYOUT.tokens(1), "prompt_logprobs": True}, SIZES, "ends with an image, so"),
+        (
+            {"prompt": LAYOUT.tokens(1), "embedded": True},
+            dataclasses.replace(SIZES, features=frozenset({"embeddings"})),
+            "holds an image, so",
+        ),
         ({"prompt": [LAYOUT.token]}, SIZES, "a token outside"),
         ({"prompt": LAYOUT.tokens(1)}, dataclasses.replace(SIZES, image=None), "a token outside"),
     ],
