@@ -94,7 +94,7 @@ def _supersedes(new: _Download, old: _Download) -> bool:
     """Nobody will see what the old one brings, so its source no longer matters."""
     outer, inner = new.target.span, old.target.span
     is_dense = len(outer) == math.prod(new.target.shape) * new.target.dtype.itemsize
-    return new.stream == old.stream and is_dense and outer.start <= inner.start and inner.stop <= outer.stop
+    return new.stream == old.stream and is_dense and _contains(outer, inner)
 
 
 def finish(clock: in_flight.Clock) -> None:
@@ -109,9 +109,22 @@ def finish(clock: in_flight.Clock) -> None:
             )
 
 
-def host_reads(tensor: Tensor) -> None:
+def is_any_unfinished() -> bool:
+    return bool(_downloads)
+
+
+def host_reads(*tensors: Tensor) -> None:
     if _downloads:
-        _check(Address.of(tensor).span)
+        for tensor in tensors:
+            _check(Address.of(tensor).span)
+
+
+def host_picks_from(tensor: Tensor) -> None:
+    """It reads only some elements, which may lie beside a copy that fills only part of the tensor."""
+    span = Address.of(tensor).span
+    download = _writing(span)
+    if download and _contains(download.target.span, span):
+        _check(span)
 
 
 def as_array(tensor: Tensor, array: np.ndarray) -> np.ndarray:
@@ -121,6 +134,10 @@ def as_array(tensor: Tensor, array: np.ndarray) -> np.ndarray:
 
 def _overlap(first: range, second: range) -> bool:
     return max(first.start, second.start) < min(first.stop, second.stop)
+
+
+def _contains(outer: range, inner: range) -> bool:
+    return outer.start <= inner.start and inner.stop <= outer.stop
 
 
 def _writing(span: range) -> _Download | None:
@@ -146,6 +163,13 @@ class _Arriving(np.ndarray):
 
     def tolist(self) -> Any:
         return self._read().tolist()
+
+    def copy(self, *args: Any, **kwargs: Any) -> Any:
+        return self._read().copy(*args, **kwargs)
+
+    def astype(self, *args: Any, **kwargs: Any) -> Any:
+        cast = super().astype(*args, **kwargs)
+        return cast if np.may_share_memory(self, cast) else self._read().astype(*args, **kwargs)
 
     def __getitem__(self, index: Any) -> Any:
         picked = super().__getitem__(index)

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from torch import Tensor
+
 from pytest_kvguard.domain.errors import KernelRuleError
 from pytest_kvguard.virtual_gpu import in_flight, pools, streams, work
 from pytest_kvguard.virtual_gpu.placement import Place, made_in, place_of, tensors_in
@@ -15,8 +17,9 @@ def launch(reference: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Re
     if work.STATE.is_unseen:
         return reference(*args, **kwargs)
     with work.Unseen():
+        outputs = _outputs(kwargs)
         if graph := work.STATE.capture:
-            result: Result = graph.add(reference, args, kwargs)
+            result: Result = graph.add_reference(reference, args, kwargs, outputs)
             return result
         result = reference(*args, **kwargs)
         for tensor in tensors_in((args, kwargs)):
@@ -24,8 +27,14 @@ def launch(reference: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Re
                 streams.reads(tensor, getattr(reference, "__name__", "a kernel"))
         made = made_in(result, (args, kwargs))
         pools.note(made)
-        streams.writes(*made)
+        streams.writes(*made, *outputs)
         return result
+
+
+def _outputs(kwargs: dict[str, Any]) -> list[Tensor]:
+    """A reference has no schema, so only an argument's name can say that it is written."""
+    named = tensors_in([kwargs.get("out"), kwargs.get("output")])
+    return [tensor for tensor in named if place_of(tensor) is Place.DEVICE]
 
 
 def as_kernel(reference: Callable[..., Result]) -> Callable[..., Result]:

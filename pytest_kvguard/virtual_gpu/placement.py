@@ -42,6 +42,13 @@ def mark(tensor: Tensor, place: Place) -> Tensor:
     return tensor
 
 
+def mark_new_as_hosts(result: Any) -> None:
+    """For the result of a call that was given only the host's memory."""
+    for tensor in tensors_in(result):
+        if place_of(tensor) is Place.DEVICE:
+            mark(tensor, Place.PAGEABLE)
+
+
 def names_gpu(device: object) -> bool:
     return isinstance(device, str | torch.device) and str(device).startswith("cuda")
 

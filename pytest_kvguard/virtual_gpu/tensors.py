@@ -10,7 +10,17 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext, _device_constructors
 
 from pytest_kvguard.support.patching import around
-from pytest_kvguard.virtual_gpu import gpu_paths, in_flight, matmul, memory, streams, transfers, widened, work
+from pytest_kvguard.virtual_gpu import (
+    downloads,
+    gpu_paths,
+    in_flight,
+    matmul,
+    memory,
+    streams,
+    transfers,
+    widened,
+    work,
+)
 from pytest_kvguard.virtual_gpu.placement import (
     DEVICE,
     HOST,
@@ -18,6 +28,7 @@ from pytest_kvguard.virtual_gpu.placement import (
     Place,
     made_in,
     mark,
+    mark_new_as_hosts,
     names_gpu,
     names_host,
     place_of,
@@ -26,6 +37,9 @@ from pytest_kvguard.virtual_gpu.placement import (
 
 FACTORIES = ("arange", "empty", "full", "ones", "tensor", "zeros")
 _OVER_HOST_MEMORY = ("from_numpy", "frombuffer")
+# torch hands on `+=` as `add_`, but these under their own names.
+_IN_PLACE_OPERATORS = ("__setitem__", "__ior__", "__iand__", "__ixor__", "__ilshift__", "__irshift__")
+_PICKS = ("__getitem__", "gather", "index_select", "take")
 _GET_DEVICE = Tensor.device.__get__
 
 
@@ -78,7 +92,7 @@ def _over_host_memory(make: Callable[..., Tensor], /, *args: Any, **kwargs: Any)
 
 
 def _is_in_place(name: str) -> bool:
-    return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+    return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
 
 
 def _is_huge(tensor: Tensor) -> bool:
@@ -102,6 +116,19 @@ def _on_device(func: Any, args: Any, kwargs: Any) -> Any:
     return result
 
 
+def _note_host_reads(name: str, given: list[Tensor], result: Any) -> None:
+    """A view reads nothing, and nor does a call that takes only a tensor's shape or dtype."""
+    if _is_in_place(name):
+        downloads.host_reads(*given[1:])
+    elif not made_in(result, given) or name.endswith("_like") or name.startswith("new"):
+        return
+    elif name in _PICKS:
+        downloads.host_picks_from(given[0])
+        downloads.host_reads(*given[1:])
+    else:
+        downloads.host_reads(*given)
+
+
 def _follow(func: Any, args: Any, kwargs: Any) -> Any:
     """For a call that is given memory of the host's."""
     given = list(tensors_in((args, kwargs)))
@@ -109,9 +136,9 @@ def _follow(func: Any, args: Any, kwargs: Any) -> Any:
     name = getattr(func, "__name__", "")
     if all(place in ON_HOST for place in places):
         result = func(*args, **kwargs)
-        for tensor in tensors_in(result):
-            if place_of(tensor) is Place.DEVICE:
-                mark(tensor, Place.PAGEABLE)
+        mark_new_as_hosts(result)
+        if downloads.is_any_unfinished():
+            _note_host_reads(name, given, result)
         return result
     has_host_array = any(place in ON_HOST and each.dim() for each, place in zip(given, places, strict=True))
     if has_host_array and name in ("__getitem__", "__setitem__"):  # torch copies it across first

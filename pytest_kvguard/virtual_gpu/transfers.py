@@ -30,6 +30,8 @@ def _order(source: Tensor, origin: Place, destination: Place, non_blocking: bool
     is_download = origin not in ON_HOST and destination in ON_HOST
     if is_download:
         streams.downloads_from(source)
+    if origin in ON_HOST and destination in ON_HOST:
+        downloads.host_reads(source)
     if (is_upload or is_download) and not non_blocking:
         streams.host_waits("a blocking copy")
     elif is_download and destination is Place.PAGEABLE:
@@ -78,8 +80,11 @@ def _to(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             to_host = names_host(named)
         if to_host == (origin in ON_HOST):
             result: Tensor = TensorBase.to(tensor, *args, **kwargs)
-            if result is not tensor:
-                _note_result(mark(result, Place.PAGEABLE) if to_host else result, tensor, False)
+            if result is not tensor and to_host:
+                downloads.host_reads(tensor)
+                mark(result, Place.PAGEABLE)
+            elif result is not tensor:
+                _note_result(result, tensor, False)
             return result
 
         _, _, non_blocking, _ = torch._C._nn._parse_to(*args, **_without_copy(kwargs))

@@ -54,6 +54,10 @@ def add_by_reference(source, target, amount):
     target.copy_(launches.launch(lambda values, more: on_gpu(*(values + more).tolist()), source, amount))
 
 
+def add_by_reference_to_out(source, target, amount):
+    launches.launch(torch.add, source, amount, out=target)
+
+
 def add_by_triton_inside_a_kernel(source, target, amount):
     def outer(values, more):
         result = torch.empty_like(values)
@@ -70,6 +74,7 @@ EACH_KIND_OF_KERNEL = pytest.mark.parametrize(
         add_as_dynamo_traces_triton,
         add_by_torch,
         add_by_reference,
+        add_by_reference_to_out,
         add_by_triton_inside_a_kernel,
     ],
 )
@@ -120,10 +125,11 @@ def test_what_a_graph_makes_is_spoilt_until_a_replay_and_keeps_its_address():
     assert (result.item(), result.data_ptr()) == (4, address)
 
 
-def test_a_graph_says_which_memory_it_only_reads():
+@EACH_KIND_OF_KERNEL
+def test_a_graph_says_which_memory_it_only_reads(kernel):
     source, target, unused = on_gpu(1, 2, 3), on_gpu(0, 0), on_gpu(0)
     with captured() as graph:
-        add_by_triton(source[:2], target, 1)
+        kernel(source[:2], target, 1)
     reads = [graph.only_reads(Address.of(each)) for each in (source, source[2:], target, unused)]
     assert reads == [True, False, False, False]
 

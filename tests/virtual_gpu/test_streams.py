@@ -1,6 +1,7 @@
 """What the host may do with pinned memory, before and after it has waited for the device."""
 
 import contextlib
+import operator
 from unittest import mock
 
 import pytest
@@ -130,6 +131,15 @@ LOOKS = {
     "array's tolist": lambda _tensor, array: array.tolist(),
     "array's element": lambda _tensor, array: array[1:][0],
     "array's sum": lambda _tensor, array: array + 1,
+    "array's copy": lambda _tensor, array: array.copy(),
+    "array's astype": lambda _tensor, array: array.astype("int64"),
+    "clone": lambda tensor, _array: tensor.clone().tolist(),
+    "max": lambda tensor, _array: tensor.max().item(),
+    "long": lambda tensor, _array: tensor.long().tolist(),
+    "to": lambda tensor, _array: tensor.to(torch.int64),
+    "copy_": lambda tensor, _array: pinned().copy_(tensor),
+    "assignment": lambda tensor, _array: operator.setitem(pinned(), slice(4), tensor),
+    "some elements": lambda tensor, _array: tensor[[0, 2]],
 }
 
 
@@ -151,6 +161,24 @@ def test_the_host_may_read_beside_what_is_arriving():
     with races() as found:
         host[:2].copy_(on_gpu()[:2], non_blocking=True)
         assert host[2:].tolist() == host.numpy()[2:].tolist() == [0, 0]
+        assert host[2:].clone().tolist() == host[[2, 3]].tolist() == host.numpy()[2:].copy().tolist()
+    assert found == []
+
+
+NO_LOOKS = {
+    "views": lambda tensor: tensor[1:].view(-1, 1).detach().contiguous(),
+    "its like": torch.zeros_like,
+    "a new one": lambda tensor: tensor.new_zeros(2),
+    "no conversion": lambda tensor: tensor.int().to(torch.int32).cpu(),
+    "none of an array": lambda tensor: tensor.numpy().astype("int32", copy=False),
+    "an upload that follows": lambda tensor: on_gpu().copy_(tensor, non_blocking=True),
+}
+
+
+@pytest.mark.parametrize("use", NO_LOOKS)
+def test_the_host_may_handle_what_is_arriving_if_it_reads_none_of_it(use):
+    with races() as found:
+        NO_LOOKS[use](on_gpu().to("cpu", non_blocking=True))
     assert found == []
 
 
@@ -167,7 +195,31 @@ def replay_sum(tensor):
     return total
 
 
+def replay_of(write):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        write()
+    return graph.replay
+
+
+def replayed(write, tensor):
+    replay_of(lambda: write(tensor))()
+    return tensor
+
+
+def negate_by_reference(tensor):
+    return launches.launch(torch.neg, tensor, out=tensor)
+
+
 WRITERS = {
+    "a replay, in place": lambda tensor: replayed(lambda each: each.add_(1), tensor),
+    "a replay of triton": lambda tensor: replayed(lambda each: first[(1,)](each, each), tensor),
+    "a replay of a reference": lambda tensor: replayed(negate_by_reference, tensor),
+    "a reference, to out": negate_by_reference,
+    **{
+        name: lambda tensor, name=name: getattr(operator, name)(tensor, 1)
+        for name in ("ior", "iand", "ixor", "ilshift", "irshift", "iadd", "imod", "ipow", "ifloordiv")
+    },
     "torch, of a list": lambda tensor: torch.cat([tensor, tensor]),
     "torch, among others": lambda tensor: tensor.topk(2).indices,
     "torch, to out": lambda tensor: torch.add(on_gpu(), 1, out=tensor),
@@ -257,6 +309,21 @@ def test_the_source_of_a_download_must_not_be_written_under_it(care):
         if care == "the host waits":
             other.synchronize()
         (source[2:] if care == "writes beside it" else source).zero_()
+    assert (downloaded.tolist(), len(found)) == ([1, 1], care == "none")
+
+
+@pytest.mark.parametrize("care", ["the stream waits", "writes beside it", "only reads it", "none"])
+def test_a_replay_must_not_write_the_source_of_a_download(care):
+    main, other, source = torch.cuda.current_stream(), torch.cuda.Stream(), on_gpu()
+    part = source[2:] if care == "writes beside it" else source
+    replay = replay_of(part.neg if care == "only reads it" else part.neg_)
+    with races(StreamRaceError) as found:
+        other.wait_stream(main)
+        with other:
+            downloaded = source[:2].to("cpu", non_blocking=True)
+        if care == "the stream waits":
+            main.wait_stream(other)
+        replay()
     assert (downloaded.tolist(), len(found)) == ([1, 1], care == "none")
 
 

@@ -47,6 +47,7 @@ class Graph:
         self._inputs: dict[int, _Input] = {}
         self._spans: dict[int, list[range]] = {}  # the bytes of each input that nodes are given
         self._written: set[int] = set()
+        self._outputs: dict[range, Address] = {}  # the device's memory that nodes write, outside the graph
         self._pinned: list[Tensor] = []
         self._pool: pools.MemPool | None = None
 
@@ -82,7 +83,8 @@ class Graph:
                 for home, value in zip(node.results, tensors_in(result), strict=False):
                     if home is not None:
                         torch._C.TensorBase.copy_(home, value)
-            streams.writes(*self._owned.values())
+            outputs = [address.tensor() for address in self._outputs.values()]
+            streams.writes(*self._owned.values(), *tensors_in(outputs))
 
     def only_reads(self, address: Address) -> bool:
         """Whether a replay is given memory at that address, and does not compute it."""
@@ -109,10 +111,19 @@ class Graph:
             self._owned |= {_base(tensor): tensor for tensor in made}
         return result
 
+    def add_reference(self, call: Callable[..., Any], args: Any, kwargs: Any, written: list[Tensor]) -> Any:
+        """It must run, to give its result a shape. What it is known to write outside is then put back."""
+        outside = [(tensor, tensor.clone()) for tensor in written if _base(tensor) not in self._owned]
+        result = self.add(call, args, kwargs)
+        for tensor, before in outside:
+            torch._C.TensorBase.copy_(tensor, before)
+        self._note_written(written)
+        return result
+
     def add_unrun(self, op: Any, args: Any, kwargs: Any, written: Iterable[Tensor]) -> None:
         """It writes memory from outside, which a capture leaves as it is."""
         self._nodes.append(_Node(op, *self._frozen_arguments(op, args, kwargs), []))
-        self._written.update(_base(tensor) for tensor in written)
+        self._note_written(written)
 
     def add_compiled(
         self, name: str, tensors: Mapping[str, Tensor], written: Collection[str], run: Callable[[], None]
@@ -120,10 +131,17 @@ class Graph:
         for argument, tensor in tensors.items():
             self._freeze(tensor, name, argument)
         self._nodes.append(_Node(run, (), {}, []))
-        self._written.update(_base(tensors[argument]) for argument in written)
+        self._note_written(tensors[argument] for argument in written)
         # With none known, it stores through addresses that it loads, which may lie anywhere.
         if written and self.owns_all(tensors[argument] for argument in written):
             run()
+
+    def _note_written(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            address = Address.of(tensor)
+            self._written.add(address.base)
+            if address.base not in self._owned and place_of(tensor) is Place.DEVICE:
+                self._outputs[address.span] = address
 
     def _frozen_arguments(self, call: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         kernel = getattr(call, "__name__", "a kernel")

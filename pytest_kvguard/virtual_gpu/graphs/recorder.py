@@ -9,7 +9,7 @@ from torch._ops import HigherOrderOperator
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pytest_kvguard.virtual_gpu import streams, work
-from pytest_kvguard.virtual_gpu.placement import ON_HOST, Place, mark, place_of, tensors_in
+from pytest_kvguard.virtual_gpu.placement import ON_HOST, mark_new_as_hosts, place_of, tensors_in
 
 _TORCH = ("aten", "mkldnn", "prims", "profiler")
 _ALLOCATES = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
@@ -73,9 +73,7 @@ class Recorder(TorchDispatchMode):
 def _on_host(op: Any, args: Any, kwargs: Any) -> Any:
     """It runs now, and never again."""
     result = op(*args, **kwargs)
-    for tensor in tensors_in(result):
-        if place_of(tensor) is Place.DEVICE:
-            mark(tensor, Place.PAGEABLE)
+    mark_new_as_hosts(result)
     return result
 
 
