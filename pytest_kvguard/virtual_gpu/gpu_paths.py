@@ -1,6 +1,7 @@
 """Keeps vLLM on its GPU code path where, on seeing a CPU tensor, it would silently take another."""
 
 import contextlib
+import importlib
 import pkgutil
 import sys
 from collections.abc import Callable
@@ -69,4 +70,4 @@ def install() -> None:
     for builder in _STATE_BUILDERS:
         around(pkgutil.resolve_name(builder), "__init__", _with_cuda_device)
     with contextlib.suppress(ImportError, SetupError):  # older releases have no such check
-        around(pkgutil.resolve_name(_INDEXER), "_assert_cutedsl_dcp_merge_supported", _with_cuda_logits)
+        around(importlib.import_module(_INDEXER), "_assert_cutedsl_dcp_merge_supported", _with_cuda_logits)

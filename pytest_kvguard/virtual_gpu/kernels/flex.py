@@ -1,5 +1,6 @@
 """Compiled FlexAttention. Uncompiled, torch ignores the block list, which would hide a wrong table."""
 
+import sys
 from typing import Any
 
 import torch
@@ -7,10 +8,12 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask
 
 from pytest_kvguard.domain.errors import MissingKernelError
+from pytest_kvguard.support.patching import around, need
 from pytest_kvguard.virtual_gpu.kernels import paged, rules
 from pytest_kvguard.virtual_gpu.kernels.registry import Kernels
 
 KERNEL = "flex_attention"
+_MODULE = "vllm.v1.attention.backends.flex_attention"
 _WHOLE = 1 << 30  # torch's block size for a mask that fits any length
 
 
@@ -87,7 +90,13 @@ def flex_attention(
     return out.transpose(0, 1)[None]
 
 
+def _refuse(*_args: Any, **_kwargs: Any) -> None:
+    raise MissingKernelError(f"{KERNEL} in a vLLM that has no flex_attention_compiled")
+
+
 def register(kernels: Kernels) -> None:
-    module = "vllm.v1.attention.backends.flex_attention"
-    kernels.replace(f"{module}:flex_attention_compiled", flex_attention)
-    kernels.replace(f"{module}:create_block_mask_compiled", create_block_mask)  # the same, less Inductor
+    kernels.replace(f"{_MODULE}:flex_attention_compiled", flex_attention)
+    kernels.replace(f"{_MODULE}:create_block_mask_compiled", create_block_mask)  # the same, less Inductor
+    backend = sys.modules.get(_MODULE)
+    if backend and not hasattr(backend, "flex_attention_compiled"):  # only the cases that use it are stopped
+        around(need(backend, "FlexAttentionImpl"), "forward", _refuse)
