@@ -39,3 +39,19 @@ def test_rules_and_trials_follow_the_version_that_says_most(
     for library, era in ((releases.VLLM, of_vllm), (releases.FLASHINFER, of_flashinfer)):
         assert (target.is_older(library), target.is_newer(library)) == (era == "older", era == "newer")
     assert any(trial.why_not_run() for trial in TRIALS) == (of_vllm != "newer")
+
+
+@pytest.mark.parametrize(
+    ("vllm", "flashinfer", "is_at_most"),
+    [
+        ("0.35.2", "0.7.6", True),
+        ("0.36.0", "0.7.6", False),
+        (UNTAGGED, "0.7.6", False),
+        (UNTAGGED, "0.6.18", True),
+        ("my-fork", "0.6.12", True),
+    ],
+)
+def test_a_version_that_says_nothing_is_not_taken_for_an_early_one(monkeypatch, vllm, flashinfer, is_at_most):
+    monkeypatch.setattr(installation, "version", {releases.VLLM: vllm, releases.FLASHINFER: flashinfer}.get)
+    monkeypatch.setattr(releases, "era", releases.era.__wrapped__)
+    assert releases.is_at_most(releases.VLLM, (0, 35)) == is_at_most

@@ -47,7 +47,10 @@ def era(library: str) -> Era:
 
 def is_at_most(library: str, release: tuple[int, ...]) -> bool:
     """For a rule that was read in each release up to that one."""
-    return () < _numbers(library)[: len(release)] <= release
+    if _stated(library):
+        return _numbers(library)[: len(release)] <= release
+    latest = {"older": OLDER[library], "between": NEWER[library]}.get(era(library))
+    return latest is not None and latest <= release
 
 
 def is_current_release() -> bool:
