@@ -12,6 +12,7 @@ import transformers
 from torch import Tensor
 
 from pytest_kvguard.domain.engine import Rounding
+from pytest_kvguard.domain.errors import SetupError
 
 Round = Callable[[Tensor], Tensor]
 
@@ -41,20 +42,34 @@ def _integers_by_head(values: Tensor, largest: int) -> Tensor:
 _ROUNDS: dict[str, Round] = {
     "fp8": _fp8,
     "fp8_e4m3": _fp8,
+    "fp8_inc": _fp8,
     "fp8_e5m2": functools.partial(_fp8, dtype=_E5M2),
     "fp8_ds_mla": _fp8,  # its own scales are powers of two as well
     "fp8_per_token_head": _fp8_by_head,
     "int8_per_token_head": functools.partial(_integers_by_head, largest=127),
 }
-# Any other format has three or four bits. This is no copy of it, but loses about as much.
+# Formats whose names start so have three or four bits. `_COARSE` is no copy of them, but loses about as much.
+_COARSE_FAMILIES = ("int4", "mxfp4", "nvfp4", "octave", "turboquant", "ultraquant")
 _COARSE = functools.partial(_integers_by_head, largest=7)
+
+
+def round_for(cache: str) -> Round:
+    """To guess at four bits for an unknown format would pass off a real error as its noise."""
+    if cache in _ROUNDS:
+        return _ROUNDS[cache]
+    if cache.startswith(_COARSE_FAMILIES):
+        return _COARSE
+    raise SetupError(
+        f"kvguard does not know how a cache in {cache!r} rounds, so it has no reference for its logprobs. "
+        f"Leave that check out, or use one of {', '.join(_ROUNDS)}."
+    )
 
 
 @contextlib.contextmanager
 def applied(model: Any, rounding: Rounding | None) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if rounding:
-            narrow = _ROUNDS.get(rounding.cache, _COARSE)
+            narrow = round_for(rounding.cache)
             latents = [module for name, module in model.named_modules() if name.endswith(".kv_a_layernorm")]
             for norm in latents:
                 stack.enter_context(norm.register_forward_hook(lambda _norm, _inputs, latent: narrow(latent)))
