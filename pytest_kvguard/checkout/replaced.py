@@ -46,5 +46,12 @@ def _defining(parent: ast.AST, name: str) -> Iterator[ast.AST]:
         elif isinstance(node, ast.Assign):
             if name in map(ast.unparse, node.targets):
                 yield node
+        elif isinstance(node, ast.AnnAssign):
+            if name == ast.unparse(node.target):
+                yield node
+        elif isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                if name == (alias.asname or alias.name):  # the others that it imports do not count
+                    yield ast.ImportFrom(node.module, [alias], node.level)
         else:  # it may lie under an `if` or a `try`
             yield from _defining(node, name)

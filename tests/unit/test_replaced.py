@@ -16,6 +16,8 @@ class Experts:
     def other(self): return 2
 
 decode = lazy("flashinfer", "decode")
+_impl: Callable | None = None
+from kernels import merge, plan as schedule, unrelated
 """
 
 
@@ -27,6 +29,10 @@ decode = lazy("flashinfer", "decode")
         ("    @cache\n", "", ["attend"]),
         ("return 1", "return 0", ["Experts.apply"]),
         ('"decode")', '"prefill")', ["decode"]),
+        ("None = None", "None = print", ["_impl"]),
+        ("from kernels", "from others", ["merge", "schedule"]),
+        ("plan as", "replan as", ["schedule"]),
+        ("unrelated", "unrelated, more", []),
         ("return 2", "return 0", []),
         ("check(table)", "check( table )  # first", []),
     ],
@@ -35,6 +41,6 @@ def test_only_a_change_to_its_own_code_counts(tmp_path, old, new, changed):
     ours, theirs = tmp_path / "ours.py", tmp_path / "theirs.py"
     ours.write_text(RELEASED.replace(old, new))
     theirs.write_text(RELEASED)
-    paths = ("attend", "Experts.apply", "decode")
+    paths = ("attend", "Experts.apply", "decode", "_impl", "merge", "schedule")
     assert [path for path in paths if replaced.differs(ours, theirs, path)] == changed
     assert replaced.differs(ours, tmp_path / "absent.py", "attend")
