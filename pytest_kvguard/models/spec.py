@@ -1,6 +1,5 @@
 """What kvguard knows of a model before it builds an engine."""
 
-import json
 import re
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -8,7 +7,17 @@ from typing import Any, Self
 from pytest_kvguard.models import tiny
 from pytest_kvguard.models.twins import shrink
 
-_STATE_KEYS = re.compile(r'"[^"]*(mamba|linear_attn|linear_conv|linear_silu|ssm_|conv_L|conv_kernel)[^"]*":')
+_STATE_KEYS = re.compile("mamba|linear_attn|linear_conv|linear_silu|ssm_|conv_L|conv_kernel")
+
+
+def _sets_state_key(part: Any) -> bool:
+    """At any depth. A config may hold such a key as null, for layers that the model lacks."""
+    if isinstance(part, list):
+        return any(_sets_state_key(item) for item in part)
+    if isinstance(part, dict):
+        keys = [key for key, value in part.items() if value is not None]  # lightning's only key may be false
+        return any(_STATE_KEYS.search(str(key)) or _sets_state_key(part[key]) for key in keys)
+    return False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +80,7 @@ class ModelSpec:
     @property
     def has_state(self) -> bool:
         """Known to have layers with a recurrent state, that is."""
-        return bool(_STATE_KEYS.search(json.dumps(self.config)))
+        return _sets_state_key(self.config)
 
     @property
     def is_generated(self) -> bool:

@@ -54,15 +54,16 @@ def survey(model: str) -> Survey:
     """Quick: at most a config file is fetched."""
     if (spec := families.describe(model)).is_generated:
         return Survey(spec.config)
-    if Path(model, "config.json").is_file():
-        if lacking := _missing_shards(Path(model)):
+    path = files.expanded(model)
+    if (path / "config.json").is_file():
+        if lacking := _missing_shards(path):
             raise SetupError(f"The model folder {model!r} lacks {lacking[0]}. Copy the whole model again.")
-        return _survey(Path(model), _sizes(Path(model)))
-    if Path(model).exists():
+        return _survey(path, _sizes(path))
+    if path.exists():
         raise SetupError(
             f"The model folder {model!r} has no config.json. Point at a Hugging Face model folder."
         )
-    if model.count("/") != 1 or model.startswith((".", "/")):
+    if not hub.is_name(model):
         raise SetupError(
             f"Unknown model {model!r}. Use {', '.join(families.TINY)}, a folder, "
             "a hub name such as owner/model, or twin: before either."
@@ -116,13 +117,14 @@ def served_folder(spec: EngineSpec, capability: tuple[int, int] | None = None) -
     `capability` is that of a real GPU, which a case need not name.
     """
     own = folder(spec.model)
-    model, ranks = families.describe(spec.model), spec.engine.get("decode_context_parallel_size")
+    if not families.describe(spec.model).config.get("index_topk"):
+        return own
     is_on_12 = capability[0] == 12 if capability else spec.gpu.startswith("12.")
-    if model.config.get("index_topk") and is_on_12:
+    if is_on_12:
         return generated.with_config(own, {"index_topk": _ONLY_TOP_K_OF_12})
-    if model.config.get("index_topk") and ranks not in (None, 1):
+    if spec.engine.get("decode_context_parallel_size") not in (None, 1):
         return generated.with_config(own, {"index_topk": _LEAST_SPLIT_TOP_K})
-    if model.config.get("index_topk") and spec.scale == PRODUCTION:
+    if spec.scale == PRODUCTION:
         return generated.with_config(own, {"index_topk": _PRODUCTION_TOP_K})
     return own
 
@@ -142,8 +144,8 @@ def folder(model: str) -> Path:
         return generated.twin_folder(spec)
     if spec.is_generated:
         return generated.tiny_folder(spec)
-    if Path(model).is_dir():
-        return Path(model).resolve()
+    if (path := files.expanded(model)).is_dir():
+        return path.resolve()
     for pattern in _WEIGHT_FORMATS:
         snapshot = hub.download(model, (*_SMALL_FILES, pattern))
         if any(snapshot.glob(pattern)):

@@ -14,6 +14,11 @@ Model = TypeVar("Model", bound=pydantic.BaseModel)
 MEBIBYTE = 1 << 20
 
 
+def expanded(name: str) -> Path:
+    """`Path.expanduser` would raise for the home of a user who does not exist."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
 def read_text(path: Path, limit: int = MEBIBYTE) -> str:
     try:
         if path.stat().st_size > limit:
@@ -38,21 +43,21 @@ def read_object(path: Path, limit: int) -> dict[str, Any]:
 
 def write_atomically(path: Path, text: str) -> None:
     """Readers see the old file or the new one, whenever the writer dies."""
-    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
+    partial = path.with_name(f".{uuid.uuid4().hex}.draft")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        partial.replace(path)
     except OSError as error:
         raise SetupError(
             f"Cannot write {path}: {error.strerror}. Choose a folder you can write to."
         ) from None
     finally:
-        if os.path.lexists(draft):
-            draft.unlink()
+        if os.path.lexists(partial):
+            partial.unlink()
 
 
 def parse(model: type[Model], data: Any, source: object) -> Model:

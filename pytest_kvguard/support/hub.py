@@ -12,6 +12,11 @@ from pytest_kvguard.domain.errors import SetupError
 ANSWER_SECONDS = 10
 
 
+def is_name(model: str) -> bool:
+    """Whether it has the form owner/model, and cannot be meant as a path."""
+    return model.count("/") == 1 and not model.startswith((".", "/", "~"))
+
+
 @contextlib.contextmanager
 def client(wanted: str, remedy: str) -> Iterator[Any]:
     """The hub's library, kept quiet, with its errors put in terms of what was wanted."""

@@ -4,6 +4,7 @@ import pytest
 
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.models import store
+from pytest_kvguard.models.spec import ModelSpec
 
 
 @pytest.fixture
@@ -33,3 +34,31 @@ def test_the_cache_is_named_if_the_model_cannot_be_made_again(model):
     model.with_suffix(".draft").touch()
     with pytest.raises(SetupError, match="KVGUARD_CACHE"):
         store.folder("tiny-gqa")
+
+
+@pytest.mark.parametrize("name", ["~/absent", "~nobody-at-all/absent", "./absent", "/absent"])
+def test_a_path_is_not_looked_for_on_the_hub(monkeypatch, name):
+    monkeypatch.setattr(store, "_survey_hub", pytest.fail)
+    with pytest.raises(SetupError, match="Unknown model"):
+        store.survey(name)
+
+
+def test_a_folder_may_be_named_from_home(model, monkeypatch):
+    monkeypatch.setenv("HOME", str(model.parent))
+    assert store.survey(f"~/{model.name}").weight_bytes
+    assert store.folder(f"~/{model.name}") == model.resolve()
+
+
+@pytest.mark.parametrize(
+    ("config", "has_state"),
+    [
+        ({"mamba_d_state": 16}, True),
+        ({"linear_attn_config": {"head_dim": 128}}, True),
+        ({"blocks": [{"ssm_state_size": 16}]}, True),
+        ({"linear_attn_config": None}, False),
+        ({"linear_silu": False}, True),
+        ({"name": "mamba"}, False),
+    ],
+)
+def test_only_a_key_that_is_set_tells_of_a_state(config, has_state):
+    assert ModelSpec.tiny("model", config).has_state == has_state

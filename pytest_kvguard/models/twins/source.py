@@ -32,12 +32,12 @@ def copy_code(source: str, twin: Path) -> None:
 
 
 def _folder(source: str, patterns: tuple[str, ...]) -> Path:
-    path = Path(source).expanduser()
+    path = files.expanded(source)
     if path.name == "config.json" and path.is_file():
         return path.parent
     if path.is_dir():
         return path
-    if source.count("/") != 1 or source.startswith((".", "/", "~")):
+    if not hub.is_name(source):
         raise SetupError(
             f"There is no model {source!r} to twin. After twin:, give a hub name such as owner/model, "
             "or a folder that holds a config.json."
