@@ -51,7 +51,8 @@ def using(chosen: str | None) -> Iterator[None]:
         sys.meta_path.remove(finder)
         installation.backends.cache_clear()
         os.environ.pop("PYTHONPATH", None)
-        os.environ.update({} if paths is None else {"PYTHONPATH": paths})
+        if paths is not None:
+            os.environ["PYTHONPATH"] = paths
 
 
 def users_python_path() -> list[str]:
@@ -71,10 +72,10 @@ def installed_package() -> Path:
 
 def _built_one_hidden_by(package: Path) -> Path | None:
     """A checkout that was never built may lie on PYTHONPATH, in front of the wheel."""
+    if any(package.glob("*.so")):
+        return None
     wheels = (Path(str(each.locate_file("vllm"))) for each in importlib.metadata.distributions(name="vllm"))
-    return (
-        None if any(package.glob("*.so")) else next((each for each in wheels if any(each.glob("*.so"))), None)
-    )
+    return next((each for each in wheels if any(each.glob("*.so"))), None)
 
 
 def require_one_vllm(chosen: str | None, places: Sequence[Path]) -> None:

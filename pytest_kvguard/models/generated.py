@@ -25,9 +25,9 @@ def tiny_folder(model: ModelSpec) -> Path:
     config, generate = json.dumps(model.config, indent=1), pkgutil.resolve_name(model.weights)
     target = _place(model.name, config.encode() + Path(inspect.getfile(generate)).read_bytes() + _recipe())
 
-    def write(draft: Path) -> None:
-        (draft / "config.json").write_text(config)
-        (draft / WEIGHTS).write_bytes(save(generate(model.config), {"format": "pt"}))
+    def write(partial: Path) -> None:
+        (partial / "config.json").write_text(config)
+        (partial / WEIGHTS).write_bytes(save(generate(model.config), {"format": "pt"}))
 
     _make(target, write, lambda: _has_weights(target) and (target / "config.json").read_text() == config)
     return target
@@ -67,11 +67,11 @@ def with_config(original: Path, changes: dict[str, int]) -> Path:
     target = original.with_name(f"{original.name}-{hashlib.sha256(text.encode()).hexdigest()[:6]}")
     shared = [path for path in original.iterdir() if path.name != "config.json"]
 
-    def write(draft: Path) -> None:
-        (draft / "config.json").write_text(text)
+    def write(partial: Path) -> None:
+        (partial / "config.json").write_text(text)
         for path in shared:
-            (draft / path.name).unlink(missing_ok=True)
-            (draft / path.name).symlink_to(Path("..", original.name, path.name))
+            (partial / path.name).unlink(missing_ok=True)
+            (partial / path.name).symlink_to(Path("..", original.name, path.name))
 
     def is_whole() -> bool:
         has_files = all((target / path.name).exists() for path in shared)
@@ -104,11 +104,11 @@ def _make(target: Path, write: Callable[[Path], None], is_whole: Callable[[], bo
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{target}.lock"):
             if not _holds(is_whole):  # whoever held the lock may have made it
-                draft = Path(f"{target}.draft")
-                draft.mkdir(exist_ok=True)
-                write(draft)
+                partial = Path(f"{target}.draft")
+                partial.mkdir(exist_ok=True)
+                write(partial)
                 shutil.rmtree(target, ignore_errors=True)
-                draft.rename(target)
+                partial.rename(target)
     except OSError as error:
         raise SetupError(
             f"Cannot write {target}: {error.strerror}. Point KVGUARD_CACHE at a writable folder."

@@ -22,14 +22,10 @@ _RELOADED = re.compile(r".*\.(v_proj|kv_b_proj|o_proj|out_proj)\.weight")
 _ADAPTER_STRENGTH = 0.5  # beside the weight that it is added to
 
 
-def checkpoint(folder: Path) -> Iterator[tuple[str, Tensor]]:
-    yield from _tensors(folder, re.compile(".*"))
-
-
 def reloaded(folder: Path, seed: int) -> Iterator[tuple[str, Tensor]]:
     """Some rows change their sign. That is exact in any dtype, and leaves the model as noisy as it was."""
     has_changed = False
-    for name, weight in checkpoint(folder):
+    for name, weight in _tensors(folder, re.compile(".*")):
         if seed and _RELOADED.fullmatch(name) and _is_plain(weight):
             signs = torch.randint(2, (len(weight), 1), generator=_generator(name, seed), device="cpu") * 2 - 1
             has_changed = True

@@ -8,13 +8,12 @@ from torch import Tensor
 
 from pytest_kvguard.support.patching import around
 from pytest_kvguard.virtual_gpu import launches, widened
-
-_HALF = (torch.float16, torch.bfloat16)
+from pytest_kvguard.virtual_gpu.kernels import rules
 
 
 def _linear(original: Callable[..., Any], input: Any, weight: Any, bias: Any = None) -> Any:
     with torch._C.DisableTorchFunction():
-        if weight.dtype not in _HALF or input.dtype != weight.dtype or not input.numel():
+        if weight.dtype not in rules.HALVES or input.dtype != weight.dtype or not input.numel():
             return original(input, weight, bias)
         copies = widened.copies_in(weight.untyped_storage())
 

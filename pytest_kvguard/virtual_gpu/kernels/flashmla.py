@@ -10,7 +10,6 @@ from pytest_kvguard.domain.errors import MissingKernelError
 from pytest_kvguard.virtual_gpu import launches
 from pytest_kvguard.virtual_gpu.kernels import fp8, paged, rules, schedules, target
 
-_LATENT_SIZE = 512
 _HEAD_SIZES = (512, 576)
 
 
@@ -38,7 +37,7 @@ def _require_dense(
     rules.require_one_of(kernel, "the page size", cache.shape[1], [64])
     rules.require_one_of(kernel, "the head size", q.shape[-1], _HEAD_SIZES)
     rules.require_one_of(kernel, "the cache's head size", cache.shape[-1], [q.shape[-1]])
-    rules.require_one_of(kernel, "head_dim_v", value_size, [_LATENT_SIZE])
+    rules.require_one_of(kernel, "head_dim_v", value_size, [fp8.LATENT])
     rules.require_grouped_heads(kernel, q.shape[2], cache.shape[2])
     rules.require(len(q) > 0, kernel, "the batch is empty")
     rules.require_indices(kernel, cache_seqlens=lengths)
@@ -165,7 +164,7 @@ def _dense_decode(
     kernel = "flash_mla_with_kvcache"
     _require_schedule(kernel, *schedule, _heads(q, k_cache), cache_seqlens)
     rules.refuse_unknown(kernel, {"num_heads_k": k_cache.shape[2], **others}, {"num_heads_k": 1})
-    out = rules.output(kernel, out, (*q.shape[:-1], _LATENT_SIZE), q.dtype)
+    out = rules.output(kernel, out, (*q.shape[:-1], fp8.LATENT), q.dtype)
     latents = paged.read_requests(kernel, k_cache.squeeze(2), block_table, cache_seqlens.tolist())
     rows = paged.even_rows(*q.shape[:2])
     log_totals = paged.attend_latents(q.flatten(0, 1), rows, latents, out.flatten(0, 1), scale, causal)
@@ -225,7 +224,7 @@ def flash_mla_sparse_fwd(
     kv: Tensor,
     indices: Tensor,
     sm_scale: float,
-    d_v: int = _LATENT_SIZE,
+    d_v: int = fp8.LATENT,
     topk_length: Tensor | None = None,
     out: Tensor | None = None,
     **others: Any,
@@ -236,7 +235,7 @@ def flash_mla_sparse_fwd(
     rules.require_dimensions(kernel, 3, q=q)
     (tokens, heads, size), top_k = q.shape, indices.shape[-1]
     _require_sparse_sizes(kernel, heads, size, top_k)
-    rules.require_one_of(kernel, "d_v", d_v, [_LATENT_SIZE])
+    rules.require_one_of(kernel, "d_v", d_v, [fp8.LATENT])
     rules.require_shape(kernel, (len(kv), 1, size), kv=kv)
     rules.require_shape(kernel, (tokens, 1, top_k), indices=indices)
     rules.require_shape(kernel, [tokens], topk_length=topk_length)

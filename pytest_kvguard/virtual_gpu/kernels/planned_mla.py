@@ -8,10 +8,9 @@ from torch import Tensor
 
 from pytest_kvguard.domain.errors import MissingKernelError
 from pytest_kvguard.virtual_gpu import launches, streams, work
-from pytest_kvguard.virtual_gpu.kernels import paged, rules, target
+from pytest_kvguard.virtual_gpu.kernels import fp8, paged, rules, target
 from pytest_kvguard.virtual_gpu.kernels.registry import Kernels
 
-_LATENT = 512
 _MOST_WORK = 16384
 _KEYS_OF_ONE_WORK = 96  # so that even a short list is split, as a real one is
 # The rows of the stand-in's workspace, and the place of each one's offset in the real plan's description.
@@ -67,7 +66,7 @@ class PlannedMla:
         rules.require_one_of(kernel, "q_data_type", q_data_type, rules.HALVES)
         cache_dtypes = (q_data_type, rules.FP8) if q_data_type == torch.bfloat16 else (q_data_type,)
         rules.require_one_of(kernel, "kv_data_type", kv_data_type, cache_dtypes)
-        rules.require_one_of(kernel, "head_dim_ckv", head_dim_ckv, (128, 256, _LATENT))
+        rules.require_one_of(kernel, "head_dim_ckv", head_dim_ckv, (128, 256, fp8.LATENT))
         rules.require_multiple(kernel, "head_dim_kpe", head_dim_kpe, 64)
         rules.refuse_unknown(kernel, {**others, "causal": causal, "page_size": page_size}, {"page_size": 1})
         streams.host_waits(kernel)  # it reads the range of the device's page numbers

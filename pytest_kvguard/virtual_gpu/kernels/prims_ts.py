@@ -9,11 +9,9 @@ from torch import Tensor
 from pytest_kvguard.domain.errors import MissingKernelError
 from pytest_kvguard.support.patching import returns
 from pytest_kvguard.virtual_gpu import launches
-from pytest_kvguard.virtual_gpu.kernels import paged, rules, target
+from pytest_kvguard.virtual_gpu.kernels import fp8, paged, rules, target
 from pytest_kvguard.virtual_gpu.kernels.registry import Kernels
 from pytest_kvguard.virtual_gpu.kernels.trtllm import Attended, Cache, keys_and_values
-
-_LATENT = 512
 
 
 class Dense:
@@ -124,7 +122,7 @@ class SparseMla:
             kernel, settings, {"kv_cache_format": "native", "max_q_len": 1, "packed_query": True}
         )
         self._requests, self._top_k, self._dtype = batch_size, max_topk, q_dtype
-        self._heads, self._size = num_qo_heads, _LATENT + qk_rope_head_dim
+        self._heads, self._size = num_qo_heads, fp8.LATENT + qk_rope_head_dim
         self._returns_lse, self._is_planned = return_lse, True
 
     def run(self, *args: Any, **kwargs: Any) -> Attended:
@@ -162,7 +160,7 @@ class SparseMla:
         rules.refuse_unknown(kernel, others)
         if kv_cache.dim() != 2:
             raise MissingKernelError(f"{kernel} with a cache of pages")
-        out = rules.output(kernel, out, (tokens, self._heads, _LATENT), torch.bfloat16)
+        out = rules.output(kernel, out, (tokens, self._heads, fp8.LATENT), torch.bfloat16)
         lse = rules.output(kernel, lse, (tokens, self._heads), torch.float32)
         scale, variant = softmax_scale or self._size**-0.5, paged.Variant(value_scale=output_scale or 1.0)
         lse.copy_(

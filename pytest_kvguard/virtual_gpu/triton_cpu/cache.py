@@ -45,13 +45,13 @@ def read(name: str) -> bytes | None:
 def write(name: str, content: bytes) -> None:
     """By rename, so a reader sees a whole entry or none. The loader ignores a seal after a library."""
     target = path(name)
-    draft = target.with_name(f".{uuid.uuid4().hex}.draft")
+    partial = target.with_name(f".{uuid.uuid4().hex}.draft")
     try:
         try:
-            draft.write_bytes(content + _seal(name, content))
-            draft.replace(target)
+            partial.write_bytes(content + _seal(name, content))
+            partial.replace(target)
         finally:
-            draft.unlink(missing_ok=True)
+            partial.unlink(missing_ok=True)
     except OSError as error:
         raise _unwritable(target, error) from None
 
