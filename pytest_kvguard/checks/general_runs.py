@@ -74,10 +74,7 @@ def run(examination: Examination, workload: Workload, mode: Mode = "ledger") -> 
     done = examination.run(workload, mode)
     peer = done.trace.peer if done.trace else None
     if peer and peer.name != PREFILLER:  # a replica's logprobs are compared too
-        theirs = [
-            dataclasses.replace(each, name=f"{each.name} in the {peer.name}")
-            for each in peer.trace.completions
-        ]
+        theirs = [dataclasses.replace(each, name=peer.label(each.name)) for each in peer.trace.completions]
         done.completions = [*done.completions, *theirs]
     doubt = sizing.doubt(examination.spec, examination.model, examination.built, workload)
     if not doubt:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from pytest_kvguard.domain.dependencies import Adapter as Adapter
 from pytest_kvguard.domain.images import ImageLayout
+from pytest_kvguard.domain.spec import SEARCHING_DRAFTERS
 from pytest_kvguard.domain.steps import Activity as Activity
 from pytest_kvguard.domain.steps import Ending as Ending
 from pytest_kvguard.domain.steps import Scheduled as Scheduled
@@ -190,6 +191,9 @@ class PeerRun:
     workload: Workload
     trace: Trace
 
+    def label(self, request: str) -> str:
+        return f"{request} in the {self.name}"
+
 
 @dataclass(frozen=True)
 class HandOver:
@@ -252,7 +256,7 @@ class Sizes:
 
     @property
     def has_model_drafter(self) -> bool:
-        return self.drafter not in (None, "ngram")
+        return self.drafter not in (None, *SEARCHING_DRAFTERS)
 
     def blocks_for(self, tokens: int) -> int:
         """In all groups together, before any window has given blocks back."""

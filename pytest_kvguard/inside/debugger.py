@@ -73,8 +73,9 @@ def is_wanted() -> bool:
 
 def at_findings(findings: Sequence[Finding], worker: Any, scheduler_output: Any) -> None:
     """Once for each cause, with the step just run."""
-    new = [finding for finding in findings if finding.cause not in _causes_shown] if is_wanted() else []
-    if new:
+    if not is_wanted():
+        return
+    if new := [finding for finding in findings if finding.cause not in _causes_shown]:
         _causes_shown.update(finding.cause for finding in new)
         in_worker("\n".join(map(str, new)), worker, worker.model_runner, scheduler_output)
 

@@ -268,6 +268,13 @@ FAULTS = {
         _case(backend="TRITON_ATTN", kv_cache_dtype="fp8"),
         (_LOGPROBS,),
     ),
+    "mask-one-late": Fault(
+        "quantised cache",
+        "in a prefill, each token sees the next",
+        _case(kv_cache_dtype="fp8", workloads=("scored-prompt",)),
+        (Catch("logprobs", "ignores-later-tokens"),),
+        is_virtual_only=True,
+    ),
     "hash-ignores-salt": Fault(
         "block hash",
         "a block's hash leaves out the cache salt",
@@ -337,6 +344,12 @@ FAULTS = {
         "the drafter goes on as if every draft had been accepted",
         _EAGLE,
         (_ledger("drafter-follows-target", "first-draft"), _ledger("drafter-follows-target", "token")),
+    ),
+    "drafter-skips-attention": Fault(
+        "drafter",
+        "the drafter's attention gives zeros in each pass after its first",
+        _EAGLE,
+        (_ledger("attention-matches-cache", "drafter", "later-pass"),),
     ),
     "position-on-two-ranks": Fault(
         "parallelism",

@@ -2,7 +2,8 @@
 
 from pytest_kvguard.checks import general_runs
 from pytest_kvguard.checks.examination import Examination
-from pytest_kvguard.checks.logprobs import comparison, power
+from pytest_kvguard.checks.logprobs import causality, comparison, power
+from pytest_kvguard.domain import subjects
 from pytest_kvguard.domain.ask import Ask
 from pytest_kvguard.domain.findings import errors
 from pytest_kvguard.domain.result import Result
@@ -22,7 +23,10 @@ def run(examination: Examination, ask: Ask, result: Result) -> None:
         if not examination.built.device.virtual and not errors(watched.findings):
             runs.append(general_runs.run(examination, watched.workload, "plain"))
         for each in runs:
+            if each.missed_aim:
+                result.gap(subjects.workload(each.workload.name), each.missed_aim)
             result.findings += [finding for finding in each.findings if finding.check != "ledger"]
             comparison.compare(examination, ask, each, result)
         compared.append(watched)
     power.require(examination, ask, compared, result)
+    causality.require(examination, ask, compared, result)

@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from pytest_kvguard.checks.examination import Examination, Run, timed
-from pytest_kvguard.checks.logprobs import calibration, deviations, references
+from pytest_kvguard.checks.logprobs import calibration, deviations, power, references
 from pytest_kvguard.domain import images, subjects
 from pytest_kvguard.domain.ask import Ask
 from pytest_kvguard.domain.dependencies import DRAFTS_AT_FIRST_TOKEN, ONE_TOKEN_PROMPT, causes
@@ -69,23 +69,9 @@ def _inside_images(
 ) -> tuple[list[deviations.Deviation], float]:
     """The deviations of scored prompts with images, and their own tolerance, which must show its power."""
     exact = references.score(examination, ask, prompts)
-    layout = examination.sizes.image
-    if layout and not examination.compares_with_cold_prefill(ask):
+    if not examination.compares_with_cold_prefill(ask):
         limit = calibration.inside_images(examination, prompts, exact, limit)
-        others = [
-            dataclasses.replace(
-                done,
-                prompt=layout.with_other_images(done.prompt),
-                tokens=layout.with_other_images(done.tokens),
-            )
-            for done in prompts
-        ]
-        signal = deviations.largest_difference(exact, references.score(examination, ask, others))
-        if limit > min(signal, deviations.WIDEST_FROM_NOISE):
-            reason = (
-                f"inside an image its tolerance is {limit:.2f}, and another image moves it by {signal:.2f}"
-            )
-            result.gap(subjects.check("logprobs"), reason)
+        power.require_inside_images(examination, ask, prompts, limit, result)
     result.metrics["image_tolerance"] = round(limit, 4)
     return deviations.deviations(prompts, exact), limit
 
@@ -120,6 +106,8 @@ def _possible_causes(run: Run) -> dict[str, tuple[str, ...]]:
 def _scored_prompts(run: Run, with_images: bool) -> list[Completion]:
     """Each prompt whose logprobs were asked for, as if it were the completion of its own first token."""
     asked = {request.name for request in run.workload.samples if request.prompt_logprobs}
+    if run.trace and (peer := run.trace.peer):
+        asked |= {peer.label(request.name) for request in peer.workload.samples if request.prompt_logprobs}
     return [
         dataclasses.replace(
             done, prompt=done.prompt[:1], tokens=done.prompt[1:], logprobs=done.prompt_logprobs

@@ -120,7 +120,8 @@ def largest_difference(first: list[Logprobs], second: list[Logprobs]) -> float:
     steps = [
         pair for ours, theirs in zip(first, second, strict=True) for pair in zip(ours, theirs, strict=True)
     ]
-    return max(
-        (abs(ours[token] - theirs[token]) for ours, theirs in steps for token in ours.keys() & theirs),
-        default=0.0,
-    )
+    differences = [
+        abs(ours[token] - theirs[token]) for ours, theirs in steps for token in ours.keys() & theirs
+    ]
+    # max() would keep a NaN only if it came first.
+    return math.nan if any(map(math.isnan, differences)) else max(differences, default=0.0)

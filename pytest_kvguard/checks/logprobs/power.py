@@ -16,10 +16,26 @@ _REQUESTS = 6  # the shortest, where one token weighs most and the reference is 
 
 
 def require(examination: Examination, ask: Ask, runs: list[Run], result: Result) -> None:
-    """For runs that have been compared. Where something was found, the comparison plainly could fail."""
-    if result.logprobs and not result.findings and not _is_known(examination, ask):
+    """For runs that have been compared. One that has failed plainly could, and a crash ends the case."""
+    has_failed = any(finding.check != "workload" for finding in result.findings)
+    if result.logprobs and not has_failed and not _is_known(examination, ask):
         _measure(examination, ask, runs, result.logprobs.tolerance, result)
         _measure_images(examination, ask, runs, result.logprobs.tolerance, result)
+
+
+def require_inside_images(
+    examination: Examination, ask: Ask, prompts: list[Completion], tolerance: float, result: Result
+) -> None:
+    """For scored prompts with images, which have a tolerance of their own."""
+    others = _with_other_images(examination, prompts)
+    signal = deviations.largest_difference(
+        references.score(examination, ask, prompts), references.score(examination, ask, others)
+    )
+    if not tolerance <= min(signal, deviations.WIDEST_FROM_NOISE):
+        result.gap(
+            subjects.check("logprobs"),
+            f"inside an image its tolerance is {tolerance:.2f}, and another image moves it by {signal:.2f}",
+        )
 
 
 def _is_known(examination: Examination, ask: Ask) -> bool:
@@ -67,12 +83,11 @@ def _measure_images(
     completions = [
         done for run in runs for done in run.completions if done.tokens and images.are_in(done.prompt)
     ]
-    if not completions or not (layout := examination.sizes.image):
+    if not completions:
         return
     completions = sorted(completions, key=lambda done: len(done.prompt))[:_REQUESTS]
-    spoilt = [dataclasses.replace(done, prompt=layout.with_other_images(done.prompt)) for done in completions]
     with timed(examination.timings, "reference"):
-        signal = _largest_error(examination, ask, completions, spoilt)
+        signal = _largest_error(examination, ask, completions, _with_other_images(examination, completions))
     result.metrics["other_image_signal"] = round(signal, 4)
     if signal <= tolerance:
         result.gap(
@@ -80,6 +95,15 @@ def _measure_images(
             f"it cannot see images: another one moves the logprobs by {signal:.2f}, "
             f"against a tolerance of {tolerance:.2f}",
         )
+
+
+def _with_other_images(examination: Examination, completions: list[Completion]) -> list[Completion]:
+    assert examination.sizes.image
+    other = examination.sizes.image.with_other_images
+    return [
+        dataclasses.replace(done, prompt=other(done.prompt), tokens=other(done.tokens))
+        for done in completions
+    ]
 
 
 def _signal(examination: Examination, ask: Ask, completions: list[Completion], wrong_tokens: int) -> float:

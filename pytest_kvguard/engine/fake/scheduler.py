@@ -125,7 +125,7 @@ class Scheduler:
         done = Completion(request.name, prompt, is_masked=bool(request.grammar))
         self.completions[request.name] = done
         if request.prompt_logprobs:
-            done.prompt_logprobs = [{token: LOGPROB} for token in done.prompt[1:]]
+            done.prompt_logprobs = [{0: LOGPROB, token: LOGPROB} for token in done.prompt[1:]]
         done.finished = len(done.prompt) == self.sizes.max_model_len
         if not done.finished:
             self._waiting.append(_Running(request, done))

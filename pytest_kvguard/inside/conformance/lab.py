@@ -19,7 +19,7 @@ Lengths = Sequence[int]
 LENGTHS = (199, 77, 131)
 DECODES = (1, 1, 1)
 PREFILLS = (150, 1, 20)
-# Three to six units in the last place: kernels round their weights and their partial sums.
+# Kernels round their weights and partial sums to 16 bits, and may multiply float32 with as few digits.
 TOLERANCES = {torch.bfloat16: 0.025, torch.float16: 0.005, torch.float32: 0.01}
 FP8 = "float8_e4m3fn"
 _FP8_TOLERANCE = 0.08  # with an fp8 query, a kernel rounds its weights to three bits

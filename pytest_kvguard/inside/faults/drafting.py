@@ -1,4 +1,4 @@
-"""Faults that spoil only a drafter's own cache. The target's logprobs stay right."""
+"""Faults that spoil only a drafter's own work. The target's logprobs stay right."""
 
 import inspect
 from collections.abc import Callable
@@ -26,3 +26,16 @@ def rejections_ignored(watcher: StepWatcher, fired: Fired) -> None:
     watcher.on_attach.append(
         lambda: around(need(watcher.worker, "model_runner.speculator"), "propose", propose)
     )
+
+
+def decodes_unattended(watcher: StepWatcher, fired: Fired) -> None:
+    from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
+
+    def forward(original: Callable[..., Any], impl: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+        metadata, target = args[-1], watcher.worker.model_runner.get_model()
+        if metadata is None or metadata.max_query_len > 1 or layer in target.modules():
+            return original(impl, layer, *args, **kwargs)
+        fired()
+        return kwargs["output"].zero_()
+
+    around(FlashAttentionImpl, "forward", forward)

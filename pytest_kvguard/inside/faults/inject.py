@@ -55,6 +55,7 @@ IN_WORKER: dict[str, Callable[[StepWatcher, Fired], None]] = {
     "pinned-buffer-reused": graphs.pinned_buffer_reused,
     "events-ignored": graphs.events_ignored,
     "cache-scale-dropped": layers.cache_scale_dropped,
+    "mask-one-late": layers.mask_one_late,
     "wrong-state-index": states.wrong_state_index,
     "initial-state-lost": states.initial_state_lost,
     "stale-state-reused": states.stale_state_reused,
@@ -63,6 +64,7 @@ IN_WORKER: dict[str, Callable[[StepWatcher, Fired], None]] = {
     "boundary-copy-skipped": states.boundary_copy_skipped,
     "tables-lost-in-sleep": dependence.tables_lost_in_sleep,
     "drafter-ignores-rejections": drafting.rejections_ignored,
+    "drafter-skips-attention": drafting.decodes_unattended,
 }
 IN_SCHEDULER: dict[str, Callable[[Any, Fired], None]] = {
     "null-block-counted": scheduling.null_block_counted,

@@ -113,3 +113,16 @@ def cache_scale_dropped(_watcher: StepWatcher, fired: Fired) -> None:
 
     around(triton_attn, "unified_attention", attend)
     around(flash_attn, "flash_attn_varlen_func", attend)
+
+
+def mask_one_late(_watcher: StepWatcher, fired: Fired) -> None:
+    from vllm.v1.attention.backends import flash_attn
+
+    def attend(original: Callable[..., Any], **arguments: Any) -> Any:
+        if arguments["max_seqlen_q"] > 1:
+            fired()
+            window = [arguments["max_seqlen_k"], 1]
+            arguments |= {"causal": False, "window_size": window, "scheduler_metadata": None}
+        return original(**arguments)
+
+    around(flash_attn, "flash_attn_varlen_func", attend)

@@ -134,7 +134,7 @@ def stray_write(watcher: StepWatcher, fired: Fired) -> None:
         for name in attention.layer_names:
             if (tensor := cache_views.tensor_of(layers[name])) is not None:
                 fired()
-                by_slot = tensor.movedim(cache_views.block_axes(attention.backend, tensor), (0, 1))
+                by_slot = cache_views.by_slot(attention.backend, tensor)
                 by_slot[int(common.block_table_tensor[row, 0]), 0] = 0
 
     watcher.on_metadata.append(clear)

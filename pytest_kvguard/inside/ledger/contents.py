@@ -48,9 +48,7 @@ class Contents:
         if self._book:
             requests = {row.request.number: row.request for row in rows}
             origins = [
-                TokenOrigin(
-                    requests[writer].history.name, position, token, chain, requests[writer].dependencies
-                )
+                TokenOrigin(requests[writer].name, position, token, chain, requests[writer].dependencies)
                 for (chain, writer, position, _), token in zip(entries.tolist(), tokens.tolist(), strict=True)
             ]
             self._book.add(heads, origins)

@@ -9,6 +9,7 @@ import dataclasses
 import numpy as np
 
 from pytest_kvguard import kinds
+from pytest_kvguard.inside.ledger import draft_attention
 from pytest_kvguard.inside.ledger.cache import Cache
 from pytest_kvguard.inside.ledger.contents import Contents
 from pytest_kvguard.inside.ledger.draft_runs import DraftRuns
@@ -40,9 +41,7 @@ class Drafts:
     def judge(self, operation: DraftPass, rows: list[Row]) -> list[Context]:
         """Gives the parts of the requests' contexts that are settled, and that the pass has read."""
         starts = operation.query_start_loc.tolist()
-        if (room := min(len(starts) - 1, len(operation.seq_lens), len(operation.block_table))) < len(rows):
-            what = f"attention is given {room} requests, but {len(rows)} are scheduled."
-            self._breach("scheduled-token-written", "not-in-batch", what, operation)
+        if not self._reads.has_room(operation, rows):
             return []
         padding = operation.slot_mapping[starts[len(rows)] :]
         if len(strays := padding[padding >= operation.group.block_size]):
@@ -58,6 +57,8 @@ class Drafts:
                 reach = self._check_first_pass(operation, index, row, positions)
             else:
                 reach = self.runs.advance(operation, index, row, positions[positions >= 0])
+            queries = starts[index + 1] - starts[index]
+            self._check_attention(operation, row, starts[index], positions[len(positions) - queries :])
             slots.append(own[positions >= 0])
             entries.append(self._entries(row, positions[positions >= 0], are_drafts=operation.number > 0))
             reaches.append(reach)
@@ -131,6 +132,17 @@ class Drafts:
             fact = "too-long" if length > first + len(positions) else "too-short"
             self._breach("reads-whole-context", fact, what, operation, request.name)
         return range(first, request.settled)
+
+    def _check_attention(self, operation: DraftPass, row: Row, start: int, positions: Ints) -> None:
+        length = positions.max(initial=-1) + 1
+        # At the end of the length positions stop advancing, and an image's tokens may see each other.
+        if not operation.attention or not 0 < length < operation.max_model_len:
+            return
+        if row.request.dependencies.embedded:
+            return
+        slots = _slots_of(row, operation.group, np.arange(length))
+        if (slots >= 0).all():
+            draft_attention.judge(self._cache, operation, row, start, positions, slots)
 
     def _context(self, operation: DraftPass, index: int, row: Row, reach: range) -> Context | None:
         """Its table must lead where the scheduler's blocks do."""

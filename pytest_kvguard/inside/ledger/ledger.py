@@ -96,7 +96,7 @@ class Ledger:
                 spoilt[request.number] = request.cached or 0
                 request.has_failed_load = True
                 self.situations.note("spoilt", request)
-                request.history.generated.clear()  # vLLM discards what was sampled
+                request.ran.generated.clear()  # vLLM discards what was sampled
                 request.restart()
         for shadow in self._cache.shadows.values():
             shadow.spoil(blocks, spoilt)

@@ -1,6 +1,6 @@
 """What the ledger is told of a step: the batch, and what was done to the cache."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -11,6 +11,7 @@ from pytest_kvguard import kinds
 from pytest_kvguard.domain.steps import Scheduled
 
 Ints = NDArray[Any]
+Floats = NDArray[Any]
 # The target model's forward pass, run as code or replayed as one whole graph, or run on no request.
 # Or else a drafter's.
 Pass = Literal["target", "replay", "dummy step", "drafter's pass"]
@@ -124,6 +125,19 @@ class Bytes(Operation):
 
 
 @dataclass(frozen=True)
+class Attention:
+    """What one layer's attention was asked and gave, as (tokens, heads, size). An unseen query has a NaN."""
+
+    layer: str
+    queries: Floats
+    outputs: Floats
+    cached: Callable[[Ints], list[Floats]]  # those slots' keys and values, or their latents
+    scale: float
+    is_causal: bool
+    rounding: float  # the relative error of one
+
+
+@dataclass(frozen=True)
 class DraftPass(Operation):
     """A drafter's layers write and read their own cache, for the requests of the step that has just run."""
 
@@ -132,15 +146,15 @@ class DraftPass(Operation):
     block_table: Ints
     query_start_loc: Ints
     seq_lens: Ints
-    final_lengths: (
-        Ints  # other than `seq_lens` if one graph ran several passes. The slots are then the last's
-    )
+    # Other than `seq_lens` if one graph ran several passes. The slots and the attention are then the last's.
+    final_lengths: Ints
     max_model_len: int
     bytes_left: Bytes
     tokens: Ints  # its input
     tokens_ahead: int  # a head on the target's hidden states takes each position's next token
     # A drafter that runs all its drafts at once first writes the step's tokens here, in the target's order.
     context_slots: Ints | None = None
+    attention: tuple[Attention, ...] = ()  # of the layers in which it is plain
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pytest_kvguard.inside.ledger.cache import Cache
-from pytest_kvguard.inside.ledger.operations import Ints, Read
+from pytest_kvguard.inside.ledger.operations import DraftPass, Ints, Read
 from pytest_kvguard.inside.ledger.requests import Request, Row
 
 
@@ -34,9 +34,7 @@ class Reads:
     def contexts(self, read: Read, rows: list[Row]) -> list[Context]:
         group, rows = read.group, _cut_into_chunks(rows, read.group.chunk)
         starts, lengths = read.query_start_loc.tolist(), read.seq_lens.tolist()
-        if (room := min(len(starts) - 1, len(lengths), len(read.block_table))) < len(rows):
-            what = f"attention is given {room} requests, but {len(rows)} are scheduled."
-            self._breach("scheduled-token-written", "not-in-batch", what, read)
+        if not self.has_room(read, rows):
             return []
         contexts = []
         for index, row in enumerate(rows):
@@ -46,9 +44,15 @@ class Reads:
                 row.request.holds[group] = context.slots[is_read_again]
                 self._check_owner(context, row)
                 contexts.append(context)
-        for index in range(len(rows), room):
+        for index in range(len(rows), _room(read)):
             self._read_padding(read, index, lengths[index])
         return contexts
+
+    def has_room(self, operation: Read | DraftPass, rows: list[Row]) -> bool:
+        if (room := _room(operation)) < len(rows):
+            what = f"attention is given {room} requests, but {len(rows)} are scheduled."
+            self._breach("scheduled-token-written", "not-in-batch", what, operation)
+        return room >= len(rows)
 
     def _check_lengths(self, read: Read, index: int, row: Row, query: list[int], length: int) -> None:
         request, start, positions, _ = row
@@ -133,6 +137,10 @@ class Reads:
 
 def _chunk_start(position: int, chunk: int) -> int:
     return position // chunk * chunk if chunk else 0
+
+
+def _room(operation: Read | DraftPass) -> int:
+    return min(len(operation.query_start_loc) - 1, len(operation.seq_lens), len(operation.block_table))
 
 
 def _cut_into_chunks(rows: list[Row], chunk: int) -> list[Row]:

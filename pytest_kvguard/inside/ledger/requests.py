@@ -44,7 +44,7 @@ class RanToken(NamedTuple):
 
 
 @dataclass
-class History:
+class TokensRun:
     """What a request ran beyond its prompt, to compare with what came out."""
 
     name: str
@@ -58,7 +58,7 @@ class Request:
     """A request that is running or preempted."""
 
     number: int
-    history: History
+    ran: TokensRun
     known: Ints  # its prompt, and its outputs if the scheduler sent those on resuming it
     chain: Ints
     dependencies: Dependencies
@@ -74,7 +74,7 @@ class Request:
 
     @property
     def name(self) -> str:
-        return self.history.name
+        return self.ran.name
 
     @property
     def label(self) -> str:
@@ -133,7 +133,7 @@ class Requests:
         self.live: dict[str, Request] = {}
         self.names = [""]  # by request number
         self._breaches, self._is_async = breaches, is_async
-        self._histories: dict[str, History] = {}
+        self._tokens_run: dict[str, TokensRun] = {}
         self._described: dict[str, Dependencies] = {}  # by name
         self.is_astray = False
 
@@ -149,13 +149,13 @@ class Requests:
         known = np.array(known_tokens, dtype=np.int64)
         earlier = self.live.get(request_id)
         if dependencies.streams:  # its prompt grows with each input
-            self._histories.pop(request_id, None)
-        history = self._histories.setdefault(request_id, History(name, len(known)))
+            self._tokens_run.pop(request_id, None)
+        ran = self._tokens_run.setdefault(request_id, TokensRun(name, len(known)))
         # Outputs that are sent again on resuming must be the ones that came out, too.
-        for position in range(history.prompt_length, len(known)):
-            history.generated.append(RanToken(step, position, known_tokens[position]))
+        for position in range(ran.prompt_length, len(known)):
+            ran.generated.append(RanToken(step, position, known_tokens[position]))
         chain = chain_terms(known, 0).cumsum() + chain_start(dependencies)
-        request = self.live[request_id] = Request(len(self.names), history, known, chain, dependencies)
+        request = self.live[request_id] = Request(len(self.names), ran, known, chain, dependencies)
         self.names.append(name)
         if earlier:  # the next input of a stream keeps its blocks
             request.cached, request.loaded = earlier.cached, earlier.loaded
@@ -193,26 +193,26 @@ class Requests:
         if self.is_astray:
             return 0
         # vLLM adds a random suffix to the id that it is given.
-        histories = {request_id.rpartition("-")[0]: each for request_id, each in self._histories.items()}
-        histories |= self._histories
+        by_id = {request_id.rpartition("-")[0]: each for request_id, each in self._tokens_run.items()}
+        by_id |= self._tokens_run
         unseen = 0
         for request_id, tokens in outputs.items():
-            history = histories.get(request_id)
-            if history is None:
+            ran = by_id.get(request_id)
+            if ran is None:
                 unseen += len(tokens)
                 continue
-            if self.dependencies_of(history.name).streams:  # its outputs start afresh with each input
+            if self.dependencies_of(ran.name).streams:  # its outputs start afresh with each input
                 continue
-            sampled = max(history.furthest - history.prompt_length + 1, 0)
+            sampled = max(ran.furthest - ran.prompt_length + 1, 0)
             unseen += max(len(tokens) - sampled, 0)
-            for step, position, token in history.generated:
-                index = position - history.prompt_length
+            for step, position, token in ran.generated:
+                index = position - ran.prompt_length
                 if index < len(tokens) and token != tokens[index]:  # a step may run on past the last output
                     what = (
-                        f"request {history.name!r} runs token {token} at position {position}, "
+                        f"request {ran.name!r} runs token {token} at position {position}, "
                         f"where {tokens[index]} was sampled."
                     )
-                    self._mismatch(history.name, ("sampled-token",), step, what)
+                    self._mismatch(ran.name, ("sampled-token",), step, what)
         return unseen
 
     def _mismatch(self, name: str, facts: tuple[str, ...], step: int, what: str) -> None:
@@ -265,9 +265,9 @@ class Requests:
             self._mismatch(request.name, ("prompt-token",), step, what)
 
     def _advance(self, request: Request, tokens: Ints, first: int, drafts: int, step: int) -> None:
-        history, end = request.history, first + len(tokens)
-        history.generated += [draft for draft in request.drafts if draft.position < first]  # the accepted
-        history.furthest = max(history.furthest, end)
+        ran, end = request.ran, first + len(tokens)
+        ran.generated += [draft for draft in request.drafts if draft.position < first]  # the accepted
+        ran.furthest = max(ran.furthest, end)
         request.settled, request.drafts = end - drafts, []
         request.has_drafted |= drafts > 0
         if not first:
@@ -277,7 +277,7 @@ class Requests:
             return
         generated = tokens[start - first :]
         for position, token in enumerate(generated.tolist(), start):
-            kept_in = history.generated if position < request.settled else request.drafts
+            kept_in = ran.generated if position < request.settled else request.drafts
             kept_in.append(RanToken(step, position, token))
         chains = chain_terms(generated, start).cumsum() + request.chain[start - 1]
         # Those of rejected drafts are replaced here.

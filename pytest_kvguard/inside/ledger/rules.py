@@ -25,6 +25,7 @@ Rule = Literal[
     "load-holds-chain",
     "position-on-one-rank",
     "drafter-follows-target",
+    "attention-matches-cache",
 ]
 
 

@@ -17,7 +17,7 @@ class Situations:
         self._stopped: set[str] = set()  # by name, since a resumed request may come back as a new one
 
     def note(self, what: str, request: Request) -> None:
-        stage = "prefill" if request.settled < request.history.prompt_length else "decode"
+        stage = "prefill" if request.settled < request.ran.prompt_length else "decode"
         self._happened.append((f"{what} in {stage}", request.number))
         self._fates[request.number] = what
         self._stopped.add(request.name)
@@ -37,7 +37,7 @@ class Situations:
         self._happened = []
 
     def _doing(self, row: Row) -> str:
-        request, prompt = row.request, row.request.history.prompt_length
+        request, prompt = row.request, row.request.ran.prompt_length
         traits = {
             "starts": not request.has_run_before,
             "resumes": not request.has_run_before and request.name in self._stopped,

@@ -168,7 +168,7 @@ class States:
         chain = int(request.chain[length - 1])
         origins.append(
             StateOrigin(
-                request.history.name,
+                request.name,
                 length,
                 chain,
                 last_token,
@@ -185,4 +185,4 @@ def _is_own(origin: StateOrigin, row: Row) -> bool:
     """Whether it is a state of this request's tokens, or of its rejected drafts."""
     chain = row.request.chain
     is_of_prefix = origin.length <= len(chain) and chain[origin.length - 1] == origin.chain
-    return bool(is_of_prefix) or origin.name == row.request.history.name
+    return bool(is_of_prefix) or origin.name == row.request.name

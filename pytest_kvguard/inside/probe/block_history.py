@@ -1,6 +1,7 @@
 """Notes what the scheduler does to each block, and what it decides on the way.
 
-It only explains what the rules find. So a function that this vLLM lacks is passed over.
+It also numbers the steps and counts evictions, but no rule rests on it. So a function that this vLLM lacks
+is passed over.
 """
 
 import contextlib
@@ -167,7 +168,7 @@ class BlockHistory:
                 each,
                 "get_num_skipped_tokens",
                 "slid",
-                lambda count, *_: (count and f"past {count} tokens") or None,
+                lambda count, *_: f"past {count} tokens" if count else None,
             )
         follow(scheduler, "_mamba_block_aligned_split", "cut", lambda count, *_: f"a chunk of {count} tokens")
         follow(scheduler, "_update_request_as_session", "streamed")

@@ -36,6 +36,11 @@ def block_axes(backend: Any, tensor: torch.Tensor) -> tuple[int, int]:
     return 0, tensor.ndim - 2
 
 
+def by_slot(backend: Any, tensor: torch.Tensor) -> torch.Tensor:
+    """As (kernel blocks, tokens, ...)."""
+    return tensor.movedim(block_axes(backend, tensor), (0, 1))
+
+
 def tokens_per_row(spec: Any) -> Any:
     """Above 1 in a compressed cache. Older specs that cannot compress have neither attribute."""
     return getattr(spec, "tokens_per_state", getattr(spec, "compress_ratio", 1))

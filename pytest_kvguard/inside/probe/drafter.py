@@ -1,13 +1,23 @@
 """Reads a drafter's forward passes, which run while the worker samples."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_kvguard.inside.ledger.operations import AttentionGroup, Bytes, DraftContext, DraftPass, Ints
+import numpy as np
+
+from pytest_kvguard.inside.ledger.operations import (
+    Attention,
+    AttentionGroup,
+    Bytes,
+    DraftContext,
+    DraftPass,
+    Ints,
+)
 from pytest_kvguard.inside.probe import groups, runners
 from pytest_kvguard.inside.probe.attention_groups import DRAFTS_AT_ONCE, Followed
+from pytest_kvguard.inside.probe.attention_taps import Tap
 from pytest_kvguard.inside.probe.builder_inputs import Addresses, BuilderInputs
 from pytest_kvguard.inside.probe.graphs import Capture, Replay
 from pytest_kvguard.inside.probe.host_copies import host_copy
@@ -56,10 +66,11 @@ class Drafting:
         worker: Any,
         followed: list[Followed],
         inputs: BuilderInputs,
+        taps: Mapping[str, Tap],
         judge: Callable[[Sequence[DraftPass | DraftContext]], None],
         is_sampled: bool,
     ) -> None:
-        self._followed, self._inputs, self._judge = followed, inputs, judge
+        self._followed, self._inputs, self._taps, self._judge = followed, inputs, taps, judge
         config, self._is_sampled = worker.vllm_config, is_sampled
         self._max_model_len = need(config, "model_config.max_model_len")
         method, self._drafter = (
@@ -118,8 +129,9 @@ class Drafting:
     def finish(self) -> None:
         running, self._running = self._running, []
         if running and not self.unseen:
-            self._judge([self._operation(seen) for seen in running])
-            self.passes += 1
+            with self._noting_unseen():
+                self._judge([self._operation(seen) for seen in running])
+                self.passes += 1
 
     def close(self) -> None:
         self.finish()
@@ -145,6 +157,8 @@ class Drafting:
 
     def _start(self, mappings: dict[str, Address], inputs: dict[str, Addresses | None]) -> None:
         self._running = []
+        for tap in self._taps.values():
+            tap.clear()
         for followed in self._followed:
             layer, group = followed.layers[0], followed.group
             if layer not in mappings or not (addresses := inputs.get(layer)):
@@ -155,7 +169,9 @@ class Drafting:
             values["tokens"] = host_copy(self._token_buffer)
             if group in self._before_context:
                 values["context_slots"] = self._context_slots(group)
-            slots = values["slot_mapping"] if not self.passes else values["slot_mapping"][:0]
+            slots = values["slot_mapping"]
+            if self.passes:  # only the first pass is judged by its bytes
+                slots = slots[:0]
             before = self._before_context.get(group) or _look(followed, slots)
             self._running.append(
                 _Seen(followed, mappings[layer], addresses, values, before, values["seq_lens"])
@@ -171,7 +187,19 @@ class Drafting:
             tokens_ahead=self._tokens_ahead,
             max_model_len=self._max_model_len,
             bytes_left=self._bytes_left(seen.followed, seen.before),
+            attention=tuple(self._attention(seen)),
         )
+
+    def _attention(self, seen: _Seen) -> Iterator[Attention]:
+        memory, tokens = seen.followed.memory, int(seen.values["query_start_loc"].max())
+        for layer, tap in self._taps.items():
+            if not (memory and memory.is_layout_known and layer in memory.layers):
+                continue
+            attention = tap.read(layer, memory, tokens)
+            may_be_prefill = tap.is_latent and not self.passes
+            if np.isnan(attention.queries[:, 0, 0]).all() and not may_be_prefill:
+                raise UnseenPassError(f"it saw no query reach the backend of {layer}")
+            yield attention
 
     @contextlib.contextmanager
     def _noting_unseen(self) -> Iterator[None]:

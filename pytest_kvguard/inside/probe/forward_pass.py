@@ -229,6 +229,10 @@ class ForwardPass:
         ]
         return [*stale, *writes, *reads]
 
+    @property
+    def has_seen_slot_mappings(self) -> bool:
+        return bool(self._slot_mappings or self._replayed.slot_mappings) and not self._has_unknown_replay
+
     def dummy_writes(self) -> list[Write]:
         return [write for followed in self._followed for write in self._layer_writes(followed, "dummy step")]
 

@@ -22,9 +22,8 @@ class Capture:
     slot_mappings: dict[str, Address]  # by layer
     metadata: dict[str, dict[str, Address]]  # by layer, and then by field. Layers that share it share a dict
     model_inputs: dict[str, Address] = field(default_factory=dict)
-    builder_inputs: dict[str, Addresses | None] = field(
-        default_factory=dict
-    )  # by layer, if there is a drafter
+    # By layer, if there is a drafter.
+    builder_inputs: dict[str, Addresses | None] = field(default_factory=dict)
 
     def is_whole_for(self, layers: Collection[str]) -> bool:
         return self.is_whole and any(layer in self.metadata for layer in layers)

@@ -43,7 +43,7 @@ def of_group(worker: Any, group: Group, num_blocks: int) -> list[LayerPool]:
             continue
         per_block = max(group.block_size // cache.tokens_per_block, 1)
         stride = cache.kernel_block_stride or per_block
-        blocks = tensor.movedim(cache_views.block_axes(backends[cache.layer], tensor), (0, 1))
+        blocks = cache_views.by_slot(backends[cache.layer], tensor)
         blocks = blocks[: num_blocks * stride]  # beyond the pool its memory may be unmapped
         if blocks.itemsize == 1:
             blocks = blocks.view(torch.uint8)

@@ -29,21 +29,21 @@ class IdleSteps:
 
     def __init__(self, watcher: StepWatcher) -> None:
         self._watcher = watcher
-        self.count = 0
-        self._is_watching = False
+        self.count = 0  # of those whose writes the ledger saw
+        self._is_watching = self._has_run = False
 
     def follow(self) -> None:
         around(self._watcher.worker, "execute_dummy_batch", self._execute)
 
     def _execute(self, original: Callable[[], None]) -> None:
         if self._is_watching:  # the watcher's own call
-            self.count += 1
+            self._has_run = True
             original()
             return
-        count_before, self._is_watching = self.count, True
+        self._is_watching, self._has_run = True, False
         try:
-            self._watcher.dummy_step()
+            self.count += self._watcher.dummy_step()
         finally:
             self._is_watching = False
-        if self.count == count_before:  # it has no ledger in this run, and the other replica still waits
+        if not self._has_run:  # it has no ledger in this run, and the other replica still waits
             original()

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pytest_kvguard.inside.ledger.operations import AttentionGroup, Ints
+from pytest_kvguard.inside.ledger.operations import AttentionGroup, Floats, Ints
 from pytest_kvguard.inside.probe import cache_views
 from pytest_kvguard.inside.probe.host_copies import host_copy, unseen
 from pytest_kvguard.support.patching import need
@@ -53,17 +53,28 @@ class SlotBytes:
         return slots, self.fingerprints(slots)
 
     def fingerprints(self, slots: Ints) -> Ints:
-        group = self._group
-        blocks, offsets = np.divmod(slots.astype(np.int64), group.block_size)
-        parts, tokens = np.divmod(offsets, group.kernel_block_size)
         first = self._pieces[0][0]
         if not len(slots):
             return np.zeros((0, len(self.layers), self._heads, len(self._pieces)), dtype=np.uint64)
         with unseen():
-            index = torch.from_numpy(np.stack([blocks * group.kernel_block_stride + parts, tokens]))
             at_once = max(_ITEMS_AT_ONCE // (len(first) * first[0][0, 0].numel()), 1)
-            sums = [self._sums(*each) for each in index.to(first[0].device).split(at_once, dim=1)]
+            sums = [self._sums(*each) for each in self._index(slots).split(at_once, dim=1)]
             return host_copy(torch.cat(sums)).view(np.uint64)
+
+    def numbers(self, layer: str, slots: Ints, dtype: torch.dtype) -> list[Floats]:
+        """Each side of an unquantised cache, as (slots, heads, size)."""
+        with unseen():
+            rows, tokens = self._index(slots)
+            sides = [side[0][self.layers.index(layer)][rows, tokens] for side in self._pieces]
+            return [host_copy(side.view(dtype).float()) for side in sides]
+
+    def _index(self, slots: Ints) -> Tensor:
+        """Each slot's kernel block, and its token there."""
+        group = self._group
+        blocks, offsets = np.divmod(slots.astype(np.int64), group.block_size)
+        parts, tokens = np.divmod(offsets, group.kernel_block_size)
+        index = torch.from_numpy(np.stack([blocks * group.kernel_block_stride + parts, tokens]))
+        return index.to(self._pieces[0][0][0].device)
 
     def _sums(self, rows: Tensor, tokens: Tensor) -> Tensor:
         sides = []
@@ -78,7 +89,7 @@ def _sides(layer: Any, backend: Any, spec: Any) -> list[Side]:
     tensor = cache_views.tensor_of(layer)
     if tensor is None:
         raise cache_views.UnreadableCacheError("it is not one tensor of blocks")
-    by_slot = tensor.movedim(cache_views.block_axes(backend, tensor), (0, 1))
+    by_slot = cache_views.by_slot(backend, tensor)
     if by_slot.stride(-1) != 1:
         raise cache_views.UnreadableCacheError("a head's numbers do not lie side by side")
     by_slot = by_slot.view(torch.uint8)

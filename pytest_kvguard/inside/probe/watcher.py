@@ -17,6 +17,7 @@ from pytest_kvguard.inside.ledger.ledger import Ledger
 from pytest_kvguard.inside.ledger.operations import AttentionGroup, Batch, Operation, Read
 from pytest_kvguard.inside.probe import (
     attention_groups,
+    attention_taps,
     chunks,
     drafter,
     graphs,
@@ -45,16 +46,16 @@ class StepWatcher:
         self.worker, self._is_generated = worker, config.is_generated
         self._events = EventLog(config.folder, f"rank{worker.rank}")
         self.book: Book | None = None  # only under a connector
-        # For faults: called once the hooks are in, and with each builder's input before anything reads it.
+        # For faults: called once the hooks are in, with each attention builder's input before anything
+        # reads it, and with each state builder's input and result.
         self.on_attach: list[Callable[[], None]] = []
         self.on_metadata: list[Callable[[Any, AttentionGroup], None]] = []
-        self.on_state_metadata: list[
-            Callable[[Any, Any], None]
-        ] = []  # with a state builder's input and result
+        self.on_state_metadata: list[Callable[[Any, Any], None]] = []
         self._write = write
         self._survey = Survey()
         self.junk = Junk()
         self._graphs = graphs.Graphs(self._before_replay, self._after_replay)
+        self._taps: dict[str, attention_taps.Tap] = {}
         self._graph_tokens: list[int] = []  # of each replay in this step that counts
         self._whole_graph_layers: list[str] = []  # if there are whole graphs, their pieces prove too little
         self._model_hook: Any = None
@@ -74,6 +75,8 @@ class StepWatcher:
 
         around(forward_context, "override_forward_context", self._enter_context)
         self._model_hook = self._graphs.follow_model(need(self.worker, "model_runner.get_model")())
+        if self._is_generated:  # how far rounding moves a trained drafter's attention is not known
+            self._taps = attention_taps.of_drafter(self.worker)
 
     def follow_builders(self) -> None:
         """Called once the cache is made, which is before the drafter's graphs are captured."""
@@ -109,6 +112,9 @@ class StepWatcher:
             yield "a graph's inputs, other than its tokens, slots, tables and lengths"
         if self._survey.drafting:
             yield "which hidden states the drafter is given, and which tokens after its first pass"
+        for each in self._survey.drafting:
+            if not (each.memory and each.memory.is_layout_known and self._taps.keys() >= set(each.layers)):
+                yield f"the numbers that the drafter's attention gives in group {each.group.kv_group}"
 
     def begin(self, beginning: Beginning) -> None:
         mode, self._run = beginning.mode, Run()
@@ -172,10 +178,10 @@ class StepWatcher:
         has_hit = any(each.admitted and each.computed for each in scheduled.values())
         return self._is_generated or has_hit or len(self._run.steps) % _STEPS_BETWEEN_SAMPLES == 2
 
-    def dummy_step(self) -> None:
-        """What a data-parallel rank runs when it has no requests and the others do."""
+    def dummy_step(self) -> bool:
+        """What a data-parallel rank runs when only others have requests. Gives whether the ledger saw it."""
         if not self._run.ledger or self._run.dry_runner:
-            return
+            return False
         forward = self._pass = ForwardPass(self._survey.followed, self.inputs, {})
         self._is_dummy = True
         try:
@@ -185,6 +191,7 @@ class StepWatcher:
         finally:
             self._pass, self._is_dummy = None, False
             self._report(self._run.ledger.dummy_step(forward.dummy_writes()))
+        return forward.has_seen_slot_mappings
 
     def _sample(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         run, ledger = self._run, self._run.ledger
@@ -196,6 +203,7 @@ class StepWatcher:
             self.worker,
             self._survey.drafting,
             self._graphs.builder_inputs,
+            self._taps,
             lambda operations: self._report(ledger.draft(operations)),
             self._is_sampled,
         )

@@ -33,6 +33,8 @@ class Zeroing:
         found = [each for each in self._unzeroed if each.block in blocks]
         unseen_blocks = sorted(set(blocks) - self._seen)
         self._seen, self._unzeroed = set(), []
+        if not unseen_blocks:
+            return found
         with unseen():
             # They may have been zeroed in another way, and written since. Junk shows that neither happened.
             for pool, block in itertools.product(self._pools, unseen_blocks):

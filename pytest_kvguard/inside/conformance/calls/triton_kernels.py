@@ -45,9 +45,8 @@ def _integers(values, out, divisor, COUNT: tl.constexpr):
     value = tl.load(values + at)
     tl.store(out + at, value // divisor)
     tl.store(out + COUNT + at, value % divisor)
-    tl.store(
-        out + 2 * COUNT + at, value * 70000 * 70000
-    )  # wraps at 32 bits, as an offset in a large pool does
+    # It wraps at 32 bits, as an offset in a large pool does.
+    tl.store(out + 2 * COUNT + at, value * 70000 * 70000)
     tl.store(out + 3 * COUNT + at, value.to(tl.int64) * 70000 * 70000)
 
 

@@ -41,10 +41,11 @@ class CacheEvents:
     def lapses(self) -> Iterator[Lapse]:
         if self._lapses or not self._is_on:
             yield from self._lapses
-        elif not self._pool.kv_event_queue:
-            yield from self._differences()
-        elif not self._were_taken:
+        elif self._pool.kv_event_queue and not self._were_taken:
             yield Lapse(_RULE, "The pool makes events, and nothing takes them.")
+        else:
+            self._pool.take_events()  # those since the last step
+            yield from self._lapses or self._differences()
 
     def _differences(self) -> Iterator[Lapse]:
         held = dict(self._cached())

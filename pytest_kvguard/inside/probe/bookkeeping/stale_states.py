@@ -48,8 +48,9 @@ class StaleStates:
         managers = self._scheduler.kv_cache_manager.coordinator.single_type_managers
         for group in self._attention:
             column, filled = divmod(length, managers[group].block_size)
-            blocks = rows[group][column : column + 1] if filled else []
-            for block in self._held_a_state.intersection(blocks):
+            if not filled:
+                continue
+            for block in self._held_a_state.intersection(rows[group][column : column + 1]):
                 message = (
                     f"Request {name!r} ends inside block {block}, which held a state and was not zeroed."
                 )
