@@ -80,6 +80,13 @@ def _check_one(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
             )
         if done.failed and not must_fail:
             return finding("request-finishes", f"{described} was ended with an error.", request=done.name)
+        if (allowed := asked[done.name].allowed_token_ids) and (strays := set(done.tokens) - set(allowed)):
+            return finding(
+                "output-is-allowed",
+                f"{described} gave token {min(strays)}, and its allowed_token_ids are {sorted(allowed)}. "
+                "Look at what moves with a request's row in the batch.",
+                request=done.name,
+            )
         wanted = 0 if must_fail else min(asked[done.name].outputs, sizes.max_model_len - len(done.prompt))
         if done.finished and len(done.tokens) != wanted:
             return finding(
@@ -129,7 +136,7 @@ def _stall_facts(
     return tuple(fact for fact, holds in facts.items() if holds)
 
 
-def observed(trace: Trace, sizes: Sizes, workload: Workload | None = None) -> set[str]:
+def observed(trace: Trace, sizes: Sizes, workload: Workload) -> set[str]:
     completions = {done.name: done for done in trace.completions}
     history: dict[str, list[Scheduled]] = defaultdict(list)
     events: set[str] = set()
@@ -153,19 +160,15 @@ def observed(trace: Trace, sizes: Sizes, workload: Workload | None = None) -> se
         events.update(_size_events(shares, sizes))
         for share in shares:
             history[share.request].append(share)
-    if workload:
-        preempted = interruptions.preempted_for_room(workload, trace)
-    else:
-        preempted = {name for step in trace.steps for name in step.preempted}
+    preempted = interruptions.preempted_for_room(workload, trace)
     for name, shares in history.items():
         events.update(_own_events(completions[name], shares, sizes))
         if name in preempted and sum(share.admitted for share in shares) > 1:
             events.add("preemption")
     events.update(_cache_events(completions, history, sizes))
     events.update(_transfer_events(trace))
-    if workload:
-        events.update(_feature_events(workload, completions))
-    if workload and interruptions.have_happened(workload, trace):
+    events.update(_feature_events(workload, completions))
+    if interruptions.have_happened(workload, trace):
         events.add("interruption")
     if trace.activity.cascade_steps:
         events.add("cascade")

@@ -207,7 +207,7 @@ _NEEDS_NO_WORKLOAD = re.compile(
     r"block_size|kv_cache_(dtype.*|memory_bytes|metrics.*)|num_gpu_blocks_override|calculate_kv_scales"
     r"|enable_extensible_kv_cache|disable_hybrid_kv_cache_manager|kv_events_config|kv_offloading_backend"
     r"|max_.*_kv_loads.*|d?cp_kv_cache_interleave_size|cache_aware_.*|encoder_cache_size|mm_.*|safetensors_.*"
-    r"|(enable_)?mamba_.*"
+    r"|(enable_)?mamba_.*|.*_kv_splits_.*|.*_split_kv|indexer_kv_dtype|flex_attn_.*"
 )
 
 
@@ -232,7 +232,8 @@ def account_at_start(spec: EngineSpec, result: Result) -> None:
         if not feature.exercised:
             result.gap(subjects.feature(feature.name), feature.unexercised)
     known = {switch for feature in FEATURES for switch in feature.switches}
-    for name, value in spec.engine.items():
+    attention = _argument(spec, "attention_config")
+    for name, value in {**(attention if isinstance(attention, dict) else {}), **spec.engine}.items():
         is_unknown = name not in known and not _NEEDS_NO_WORKLOAD.fullmatch(name)
         if value and is_unknown and _SOUNDS_LIKE_KV.search(name):
             subject = subjects.feature(name.replace("_", "-"))

@@ -6,7 +6,7 @@ from pytest_kvguard.domain import subjects
 from pytest_kvguard.domain.findings import Finding
 from pytest_kvguard.domain.result import Result
 from pytest_kvguard.workloads import general
-from pytest_kvguard.workloads.batches import PADDED_REQUESTS
+from pytest_kvguard.workloads.batches import padded_requests
 from pytest_kvguard.workloads.builder import MisfitError
 
 
@@ -55,7 +55,7 @@ def _owes_whole_graphs(examination: Examination) -> bool:
 def _why_no_batch_pads(examination: Examination) -> str | None:
     """Only what the case asks for is an excuse."""
     spec, sizes = examination.spec, examination.sizes
-    if (spec.engine.get("max_num_seqs") or PADDED_REQUESTS) < PADDED_REQUESTS:
+    if 0 < (spec.engine.get("max_num_seqs") or 0) < padded_requests(sizes):
         return "max_num_seqs leaves no batch between two capture sizes"
     try:
         general.build(general.FOR_GRAPHS, sizes, examination.settings.seed, is_frugal=True)

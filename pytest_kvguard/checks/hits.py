@@ -92,14 +92,14 @@ def _too_long(workload: Workload, trace: Trace, request: Request, share: Schedul
     source = "the connector" if share.loaded else "the prefix cache"
     got = f"Request {request.name!r} got {share.computed} tokens from {source}"
     sources = _with_same_tokens(workload, trace, request, share.computed)
-    alike = [other for other in sources if not _apart(workload, request, other)]
+    differences = [_apart(workload, request, other) for other in sources]
+    alike = [other for other, difference in zip(sources, differences, strict=True) if not difference]
     if not sources:
         if not (share.loaded and trace.is_store_kept):  # which an earlier workload may have filled
             message = f"{got}, but no request since the last reset of the cache starts with those tokens."
             yield _Broken("no-hit-on-other-prefix", message)
-    elif not alike:
-        # The latest is the likeliest to have been hit.
-        rule, how, facts, _ = _apart(workload, request, sources[-1]) or _Broken("", "")
+    elif not alike and (latest := differences[-1]):  # which is the likeliest to have been hit
+        rule, how, facts, _ = latest
         if share.loaded:
             facts += (trace.ending.connector,)
         yield _Broken(rule, f"{got}. They were computed for {sources[-1].name!r}, which {how}.", facts)

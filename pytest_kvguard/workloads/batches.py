@@ -3,11 +3,12 @@
 import dataclasses
 import math
 
+from pytest_kvguard.domain.schedule import Request, Sizes
 from pytest_kvguard.workloads.builder import Lack, WorkloadBuilder
 
-PADDED_REQUESTS = 3  # no usual list of capture sizes has it
 _LARGEST_BATCH, _DRAINING_STEPS, _SHORT_PROMPT = 64, 16, 4
 _SHORTEST_SCORED, _LONGEST_SCORED = 100, 500
+_LONGEST_DRAFTED = 1024
 
 
 def block_boundaries(builder: WorkloadBuilder) -> None:
@@ -134,6 +135,11 @@ def one_token_prompts(builder: WorkloadBuilder) -> None:
         builder.add("among-decodes", builder.tokens(1), 3, wave=2, step=2)
 
 
+def padded_requests(sizes: Sizes) -> int:
+    """No usual list of capture sizes has three. vLLM rounds them up to whole decodes, and so may get it."""
+    return 4 if sizes.drafts else 3
+
+
 def draining_batch(builder: WorkloadBuilder) -> None:
     """As many decodes as may run at once. They end one by one, so that each graph is replayed and padded."""
     sizes, step = builder.sizes, builder.sizes.drafts + 1
@@ -142,8 +148,8 @@ def draining_batch(builder: WorkloadBuilder) -> None:
     run = sizes.prompt_lookup + sizes.drafts if sizes.drafter == "ngram" else 0
     cost = step + 1 if sizes.drafter == "draft_model" else step  # which takes a token of each step
     count = min(sizes.max_num_seqs, sizes.step_tokens // cost, _LARGEST_BATCH)
-    if builder.is_frugal:  # vLLM rounds the sizes up to whole decodes, and with drafts may so get that one
-        count = min(count, PADDED_REQUESTS + bool(sizes.drafts))
+    if builder.is_frugal:
+        count = min(count, padded_requests(sizes))
 
     def outputs(count: int) -> list[int]:
         """The first outlasts the prefills of all the others."""
@@ -177,7 +183,7 @@ def speculation(builder: WorkloadBuilder) -> None:
         drafted, other = [sizes.drafted_token], builder.tokens(1)
         for name, allowed in {"accepted": drafted, "rejected": other, "either": drafted + other}.items():
             builder.add(name, builder.tokens(length), 4 * sizes.drafts + 3, allowed_token_ids=allowed)
-    elif sizes.has_model_drafter:
+    elif sizes.drafter != "ngram":
         for index in range(3):
             builder.add(f"free-{index}", builder.tokens(length + index), 16)
     else:
@@ -194,7 +200,25 @@ def speculation(builder: WorkloadBuilder) -> None:
     _keep_from_preempting(builder)
     for request in list(builder.requests):
         _resume_from_state(builder, request.name)
+    _accept_up_to_the_end(builder, builder.requests[0])
     builder.events += ["draft-accepted", "draft-rejected"]
+
+
+def _accept_up_to_the_end(builder: WorkloadBuilder, accepted: Request) -> None:
+    """After a step of accepted drafts, the length leaves room for no draft, or for just one."""
+    sizes, length = builder.sizes, builder.sizes.max_model_len
+    fits = length <= _LONGEST_DRAFTED and builder.blocks_to_finish(length) <= sizes.usable_blocks
+    if builder.is_frugal or not fits or not accepted.allowed_token_ids:
+        return
+    start, ending = (
+        builder.tokens(length),
+        [accepted.allowed_token_ids[0]] * (sizes.prompt_lookup + sizes.drafts),
+    )
+    for room in range(min(sizes.drafts, 2)):
+        outputs = 1 + (1 + sizes.drafts) + (1 + room)
+        prompt = start[: length - outputs - len(ending)] + ending
+        wave = max(request.wave for request in builder.requests) + 1
+        builder.add(f"room-for-{room}", prompt, outputs, allowed_token_ids=ending[:1], wave=wave)
 
 
 def _keep_from_preempting(builder: WorkloadBuilder) -> None:

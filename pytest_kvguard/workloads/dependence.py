@@ -64,7 +64,7 @@ def samples(builder: WorkloadBuilder) -> None:
     sizes, prompt = builder.sizes, cacheable_prompt(builder)
     builder.add("sampled", prompt, 5, n=3)
     builder.add("after-a-sample", builder.tokens(1), follows="sampled[1]", wave=1)
-    builder.add("scored", prompt, prompt_logprobs=True, wave=2)
+    builder.add("scored", prompt, prompt_logprobs=sizes.can_score_prompts, wave=2)
     builder.add("after-scored", prompt, 1, wave=3, min_hit=due_hit(sizes, prompt, prompt))
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pytest_kvguard.workloads.builder import Lack, WorkloadBuilder
-from pytest_kvguard.workloads.lifetimes import rival_outputs
+from pytest_kvguard.workloads.lifetimes import rival_and_slack, rival_outputs
 from pytest_kvguard.workloads.reuse import spare_blocks
 from pytest_kvguard.workloads.transfers import load_reserve
 
@@ -122,8 +122,7 @@ def preempt_after_hand_over(builder: WorkloadBuilder) -> None:
     _needs_prefiller(builder)
     builder.needs_two_requests()
     sizes, block = builder.sizes, builder.sizes.block_size
-    slack = 3 + 2 * sizes.drafts
-    rival = (slack // block + 1) * block - slack
+    rival, slack = rival_and_slack(sizes)
     victim = rival + (1 + spare_blocks(sizes)) * block
     more = block if load_reserve(sizes) else 0  # outputs, with which both outgrow the reserve too
     outputs = rival_outputs(builder, victim, slack) + more

@@ -2,6 +2,7 @@
 
 import math
 
+from pytest_kvguard.domain.schedule import Sizes
 from pytest_kvguard.workloads.builder import Lack, WorkloadBuilder
 from pytest_kvguard.workloads.reuse import due_hit, spare_blocks
 
@@ -64,9 +65,7 @@ def preemption(builder: WorkloadBuilder) -> None:
     """The pool holds just two prompts, each of which ends a few tokens short of a new block."""
     sizes, block = builder.sizes, builder.sizes.block_size
     builder.needs_two_requests()
-    slack = 3 + 2 * sizes.drafts  # both are let in before either needs a block more
-    blocks = slack // block + 1
-    rival = blocks * block - slack
+    rival, slack = rival_and_slack(sizes)
     victim = rival
     if not builder.is_frugal and _has_room_for_longer_victim(builder, rival, slack):
         victim += block
@@ -79,6 +78,12 @@ def preemption(builder: WorkloadBuilder) -> None:
     # A victim's blocks may be cached wrongly without harming the victim itself.
     builder.add("after-victim", builder.tokens(1), wave=1, follows="victim")
     builder.events += ["preemption"]
+
+
+def rival_and_slack(sizes: Sizes) -> tuple[int, int]:
+    """A prompt's length, and the room left in its last block. Two are let in before either needs another."""
+    slack = 3 + 2 * sizes.drafts
+    return (slack // sizes.block_size + 1) * sizes.block_size - slack, slack
 
 
 def rival_outputs(builder: WorkloadBuilder, victim: int, slack: int) -> int:

@@ -30,7 +30,7 @@ def large_step(builder: WorkloadBuilder) -> None:
     builder.needs(sum(map(in_first_step, lengths)) >= LARGE_STEP, Lack.ROOM, "more requests at once")
     builder.needs_blocks(sum(builder.blocks_to_finish(length + 2) for length in lengths))
     for length in lengths:
-        is_scored = length - 1 in _ATTENTION_TILES
+        is_scored = sizes.can_score_prompts and length - 1 in _ATTENTION_TILES
         builder.add(f"prompt-{length}", builder.runs(length), prompt_logprobs=is_scored)
     # A step of nothing but a short prefill takes paths of its own, such as dense attention in a sparse model.
     builder.add("alone", builder.runs(max(sizes.decode_threshold, _ATTENTION_TILES[0]) + 9), wave=1)

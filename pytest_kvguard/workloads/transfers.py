@@ -4,7 +4,7 @@ import dataclasses
 
 from pytest_kvguard.domain.schedule import Sizes
 from pytest_kvguard.workloads.builder import Lack, MisfitError, WorkloadBuilder
-from pytest_kvguard.workloads.lifetimes import rival_outputs
+from pytest_kvguard.workloads.lifetimes import rival_and_slack, rival_outputs
 from pytest_kvguard.workloads.reuse import due_hit, spare_blocks
 
 _BYSTANDER_OUTPUTS = 8
@@ -110,8 +110,7 @@ def preempt_while_storing(builder: WorkloadBuilder) -> None:
     sizes, block = builder.sizes, builder.sizes.block_size
     builder.needs(sizes.has_connector, Lack.FEATURE, "a connector")
     builder.needs_two_requests()
-    slack = 3 + 2 * sizes.drafts
-    rival = (slack // block + 1) * block - slack
+    rival, slack = rival_and_slack(sizes)
     victim = rival + (1 + spare_blocks(sizes)) * block
     outputs = rival_outputs(builder, victim, slack)
     pool = sizes.blocks_for(rival + slack) + sizes.blocks_for(victim + slack)

@@ -272,3 +272,11 @@ def test_whether_a_reset_must_empty_a_store_follows_from_the_connectors_class():
     several = [SimpleNamespace(_connectors=parts) for parts in ([own, offloader], [own, plain])]
     can_reset = [scheduler_probe._can_reset(each) for each in (plain, offloader, own, *several)]
     assert can_reset == [False, True, True, True, False]
+
+
+def test_an_output_must_be_of_the_allowed_tokens():
+    def forgets_them(self, request):
+        Scheduler._add(self, dataclasses.replace(request, allowed_token_ids=None))
+
+    assert rules(examined(with_scheduler(_add=forgets_them), workloads=("stops",))) == ["output-is-allowed"]
+    assert rules(examined(workloads=("stops",))) == []

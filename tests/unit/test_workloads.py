@@ -169,8 +169,8 @@ FIRST = [("a", 0, 40, 0, True, [1, 2, 3])]
     ],
 )
 def test_an_event_is_seen_only_when_it_happened(event, happens, twin):
-    assert event in events.observed(happens, SIZES)
-    assert event not in events.observed(twin, SIZES)
+    assert event in events.observed(happens, SIZES, Workload("any", []))
+    assert event not in events.observed(twin, SIZES, Workload("any", []))
 
 
 @pytest.mark.parametrize(
