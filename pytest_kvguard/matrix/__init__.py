@@ -1,1 +1,1 @@
-"""Cases, suite files and their expansion. Pure: no torch, no vLLM."""
+"""Cases, suite files and their expansion. It imports neither torch nor vLLM."""

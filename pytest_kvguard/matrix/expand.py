@@ -46,7 +46,7 @@ def expand(
             if (earlier.spec, earlier.ask) == (case.spec, case.ask):  # as where two included suites meet
                 continue
             # Replacing an axis can make two tables meet, which is not the suite's mistake.
-            if not overrides or (earlier.spec.model, earlier.ask.gsm8k) != (case.spec.model, case.ask.gsm8k):
+            if not overrides or _unmergeable(earlier) != _unmergeable(case):
                 raise SetupError(
                     f"The case {case.id} occurs twice, and differs. Exclude it from one [[matrix]] table."
                 )
@@ -54,8 +54,12 @@ def expand(
     return list(cases.values())
 
 
+def _unmergeable(case: Case) -> tuple[object, ...]:
+    return case.spec.model, case.ask.gsm8k, case.ask.reference
+
+
 def _merged(earlier: Case, later: Case) -> Case:
-    """It asks all that either asked, and excuses only what both did."""
+    """It asks all that either asked, and waives only what both did."""
     first, second = earlier.ask, later.ask
     if first.refused != second.refused:  # one was written for values that an option has replaced
         return later if first.refused else earlier

@@ -220,6 +220,14 @@ def test_a_rejection_blames_the_users_settings_only_if_it_goes_with_them(
     assert outcome(blame(error, has_started=has_started)) == "failed"
 
 
+def test_a_misspelt_key_in_a_table_of_settings_is_the_users(blame):
+    refusal = wrapping("next(iter(()))", "ValueError('Field not found')")
+    error = raised(refusal, "vllm.entrypoints.llm:_make_config", "vllm.config.utils:get_field")
+    given = {"engine": {"attention_config": {"bakend": "FLASH_ATTN"}}}
+    assert "engine.attention_config" in str(blame(error, **given))
+    assert outcome(blame(error, again=error, **given)) == "failed"
+
+
 def test_a_length_is_the_users_only_while_vllm_reads_its_settings(blame):
     assert outcome(blame(raised(TOO_SMALL, CONFIG), length="reduced:9000")) == "error"
     assert outcome(blame(raised(TOO_SMALL, PLANNER), length="reduced:256")) == "failed"

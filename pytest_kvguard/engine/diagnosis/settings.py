@@ -12,7 +12,8 @@ from pytest_kvguard.support.raised import Raised
 # Builds another case's engine, makes the same call of it, and gives what that raises.
 Retry = Callable[[Case], Raised | None]
 
-_READING_SETTINGS = "create_engine_config"
+_READING_A_TABLE = "_make_config"  # such as attention_config
+_READING_SETTINGS = ("create_engine_config", _READING_A_TABLE)
 _LOADING_THE_MODEL = "load_model"
 _TAKING_A_REQUEST = "add_request"
 _RUNNING_THE_MODEL = ("_dummy_run", "compile_or_warm_up_model", "execute_model")
@@ -24,7 +25,7 @@ def rejection(case: Case, raised: Raised, has_started: bool, retry: Retry) -> Se
     spec = case.spec
     if selection.is_about_own_block_size(spec, raised):
         return None
-    is_reading = raised.passed_through(_READING_SETTINGS)
+    is_reading = raised.passed_through(*_READING_SETTINGS)
     is_clean = _is_clean(raised, has_started)
     model = families.describe(spec.model)
     if model.is_twin and not model.is_trusted and raised.passed_through(_LOADING_THE_MODEL):
@@ -56,9 +57,11 @@ def rejection(case: Case, raised: Raised, has_started: bool, retry: Retry) -> Se
 
 def _is_clean(raised: Raised, has_started: bool) -> bool:
     """Raised on purpose, where vLLM checks what it is given. From within a step it is a crash."""
+    if raised.passed_through(_READING_A_TABLE) and raised.is_deliberate:  # whatever told it of a wrong key
+        return True
     if not all(link.is_deliberate for link in (raised, *raised.causes)):
         return False
-    if raised.passed_through(_READING_SETTINGS):
+    if raised.passed_through(*_READING_SETTINGS):
         return not raised.is_a("ImportError")
     if not raised.is_a(*_REJECTIONS):
         return False

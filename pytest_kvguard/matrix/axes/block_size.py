@@ -24,6 +24,8 @@ def _verify(spec: EngineSpec, built: Built) -> str | Skip | None:
         return LEFT_TO_VLLM
     groups = built.snapshot.groups
     sizes = sorted({group.block_size for group in groups if not group.holds_state})
+    if not sizes:
+        return Skip("inapplicable", "no group holds tokens")
     if sizes == [spec.block_size]:
         return None
     # A hybrid's blocks grow until a page holds a state, so the size that is asked for is only their unit.

@@ -1,6 +1,7 @@
 """vLLM's own kernels that write the KV cache, gather from it, and merge partial attention."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -172,6 +173,12 @@ def gather_and_upconvert(
     _gather(kernel, cache, out, table, cumulative, starts, fp8.unpack_latents)
 
 
+def _gather_and_upconvert_in_any_release(cache: Tensor, out: Tensor, table: Tensor, *rest: Any) -> None:
+    """Older ones take the requests' lengths next, which their starts imply."""
+    has_lengths = isinstance(rest[1], Tensor)
+    gather_and_upconvert(cache, out, table, *(rest[1:] if has_lengths else rest))
+
+
 def merge_attn_states(
     out: Tensor,
     out_lse: Tensor | None,
@@ -224,5 +231,5 @@ def register(kernels: Kernels) -> None:
     kernels.op("_C_cache_ops::concat_and_cache_mla", concat_and_cache_mla)
     kernels.op("_C_cache_ops::cp_gather_cache", gather_cache)
     kernels.op("_C_cache_ops::gather_and_maybe_dequant_cache", gather_and_maybe_dequant_cache)
-    kernels.op("_C_cache_ops::cp_gather_and_upconvert_fp8_kv_cache", gather_and_upconvert)
+    kernels.op("_C_cache_ops::cp_gather_and_upconvert_fp8_kv_cache", _gather_and_upconvert_in_any_release)
     kernels.op("_C::merge_attn_states", merge_attn_states)
