@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -286,3 +287,9 @@ def test_a_real_case_runs_on_a_fork_that_is_installed_in_place(fork):
     report = json.loads((fork.folder / "kvguard-report/report.json").read_text())
     assert [(each["id"], each["outcome"]) for each in report["cases"]] == [(case, "passed")]
     assert "1 passed" in (fork.folder / "summary.md").read_text()
+
+
+@pytest.mark.parametrize("words", [[], ["0"], ["-n", "2"], ["many"]], ids=" ".join)
+def test_a_soak_of_no_seeds_is_refused(words):
+    done = subprocess.run([ROOT / "ci/soak", *words], capture_output=True, text=True, check=False)
+    assert (done.returncode, "usage: ci/soak SEEDS" in done.stderr) == (2, True)
