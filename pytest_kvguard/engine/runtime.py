@@ -53,10 +53,11 @@ class Runtime:
 
     @functools.cached_property
     def _gpus(self) -> list[devices.Gpu]:
-        return [] if self.settings.device == "virtual" else devices.visible_gpus()
+        return devices.visible_gpus()
 
     def place(self, case: Case) -> devices.Placement:
-        return devices.place(case, self.settings.device, self._gpus)
+        device = self.settings.device  # a tool changes it from one engine to the next
+        return devices.place(case, device, [] if device == "virtual" else self._gpus)
 
     @contextlib.contextmanager
     def lease(

@@ -202,3 +202,11 @@ def test_a_stranger_is_waited_for_once_in_a_run_and_again_after_it_has_left(mach
     threading.Timer(0.7, machine.has, [card]).start()
     with workers[1].lease(placement, 1) as variables:
         assert variables["CUDA_VISIBLE_DEVICES"] == "0"
+
+
+def test_a_virtual_row_does_not_hide_the_gpus_from_later_ones(machine, tmp_path):
+    machine.has(Card())
+    runtime = Runtime(tmp_path, RunSettings(device="virtual"))
+    assert runtime.place(Case(gpu="h100")).virtual
+    runtime.settings = RunSettings(device="auto")
+    assert not runtime.place(Case(gpu="h100")).virtual
