@@ -6,16 +6,16 @@ import shlex
 
 from pytest_kvguard.checkout import choice
 from pytest_kvguard.matrix.deployment import line
-from pytest_kvguard.support import tracing
 
 # These change what is imported, built or chosen. Where caches lie, and which GPUs are free, is the machine's.
+# kvguard's own go by name, since those of ci/ may hold a command with a token in it.
 _CHANGES_A_RUN = re.compile(
-    r"(KVGUARD|VLLM|FLASHINFER|TRITON|TORCH|TORCHDYNAMO|TORCHINDUCTOR|PYTORCH|NCCL|UCX)_\w+"
-    r"|PYTHONHASHSEED|PYTEST_PLUGINS|HF_HUB_OFFLINE|CC|CUDA_LAUNCH_BLOCKING"
+    r"(VLLM|FLASHINFER|TRITON|TORCH|TORCHDYNAMO|TORCHINDUCTOR|PYTORCH|NCCL|UCX)_\w+"
+    r"|KVGUARD_(KERNELS|REHEARSAL)|PYTHONHASHSEED|PYTEST_PLUGINS|HF_HUB_OFFLINE|CC|CUDA_LAUNCH_BLOCKING"
 )
-_OF_THIS_RUN = re.compile(
-    rf"KVGUARD_(TEST_\w+|SOURCE|REPORT|RELEASES|CACHE)|{tracing.VARIABLE}"
-    r"|\w+_(CACHE_(DIR|ROOT|PATH)|ASSETS_CACHE)|[A-Z]+_(BUILD_)?VERSION"  # as a container's image sets them
+_OF_THIS_HOST = re.compile(
+    r"\w+_(CACHE_(DIR|ROOT|PATH)|ASSETS_CACHE|HOME|WORKSPACE_BASE)"
+    r"|[A-Z]+_(BUILD_)?VERSION"  # as a container's image sets them
 )
 _NOT_OF_VLLM = re.compile(r"KVGUARD_\w+|PYTHONHASHSEED|PYTEST_PLUGINS|HF_HUB_OFFLINE|CC")
 
@@ -25,7 +25,7 @@ def _variables() -> dict[str, str]:
     return {
         name: line.without_passwords(value)
         for name, value in sorted(os.environ.items())
-        if _CHANGES_A_RUN.fullmatch(name) and not _OF_THIS_RUN.fullmatch(name) and not line.is_secret(name)
+        if _CHANGES_A_RUN.fullmatch(name) and not _OF_THIS_HOST.fullmatch(name) and not line.is_secret(name)
     }
 
 

@@ -61,6 +61,8 @@ def test_a_rerun_has_the_environment_that_matters_and_no_secret(faked, monkeypat
     variables = {"KVGUARD_KERNELS": "acme:register", "VLLM_MODE": "a b; $(c)", "PYTHONPATH": "/my plugins"}
     variables |= {"VLLM_KV_CACHE_LAYOUT": "HND", "VLLM_FLASH_ATTN_VERSION": "2"}
     others = {"VLLM_API_KEY": "hunter2", "EDITOR": "vi", "VLLM_CACHE_ROOT": "/cache", "NCCL_VERSION": "2.27"}
+    others |= {"KVGUARD_INSTALL": "fetch --token hunter2", "KVGUARD_SUITE": "smoke", "KVGUARD_LOCKS": "locks"}
+    others |= {"TRITON_HOME": "/triton", "FLASHINFER_WORKSPACE_BASE": "/flashinfer"}
     for name, value in (variables | others).items():
         monkeypatch.setenv(name, value)
     (case,) = faked(*CASE, "-k", "geometry").cases.values()
