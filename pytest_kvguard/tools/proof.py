@@ -102,8 +102,7 @@ def _try(name: str | None, case: Case, examiner: Examiner, tally: _Tally, is_qui
     found = errors(record.findings)
     if name is None:
         tally.failures += [f"The healthy {case.id} broke {finding.heading}." for finding in found]
-        for gap in record.coverage.gaps:
-            tally.failures.append(f"The healthy {case.id} has the gap {gap}: {record.coverage.reasons[gap]}.")
+        tally.failures += [f"The healthy {case.id} has {gap}." for gap in _gaps(examiner)]
         return [*heading, *_cells(examiner, ())]
     required = catalogue.FAULTS[name].caught_by
     for catch in required:
@@ -121,10 +120,17 @@ def _try_eagerly(name: str, case: Case, examiner: Examiner, tally: _Tally) -> No
     except SetupError as error:
         tally.unproved.append(f"{name}, with eager = true: {error}")
         return
-    found = errors(examiner.record.findings)
-    tally.failures += [f"With eager = true, {name} broke {finding.heading}." for finding in found]
-    if not found:
+    if found := errors(examiner.record.findings):
+        tally.failures += [f"With eager = true, {name} broke {finding.heading}." for finding in found]
+    elif gaps := _gaps(examiner):
+        tally.unproved += [f"{name}, with eager = true: it has {gap}." for gap in gaps]
+    else:
         tally.harmless_eagerly.append(name)
+
+
+def _gaps(examiner: Examiner) -> list[str]:
+    covered = examiner.record.coverage
+    return [f"the gap {gap}: {covered.reasons[gap]}" for gap in covered.gaps]
 
 
 def _examine(name: str | None, case: Case, examiner: Examiner, is_quick: bool = False) -> None:

@@ -154,3 +154,16 @@ def test_a_fault_of_graphs_must_be_harmless_without_them(capsys, shows_eagerly):
     assert proof.prove(["graph-padding-writes"], Padding) != shows_eagerly
     said = "graph-padding-writes broke ledger" if shows_eagerly else "do no harm: graph-padding-writes."
     assert said in capsys.readouterr().out
+
+
+def test_a_fault_is_not_called_harmless_where_nothing_looked(capsys):
+    class UnseenEagerly(Faulty):
+        def run(self, workload, mode):
+            trace = super().run(workload, mode)
+            if self.spec.eager:
+                trace.activity.checked.clear()
+            return trace
+
+    with pytest.raises(SetupError, match=r"(?s)prove nothing.*with eager = true: .*group:0:ledger"):
+        proof.prove(["graph-padding-writes"], UnseenEagerly)
+    assert "do no harm" not in capsys.readouterr().out
