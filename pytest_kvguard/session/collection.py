@@ -52,7 +52,7 @@ class Collection:
         return suite_tests.collect(session, self.request)
 
     def fall_back_to_smoke(self, session: pytest.Session) -> list[pytest.Item]:
-        if not self.request.suite.tables:
+        if not self.request.given.keys() & options.CHOOSE_CASES:
             self.request = self.request.with_named_suite("smoke")
         return self.suite_items(session)
 

@@ -101,7 +101,7 @@ class Session:
 
     def _is_wanted(self, plan: Plan) -> bool:
         """Whether this run has kvguard's tests in it, or was meant to."""
-        return bool(plan.tests or plan.problem or self.collection.request.given)
+        return bool(plan.tests or plan.problem or options.is_any_given(self._config))
 
     def adopt_workers_plan(self, node: Any) -> None:
         if self._reported_plan:

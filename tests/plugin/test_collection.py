@@ -225,3 +225,15 @@ def test_the_false_alarm_bound_is_shared_among_all_gsm8k_cases(faked, pytester, 
     monkeypatch.setattr("pytest_kvguard.session.preflight.check", lambda *_: None)  # it would want the data
     faked("--kvguard-suite=suite.toml", "--setup-plan", *selection)
     assert counts == [3]
+
+
+def test_a_named_suite_with_no_tables_is_not_swapped_for_smoke(faked, pytester):
+    arguments = ("--collect-only", "-q", "--kvguard-suite=regressions")
+    assert collected(faked(*arguments, pytester.mkdir("empty"))) == collected(faked(*arguments)) != []
+
+
+@pytest.mark.parametrize("option", ["--kvguard-update-baselines", "--kvguard-pdb", "--kvguard-seed=1"])
+def test_any_option_with_no_test_of_kvguards_is_red(faked, pytester, option):
+    pytester.makepyfile("def test_other(): pass")
+    ran = faked(option, report=None)
+    assert (ran.status, "kvguard checked nothing" in ran.text) == (pytest.ExitCode.TESTS_FAILED, True)
