@@ -21,7 +21,7 @@ from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.findings import Finding, errors
 from pytest_kvguard.domain.record import CaseRecord
 from pytest_kvguard.fuzz import causes
-from pytest_kvguard.report import record
+from pytest_kvguard.report import folder, record
 from pytest_kvguard.report.record import Report
 from pytest_kvguard.report.text import first_line, printable
 from pytest_kvguard.support import git, logs
@@ -162,6 +162,7 @@ class Bisection:
     def _run(self, more: Sequence[str]) -> Report:
         command = [sys.executable, "-P", "-m", "pytest", "-p", "kvguard", "-p", "no:cacheprovider"]
         command += [*self._options, *more, f"--kvguard-vllm={self._tree}", f"--kvguard-report={self._report}"]
+        folder.clear(self._report)  # pytest may die before the plugin clears the last commit's
         with self._log.open("wb") as log:
             subprocess.run(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         if not record.file_of(self._report).is_file():

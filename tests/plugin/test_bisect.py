@@ -1,6 +1,7 @@
 """`kvguard bisect`, on fake engines whose health each commit sets."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,9 +10,10 @@ import checkouts
 import pytest
 
 from pytest_kvguard.domain.coverage import Coverage
+from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.findings import Finding
 from pytest_kvguard.domain.record import CaseRecord
-from pytest_kvguard.tools.bisect import Target
+from pytest_kvguard.tools.bisect import Bisection, Target
 
 HERE = Path(__file__).parent
 GOOD, BAD, OTHER_BUG, UNIMPORTABLE = "FakeEngine", "WrongInOneWorkload", "StaleLength", "Unimportable"
@@ -107,3 +109,13 @@ def test_an_interruption_leaves_nothing_behind(bisect):
 def test_ends_that_are_not_good_and_bad_are_refused(bisect, healths, between, words):
     done, _ = bisect(*healths, between=between)
     assert (done.returncode, words in done.stderr) == (2, True), done.stderr
+
+
+def test_a_run_that_dies_at_once_is_not_judged_by_the_report_before_it(tmp_path, monkeypatch):
+    fork = checkouts.outline(tmp_path / "tree")
+    commit = fork.commit("Change")
+    (tmp_path / "report").mkdir()
+    shutil.copy(HERE.parent / "formats/report-1.json", tmp_path / "report/report.json")
+    monkeypatch.setattr(sys, "executable", shutil.which("false"))
+    with pytest.raises(SetupError, match="wrote no report"):
+        Bisection(fork.root, []).find_target(commit, commit, None)
