@@ -64,7 +64,7 @@ def _require_one_run(shards: list[Report]) -> None:
     # None is a value that an older report did not record.
     values: dict[str, list[object]] = {
         "vLLM": [str(shard.environment.get("vllm")) for shard in shards],
-        "vLLM's commit": [shard.commit for shard in shards],
+        "vLLM's commit": [_commit(shard) for shard in shards],
         "number of shards": [_place(shard)[1] for shard in shards],
         "fault": [shard.fault or "none" for shard in shards],
         "seed": [shard.seed for shard in shards],
@@ -84,6 +84,12 @@ def _require_one_run(shards: list[Report]) -> None:
             f"These reports are not shards of one run. They differ in: {'; '.join(differences)}. "
             "Give every shard the same suite and options."
         )
+
+
+def _commit(shard: Report) -> str | None:
+    if "vllm_commit" not in shard.environment:
+        return None
+    return shard.commit or "none"
 
 
 def _waivers(shard: Report) -> str | None:

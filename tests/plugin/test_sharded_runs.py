@@ -109,3 +109,16 @@ def test_shards_of_the_first_format_still_merge(pytester):
     assert merge("1.json", "2.json") == 0
     assert record.load(Path("merged")).totals == "2 known-failure"
     assert "priority-preemption: ran" in Path("merged/report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("recorded", "status"), [({"vllm_commit": None}, 2), ({}, 0)], ids=["wheel", "older"]
+)
+def test_a_shard_of_a_wheel_does_not_merge_with_one_of_a_checkout(pytester, recorded, status):
+    report = json.loads((Path(__file__).parents[1] / "formats/report-1.json").read_text())
+    for part, more in enumerate([recorded, {"vllm_commit": "4cc0dd4cb"}], 1):
+        case = {**report["cases"][0], "id": f"case-{part}"}
+        shard = {**report, "shard": [part, 2], "planned": [case["id"]], "cases": [case]}
+        shard["environment"] = report["environment"] | more
+        pytester.makefile(".json", **{str(part): json.dumps(shard)})
+    assert merge("1.json", "2.json") == status
