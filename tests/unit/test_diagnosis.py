@@ -112,6 +112,7 @@ def test_only_a_deliberate_refusal_of_what_was_asked_for_is_unsupported(blame, b
         (raised("raise ImportError('broken')", BACKEND), "failed"),
         (raised("undefined_name", "vllm.v1.attention.backends.acme:<module>"), "failed"),
         (raised("import acme_kernels", BACKEND), "error"),
+        (raised("import vllm_acme_kernels", BACKEND), "error"),
         (raised("raise ImportError('Please install acme')", BACKEND), "error"),
         (raised("raise ImportError('no module', name='vllm._flashmla_C')", BACKEND), "error"),
         (raised("raise ImportError('no module', name='vllm._C')", BACKEND), "error"),

@@ -30,7 +30,7 @@ def _failed_library(raised: Raised) -> str | None:
     name = raised.import_name
     if name is None:
         return "A library that vLLM needs" if _ASKS_FOR_A_LIBRARY.search(raised.message) else None
-    is_python_of_ours = name.startswith(("vllm", "pytest_kvguard")) and not _COMPILED.search(name)
+    is_python_of_ours = name.partition(".")[0] in ("vllm", "pytest_kvguard") and not _COMPILED.search(name)
     return None if is_python_of_ours else name
 
 
