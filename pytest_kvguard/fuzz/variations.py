@@ -13,10 +13,10 @@ _TRIES = 20
 Change = Callable[[Workload, WorkloadBuilder], Workload]
 
 
-def is_valid(workload: Workload, sizes: Sizes) -> bool:
+def is_valid(workload: Workload, sizes: Sizes, may_be_refused: bool = False) -> bool:
     try:
-        demands.require_valid(workload, sizes, ())
-        demands.require_possible(workload, sizes, may_be_refused=False)
+        demands.require_valid(workload, sizes, workload.events)  # no variation adds one
+        demands.require_possible(workload, sizes, may_be_refused)
     except SetupError:
         return False
     return _streams_leave_room(workload, sizes)
@@ -94,7 +94,7 @@ def _other_feature(workload: Workload, builder: WorkloadBuilder) -> Workload:
     choices: list[dict[str, Any]] = [
         {"salt": rng.choice([None, "one", "two"])},
         {"n": rng.randint(1, 2) if all(each.earlier != request.name for each in workload.requests) else 1},
-        {"prompt_logprobs": not request.prompt_logprobs},
+        {"prompt_logprobs": sizes.can_score_prompts and not request.prompt_logprobs},
         {"follows": None, "continues": request.earlier, "prompt": request.prompt or builder.tokens(2)},
     ]
     if "lora" in sizes.features:  # two names, each with two sets of weights

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from pytest_kvguard.checks import fuzz, standing_bugs
+from pytest_kvguard.checks import events, fuzz, interruptions, standing_bugs
 from pytest_kvguard.checks.examination import Examination, Run
 from pytest_kvguard.checks.logprobs import comparison
 from pytest_kvguard.domain.ask import Ask, RunSettings
@@ -20,6 +20,7 @@ from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.session.examiner import Examiner
 from pytest_kvguard.support import installation
 from pytest_kvguard.tools.engines import EngineMaker
+from pytest_kvguard.workloads import demands
 
 # Known failures of tables that set these are left out: on another engine, that finding would be a new bug.
 _PART_OF_THE_CAUSE = {"hf_overrides", "pipeline_parallel_size", "video_pruning_rate", "kv_transfer_config"}
@@ -62,11 +63,28 @@ class Bench:
             return at_start | (self.on(examiner, settings, workload) if examiner.has_started else {})
         return {}
 
-    def on(self, examiner: Examiner, settings: Settings, workload: Workload, compares: bool = True) -> Shown:
+    def replay(self, examiner: Examiner, settings: Settings, workload: Workload) -> Shown:
+        """Of a find's own workload. If this engine cannot run that, a SetupError says why."""
         examination = examiner.examination
-        if examination.engine.crash or not variations.is_valid(workload, examination.sizes):
+        if examination.engine.crash:
             return {}
-        tried, result = examination.run(workload), Result()
+        demands.require_valid(workload, examination.sizes, events.EVENTS)
+        return self._shown_by(examination.run(workload), examination, settings, compares=True)
+
+    def on(self, examiner: Examiner, settings: Settings, workload: Workload, compares: bool = True) -> Shown:
+        """Of a candidate, which shows nothing if it might fail on any vLLM."""
+        examination, sizes = examiner.examination, examiner.examination.sizes
+        if examination.engine.crash or not variations.is_valid(workload, sizes, may_be_refused=True):
+            return {}
+        tried = examination.run(workload)
+        # After a crash no trace shows whether each interruption met a request.
+        has_met = tried.trace and interruptions.have_happened(workload, tried.trace)
+        if workload.interruptions and not has_met:
+            return {}
+        return self._shown_by(tried, examination, settings, compares)
+
+    def _shown_by(self, tried: Run, examination: Examination, settings: Settings, compares: bool) -> Shown:
+        result = Result()
         if compares and not tried.findings:
             compare(examination, tried, result)
         return self.causes_of(tried.findings + result.findings, settings)

@@ -82,10 +82,7 @@ def write(find: finds.Find, output: Path, make_engine: EngineMaker, settings: Ru
 def _confirmed(bench: Bench, find: finds.Find, workload: Workload) -> tuple[Cause, Failure]:
     rule = re.match(r"\w+: ([\w-]+)", find.finding)
     wanted = rule[1] if rule else None
-    if wanted not in _DUE_BY_EARLIER_REQUESTS:  # these would break as soon as a request was dropped
-        requests = [dataclasses.replace(each, min_hit=0, min_load=0) for each in workload.requests]
-        workload = dataclasses.replace(workload, requests=requests, events=())
-    failures = _failures(bench, find.case, workload)
+    failures = _failures(bench, find.case, _with_demands_of(wanted, workload))
     if not failures:
         raise SetupError(
             f"On a new engine of this vLLM, that workload no longer shows {wanted or 'a finding'}."
@@ -103,22 +100,30 @@ def _confirmed(bench: Bench, find: finds.Find, workload: Workload) -> tuple[Caus
     return cause, failures[cause]
 
 
+def _with_demands_of(rule: str | None, workload: Workload) -> Workload:
+    """The other demands would break on any vLLM, as soon as a request was dropped."""
+    if rule != "event-happened":
+        workload = dataclasses.replace(workload, events=())
+    if rule in _DUE_BY_EARLIER_REQUESTS:
+        return workload
+    requests = [dataclasses.replace(each, min_hit=0, min_load=0) for each in workload.requests]
+    return dataclasses.replace(workload, requests=requests)
+
+
 def _failures(bench: Bench, settings: Settings, workload: Workload) -> dict[Cause, Failure]:
     with bench.examiner(settings) as examiner:
         findings = examiner.record.findings
         if examiner.has_started:
-            shown = bench.on(examiner, settings, workload) or bench.causes_of(findings, settings)
+            shown = bench.replay(examiner, settings, workload) or bench.causes_of(findings, settings)
         else:  # a script would crash too, before it could read a size
             shown = bench.causes_of([each for each in findings if each.check == "engine"], settings)
         return {cause: Failure.of(examiner, settings, workload, finding) for cause, finding in shown.items()}
 
 
 def _shrunk(bench: Bench, cause: Cause, whole: Failure) -> Failure:
-    workload = _up_to_finding(whole.workload, whole.finding)
+    workload = _up_to_finding(_with_demands_of(whole.finding.rule, whole.workload), whole.finding)
     if whole.finding.rule not in _DUE_BY_EARLIER_REQUESTS:
-        shrunk = bench.shrunk(whole.settings, workload, cause, whole.finding)
-        if not shrunk.interruptions:  # or one might meet no request, and the find would fail on any vLLM
-            workload = shrunk
+        workload = bench.shrunk(whole.settings, workload, cause, whole.finding)
     settings = whole.settings
     if whole.finding.rule not in (*_DUE_BY_EARLIER_REQUESTS, *fuzz.LEAVE_IT_STUCK):
         settings = shrink_settings(settings, lambda each: cause in bench.on_new_engine(each, workload))
@@ -159,7 +164,8 @@ def _try_script(failure: Failure, output: Path, carries_model: bool) -> tuple[st
     if shown := failure.shown_in(ended.stdout):
         return shown, None
     if ended.returncode:
-        return None, f"it failed in another way: {ended.stdout.strip().splitlines()[-1]}"
+        lines = ended.stdout.strip().splitlines() or [f"status {ended.returncode}, and no output"]
+        return None, f"it failed in another way: {lines[-1]}"
     if failure.is_of_output:
         return None, "it runs, and its outputs are within tolerance, so only kvguard's own checks see this"
     return None, f"it runs to its end, and has no way to see {failure.finding.rule}"
