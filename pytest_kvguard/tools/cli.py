@@ -230,9 +230,11 @@ def _hunt(arguments: argparse.Namespace) -> int:
             hunt.run(60 * arguments.minutes)
         finally:
             print(hunt.summary())
-    if not hunt.schedules and not hunt.found:
+    if any(not cause.is_known for cause in hunt.found):
+        return 1
+    if not hunt.schedules:
         raise SetupError("The ledger judged no schedule, so nothing was checked.")
-    return int(any(not cause.is_known for cause in hunt.found))
+    return 0
 
 
 def _bisect(arguments: argparse.Namespace) -> int:

@@ -1,5 +1,6 @@
 """The fuzzer's search, and `kvguard hunt` on fake engines."""
 
+import contextlib
 import itertools
 import json
 import random
@@ -22,7 +23,7 @@ from pytest_kvguard.fuzz.search import Search
 from pytest_kvguard.fuzz.shrink import shrink, shrink_settings
 from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.matrix.suite import MatrixTable
-from pytest_kvguard.tools import cli
+from pytest_kvguard.tools import cli, engines
 from pytest_kvguard.tools.bench import Bench, known_bugs
 from pytest_kvguard.tools.hunt import Hunt
 from pytest_kvguard.workloads import demands
@@ -165,8 +166,8 @@ def test_a_corpus_lasts_and_gains_only_what_is_new(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("facts", "is_known"), [(("never-seen",), False), ((RELOADED_ADAPTER,), True)])
 def test_finds_of_one_cause_are_saved_once_and_shrunk(tmp_path, monkeypatch, facts, is_known):
     hunt = hunted(tmp_path, breaking(facts), monkeypatch)
-    ((cause, engines),) = hunt.found.items()
-    assert (cause.is_known, engines > 1) == (is_known, True)
+    ((cause, count),) = hunt.found.items()
+    assert (cause.is_known, count > 1) == (is_known, True)
     (path,) = (tmp_path / "finds").iterdir()
     find = finds.load(path)
     assert (len(find.requests), find.case["engine"]) == (1, {"scheduling_policy": "priority"})
@@ -220,3 +221,17 @@ def test_a_damaged_entry_is_named_and_kept(tmp_path):
 def test_a_model_with_real_weights_is_refused(tmp_path, capsys):
     assert cli.main(["hunt", str(tmp_path), "--model", "Qwen/Qwen3-0.6B"]) == 2
     assert "Try twin:NAME" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("is_known", "status"), [(True, 2), (False, 1)])
+def test_a_hunt_that_judged_no_schedule_is_red_whatever_it_found(tmp_path, monkeypatch, is_known, status):
+    monkeypatch.setattr(engines, "maker", lambda _device: contextlib.nullcontext())
+    monkeypatch.setattr(Hunt, "run", lambda hunt, _: hunt.found.update([causes.Cause("at start", is_known)]))
+    assert cli.main(["hunt", str(tmp_path)]) == status
+
+
+@pytest.mark.parametrize("can_score", [True, False])
+def test_prompts_are_scored_only_where_the_engine_can(can_score):
+    sizes = Sizes(16, 16, 256, 20, 8, 64, 512, features=frozenset({"sleep"}), can_score_prompts=can_score)
+    requests = [each for seed in range(20) for each in scenarios.schedule(sizes, str(seed)).requests]
+    assert any(request.prompt_logprobs for request in requests) == can_score
