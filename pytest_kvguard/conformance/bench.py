@@ -133,10 +133,10 @@ class Bench:
             if not problem and pair.reference.outputs:
                 record.metrics["share_of_tolerance"] = round(judge.share_of_tolerance(pair), 3)
             return problem
-        # The twin goes second, or its right answer could linger in a buffer that the kernel fails to write.
+        # The control goes second, or its right answer could stay in a buffer that the kernel fails to write.
         pair = self._both(trial.call, {**trial.settings, **trial.violation}, seed)
-        twin = self._both(trial.call, trial.settings, seed)
-        if not (problem := judge.illegal(pair, twin, trial.is_silent)):
+        control = self._both(trial.call, trial.settings, seed)
+        if not (problem := judge.illegal(pair, control, trial.is_silent)):
             record.refusal = pair.real.message or "The real kernel answers, but wrongly."
         return problem
 

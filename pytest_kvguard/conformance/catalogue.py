@@ -1,4 +1,4 @@
-"""Every trial. An illegal one changes its legal twin in one way, to break one of the real kernel's rules."""
+"""Every trial. An illegal one changes a legal control in one way, to break one of the real kernel's rules."""
 
 import dataclasses
 import math

@@ -75,11 +75,11 @@ def legal(pair: Pair) -> str | None:
     return difference(reference.outputs, real.outputs)
 
 
-def illegal(pair: Pair, twin: Pair, is_silent: bool) -> str | None:
-    """`twin` had the same input without the violation. A kernel that fails on both has refused nothing."""
+def illegal(pair: Pair, control: Pair, is_silent: bool) -> str | None:
+    """`control` had the same input without the violation. A kernel that fails on both has refused nothing."""
     reference, real = pair.reference, pair.real
-    if problem := legal(twin):
-        return f"Its legal twin must agree first. {problem}"
+    if problem := legal(control):
+        return f"Its control must agree first. {problem}"
     if real.state in ("accepted", "broke"):
         return f"The real kernel failed, but not by refusing the input: {real.message}"
     if reference.state in ("crashed", "broke"):
@@ -89,7 +89,7 @@ def illegal(pair: Pair, twin: Pair, is_silent: bool) -> str | None:
         return f"The reference lacks a rule: it accepts this illegal input. The real kernel {what}"
     if real.state != "answered":
         return None
-    if is_silent and difference(twin.reference.outputs, real.outputs):
+    if is_silent and difference(control.reference.outputs, real.outputs):
         return None
     answers = "answers rightly" if is_silent else "answers"
     return f"The reference invents a rule: the real kernel {answers}, but it says {reference.message}"

@@ -50,7 +50,7 @@ class Trial:
         return dataclasses.replace(self, name=f"illegal-{name}", violation=violation)
 
     def goes_wrong(self, name: str, **violation: Any) -> Self:
-        """The violation must leave the right answer as it is, since the legal twin supplies that."""
+        """The violation must leave the right answer as it is, since the control supplies that."""
         return dataclasses.replace(self.refused(name, **violation), is_silent=True)
 
     @property

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-# A run goes on without what is `partial`, leaving some of its cases not run. It stops on what is `lacking`.
+# A run stops on what is `lacking`. It goes on with what is `partial`, but some cases are errors or not run.
 State = Literal["ok", "partial", "lacking"]
 
 

@@ -16,7 +16,7 @@ class Changes:
     other_files: list[str]  # from the checkout's root: deleted, outside the package, or not Python
 
     @property
-    def touch_kernels(self) -> bool:
+    def has_untraceable_code(self) -> bool:
         """Whether a changed file of the product cannot be traced."""
         return any(name.startswith(("csrc/", "cmake/", "vllm/")) for name in self.other_files)
 

@@ -14,7 +14,7 @@ from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.matrix.faults import Catch
 from pytest_kvguard.session.examiner import Examiner
 from pytest_kvguard.support import installation
-from pytest_kvguard.tools import engines, peers
+from pytest_kvguard.tools import engines, other_methods
 from pytest_kvguard.tools.engines import EngineMaker
 
 # Each column, with the checks whose findings it shows.
@@ -24,8 +24,11 @@ _CHECK_COLUMNS = {
     "logprobs": ("logprobs",),
     "Crash or stall": ("engine", "workload"),
 }
-_PEER_COLUMNS = {"Equal greedy tokens": peers.greedy_tokens_differ, "Top-5 rule": peers.top_five_rule_fails}
-_COLUMNS = ("Fault", "Kind", *_CHECK_COLUMNS, *_PEER_COLUMNS)
+_METHOD_COLUMNS = {
+    "Equal greedy tokens": other_methods.greedy_tokens_differ,
+    "Top-5 rule": other_methods.top_five_rule_fails,
+}
+_COLUMNS = ("Fault", "Kind", *_CHECK_COLUMNS, *_METHOD_COLUMNS)
 _SILENT = "-"
 _FIRST_WORKLOADS = ("block-boundaries", "decode-across-boundary")
 
@@ -51,7 +54,7 @@ def prove(
     runner: str = "auto",
     is_quick: bool = False,
 ) -> bool:
-    """Whether each fault broke every rule that it must, and each healthy twin was clean and fully examined.
+    """Whether each fault broke every rule that it must, and each control was clean and fully examined.
 
     Raises SetupError, after the table, if any row proves nothing. With `is_quick`, a fault that the first
     workloads catch is spared the rest.
@@ -63,8 +66,8 @@ def prove(
         print(f"Left out: {', '.join(left_out)}. {limits.LACKS_NIXL}\n")
     cases = {name: catalogue.FAULTS[name].case.replace(runner=runner) for name in chosen}
     devices = {name: "virtual" if catalogue.FAULTS[name].is_virtual_only else device for name in chosen}
-    twins = {(case.id, devices[name]): case for name, case in cases.items()}  # each on its fault's device
-    rows = [(case, RunSettings(device=its_device)) for (_, its_device), case in twins.items()]
+    controls = {(case.id, devices[name]): case for name, case in cases.items()}  # each on its fault's device
+    rows = [(case, RunSettings(device=its_device)) for (_, its_device), case in controls.items()]
     rows += [(case, RunSettings(device=devices[name], fault=name)) for name, case in cases.items()]
     tally = _Tally()
     print(_row(_COLUMNS), "|---" * len(_COLUMNS) + "|", sep="\n", flush=True)
@@ -88,7 +91,7 @@ def prove(
 
 
 def _try(name: str | None, case: Case, examiner: Examiner, tally: _Tally, is_quick: bool) -> list[str]:
-    """Gives the row's cells. `name` is None for a healthy twin."""
+    """Gives the row's cells. `name` is None for a healthy control."""
     heading = [f"`{name}`", catalogue.FAULTS[name].kind] if name else ["none", f"`{case.id}`"]
     try:
         _examine(name, case, examiner, is_quick)
@@ -177,8 +180,12 @@ def _cells(examiner: Examiner, required: Sequence[Catch]) -> list[str]:
         shown = _first_required(own, required)
         seconds = total if shown.check == "engine" else elapsed.get(shown.workload, start)
         cells.append(f"{shown.rule}, {seconds:.1f} s")
-    for peer in _PEER_COLUMNS.values():
-        failed = [name for name, run in runs.items() if run.references and peer(*peers.freely_decoded(run))]
+    for method in _METHOD_COLUMNS.values():
+        failed = [
+            name
+            for name, run in runs.items()
+            if run.references and method(*other_methods.freely_decoded(run))
+        ]
         cells.append(f"fails, {elapsed[failed[0]]:.1f} s" if failed else _SILENT)
     return cells
 

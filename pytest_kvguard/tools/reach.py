@@ -73,7 +73,7 @@ class Reach:
             text += ["", *about_changes]
         files.write_atomically(self._output / PAGE, "\n".join(["# Reach", "", *text, *summary.by_file(), ""]))
         print(printable("\n".join(["", *text, "", f"Each file's lines: {self._output / PAGE}"])))
-        is_unseen = self._changes and self._changes.touch_kernels and not share.statements
+        is_unseen = self._changes and self._changes.has_untraceable_code and not share.statements
         return 0 if is_unseen else share.percent
 
     def _keep(self, parts: Sequence[Path]) -> None:

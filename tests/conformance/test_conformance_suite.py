@@ -103,7 +103,7 @@ def test_each_kind_of_wrong_stand_in_is_an_error(rehearse):
         "flex_attention-illegal-grouped-heads-not-enabled": "not by refusing the input: TypeError",
         "reshape_and_cache_flash-illegal-int32-slots": "invents a rule: the real kernel answers,",
         "concat_and_cache_mla-bf16": "lacks a rule",
-        "concat_and_cache_mla-illegal-int32-slots": "legal twin must agree",
+        "concat_and_cache_mla-illegal-int32-slots": "control must agree",
         "flash_mla-illegal-stale-schedule": "invents a rule: the real kernel answers rightly",
         "concat_mla_q-padded-heads": "float32 (5, 64, 576) from the real kernel",
         "concat_mla_k-128-heads": "did not run: its process was ended by SIGABRT",

@@ -24,7 +24,7 @@ def answer(values, dtype="bfloat16", tolerance=0.025):
 
 RIGHT, WRONG = answer([1, 2]), answer([2, 1])
 REFUSED, CRASHED, BROKE = (Result(state, message=state) for state in ("refused", "crashed", "broke"))
-TWIN = Pair(RIGHT, RIGHT)
+CONTROL = Pair(RIGHT, RIGHT)
 
 
 @pytest.mark.parametrize(
@@ -55,26 +55,26 @@ def test_a_legal_input(reference, real, problem):
 
 
 @pytest.mark.parametrize(
-    ("reference", "real", "twin", "is_silent", "problem"),
+    ("reference", "real", "control", "is_silent", "problem"),
     [
-        (REFUSED, REFUSED, TWIN, False, None),
-        (REFUSED, CRASHED, TWIN, False, None),
-        (REFUSED, WRONG, TWIN, True, None),
-        (REFUSED, answer([1, math.nan]), TWIN, True, None),
-        (REFUSED, REFUSED, TWIN, True, None),
-        (REFUSED, RIGHT, TWIN, True, "invents a rule"),
-        (REFUSED, WRONG, TWIN, False, "invents a rule"),
-        (RIGHT, REFUSED, TWIN, False, "lacks a rule"),
-        (RIGHT, WRONG, TWIN, True, "lacks a rule"),
-        (REFUSED, BROKE, TWIN, False, "real kernel failed, but not by refusing"),
-        (BROKE, REFUSED, TWIN, False, "reference failed, but not by refusing"),
-        (REFUSED, REFUSED, Pair(RIGHT, REFUSED), False, "legal twin"),
-        (REFUSED, CRASHED, Pair(RIGHT, CRASHED), False, "legal twin"),
-        (REFUSED, WRONG, Pair(RIGHT, WRONG), True, "legal twin"),
+        (REFUSED, REFUSED, CONTROL, False, None),
+        (REFUSED, CRASHED, CONTROL, False, None),
+        (REFUSED, WRONG, CONTROL, True, None),
+        (REFUSED, answer([1, math.nan]), CONTROL, True, None),
+        (REFUSED, REFUSED, CONTROL, True, None),
+        (REFUSED, RIGHT, CONTROL, True, "invents a rule"),
+        (REFUSED, WRONG, CONTROL, False, "invents a rule"),
+        (RIGHT, REFUSED, CONTROL, False, "lacks a rule"),
+        (RIGHT, WRONG, CONTROL, True, "lacks a rule"),
+        (REFUSED, BROKE, CONTROL, False, "real kernel failed, but not by refusing"),
+        (BROKE, REFUSED, CONTROL, False, "reference failed, but not by refusing"),
+        (REFUSED, REFUSED, Pair(RIGHT, REFUSED), False, "control"),
+        (REFUSED, CRASHED, Pair(RIGHT, CRASHED), False, "control"),
+        (REFUSED, WRONG, Pair(RIGHT, WRONG), True, "control"),
     ],
 )
-def test_an_illegal_input(reference, real, twin, is_silent, problem):
-    found = judge.illegal(Pair(reference, real), twin, is_silent)
+def test_an_illegal_input(reference, real, control, is_silent, problem):
+    found = judge.illegal(Pair(reference, real), control, is_silent)
     assert problem in found if problem else found is None
 
 

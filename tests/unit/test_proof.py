@@ -94,7 +94,7 @@ def test_a_crash_is_no_catch():
 
 
 @pytest.mark.parametrize("flaw", ["broke ledger: scheduled-token-written", "has the gap group:0:ledger"])
-def test_a_healthy_twin_must_be_clean_and_fully_examined(capsys, flaw):
+def test_a_healthy_control_must_be_clean_and_fully_examined(capsys, flaw):
     class Flawed(Faulty):
         def run(self, workload, mode):
             trace = super().run(workload, mode)

@@ -13,7 +13,7 @@ from pytest_kvguard.domain.errors import NotRunError, SetupError
 from pytest_kvguard.domain.schedule import Completion, Scheduled, Sizes, Step, Trace
 from pytest_kvguard.fuzz import scenarios
 from pytest_kvguard.fuzz.shrink import shrink
-from pytest_kvguard.tools import peers
+from pytest_kvguard.tools import other_methods
 from pytest_kvguard.workloads import demands, general
 
 SIZES = Sizes(16, 16, 64, 4, 8, 32, 512, drafts=2)
@@ -222,27 +222,27 @@ def test_logprobs_never_pass_on_what_they_could_not_compare(second, fails):
     ] == [True] * fails
 
 
-def test_the_peers_look_only_at_the_first_difference():
+def test_the_other_methods_look_only_at_the_first_difference():
     top = {token: -float(token) for token in range(1, 8)}
     swapped, far = {**top, 2: -0.5}, {**top, 7: -0.5}
     verdicts = [
         [
-            peer([Completion("a", [0], [max(ours, key=ours.get)], [ours])], [[top]])
-            for peer in (peers.greedy_tokens_differ, peers.top_five_rule_fails)
+            method([Completion("a", [0], [max(ours, key=ours.get)], [ours])], [[top]])
+            for method in (other_methods.greedy_tokens_differ, other_methods.top_five_rule_fails)
         ]
         for ours in (top, swapped, far)
     ]
     assert verdicts == [[False, False], [True, False], [True, True]]
 
 
-@pytest.mark.parametrize("peer", [peers.greedy_tokens_differ, peers.top_five_rule_fails])
+@pytest.mark.parametrize("method", [other_methods.greedy_tokens_differ, other_methods.top_five_rule_fails])
 @pytest.mark.parametrize(("allowed", "fails"), [([7], False), (None, True)])
-def test_the_peers_do_not_blame_the_engine_for_a_forced_token(peer, allowed, fails):
+def test_the_other_methods_do_not_blame_the_engine_for_a_forced_token(method, allowed, fails):
     top = {token: -float(token) for token in range(1, 8)}
     requests = [Request(name="a", prompt=[0], allowed_token_ids=allowed), Request(name="b", prompt=[0])]
     completions = [Completion("b", [0], [1], [top]), Completion("a", [0], [7], [top])]
     run = Run(Workload("w", requests), completions, [], references=[[top], [top]])
-    assert peer(*peers.freely_decoded(run)) == fails
+    assert method(*other_methods.freely_decoded(run)) == fails
 
 
 def test_shrinking_keeps_just_what_the_failure_needs():
