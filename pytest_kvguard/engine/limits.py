@@ -19,8 +19,16 @@ def require_startable(spec: EngineSpec) -> None:
 
 
 def require_offered(spec: EngineSpec) -> None:
+    model = families.describe(spec.model)
+    if spec.runner not in ("auto", *installation.runners()):
+        raise NotRunError(f"this vLLM has no {spec.runner} runner")
+    is_unknown = spec.backend not in ("auto", *(installation.backends() or [spec.backend]))
+    if is_unknown and not installation.may_have_other_backends():
+        raise NotRunError(f"this vLLM has no backend {spec.backend}")
+    if installation.is_before(model.oldest_release):
+        raise NotRunError(f"{spec.model} needs vLLM {model.oldest_release} or later")
     has_interval = spec.engine.get("prefix_cache_retention_interval")
-    if has_interval and families.describe(spec.model).has_state and not installation.is_before("0.36"):
+    if has_interval and model.has_state and not installation.is_before("0.36"):
         raise NotRunError("from 0.36 on, vLLM keeps no states at a prefix_cache_retention_interval")
 
 

@@ -26,7 +26,7 @@ from pytest_kvguard.engine.diagnosis import Diagnosis, machine
 from pytest_kvguard.engine.runtime import Runtime
 from pytest_kvguard.matrix.axes import core
 from pytest_kvguard.matrix.case import Case
-from pytest_kvguard.models import families, generated, store
+from pytest_kvguard.models import generated, store
 from pytest_kvguard.support import event_log, functions, installation, logs, services, tracing
 from pytest_kvguard.support.journal import Journal
 from pytest_kvguard.support.raised import Raised
@@ -68,13 +68,6 @@ class LiveEngine:
         placement = self._runtime.place(self._case)
         virtual = placement.virtual
         self.device = Device(placement.description, virtual, placement.capability)
-        if spec.runner not in ("auto", *installation.runners()):
-            raise NotRunError(f"this vLLM has no {spec.runner} runner")
-        is_unknown = spec.backend not in ("auto", *(installation.backends() or [spec.backend]))
-        if is_unknown and not installation.may_have_other_backends():
-            raise NotRunError(f"this vLLM has no backend {spec.backend}")
-        if installation.is_before(oldest := families.describe(spec.model).oldest_release):
-            raise NotRunError(f"{spec.model} needs vLLM {oldest} or later")
         limits.require_offered(spec)
         limits.require_startable(spec)
         limits.require_libraries(spec)

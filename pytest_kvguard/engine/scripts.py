@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_kvguard import virtual_gpu
-from pytest_kvguard.domain.errors import MissingKernelError, SetupError
-from pytest_kvguard.engine import launch, servers
+from pytest_kvguard.engine import diagnosis, launch, servers
 from pytest_kvguard.support.journal import Journal
 
 Ended = subprocess.CompletedProcess[str]
@@ -24,10 +23,8 @@ def on_virtual_gpu(
         start = [sys.executable, "-P", "-m", "pytest_kvguard.inside.script", str(list(capability)), folder]
         ended = subprocess.run([*start, *command], env=variables, text=True, errors="replace", **options)
         journal = Journal(Path(folder))
-        if builds := journal.failed_builds():
-            raise SetupError(builds[0])
-        if kernels := journal.missing_kernels():
-            raise MissingKernelError(kernels[0])
+        if error := diagnosis.missing_kernel(journal):
+            raise error
         if faults := journal.kernel_faults():
             told = f"kvguard: {faults[0].rule}: {faults[0].message}\n{faults[0].callers}"
             if ended.stdout is None:

@@ -17,6 +17,7 @@ class Area:
     is_counted: bool = True  # in the total
 
 
+_OTHER_MAKERS_AREA = Area(OTHER_MAKERS, (), is_counted=False)  # it takes its files from the others
 AREAS = (
     Area("Pool, managers and planning", ("v1/core/*cache*.py", "v1/core/block_pool.py", "v1/kv_cache_*.py")),
     Area("Scheduler", ("v1/core/sched/*.py",)),
@@ -49,7 +50,7 @@ AREAS = (
         ("v1/attention/*.py", "v1/attention/backends/**/*.py", "model_executor/layers/attention/*.py"),
     ),
     Area(KERNELS, ("v1/attention/ops/**/*.py",), is_counted=False),
-    Area(OTHER_MAKERS, (), is_counted=False),
+    _OTHER_MAKERS_AREA,
 )
 
 
@@ -58,5 +59,5 @@ def files_by_area(vllm: Path) -> dict[Area, list[Path]]:
     for area in AREAS:
         for file in sorted({file for pattern in area.patterns for file in vllm.glob(pattern)}):
             names = file.relative_to(vllm).with_suffix("").parts
-            found[AREAS[-1] if any(map(_OF_OTHER_MAKERS.search, names)) else area].append(file)
+            found[_OTHER_MAKERS_AREA if any(map(_OF_OTHER_MAKERS.search, names)) else area].append(file)
     return found

@@ -33,7 +33,7 @@ __all__ = ["Examiner", "Run", "kernel_states"]  # an earlier release had Run her
 
 
 class Examiner:
-    """All that is found or covered passes through `_keep`, so the report and the outcome cannot part."""
+    """Findings and coverage go into one record, from which both the report and the outcome come."""
 
     def __init__(
         self, spec: EngineSpec, asks: Sequence[Ask], engine: Engine, settings: RunSettings, rerun: str = ""
@@ -274,7 +274,7 @@ def _resolved_values(built: Built) -> dict[str, Any]:
 
 def _workload_states(covered: Coverage) -> dict[str, str]:
     return {
-        subject.partition(":")[2]: "ran" if state == "examined" else f"not run: {covered.reasons[subject]}"
+        subjects.name_of(subject): "ran" if state == "examined" else f"not run: {covered.reasons[subject]}"
         for subject, state in covered.states().items()
         if subjects.kind_of(subject) == "workload"
     }

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.matrix.case import Case
+from pytest_kvguard.session.items import short_name
 
 
 @dataclass(slots=True)
@@ -32,7 +33,7 @@ class Inventory:
 
     def add(self, case: Case, test_name: str, check: str | None, names_checks: bool) -> None:
         collected = self.cases.setdefault(case.id, CollectedCase())
-        collected.tests.add(test_name.removeprefix("test_").lower())
+        collected.tests.add(short_name(test_name))
         collected.checks.update(case.ask.checks)
         if names_checks:
             collected.named_checks.update(case.ask.checks)

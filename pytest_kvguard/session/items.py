@@ -1,4 +1,4 @@
-"""Which case, or which conformance trial, a pytest item runs on."""
+"""Which case, or which conformance trial, a pytest item runs on, and what its test is called."""
 
 from typing import Any
 
@@ -20,3 +20,8 @@ def case_of(item: pytest.Item | None) -> Case | None:
 def trial_of(item: pytest.Item | None) -> TrialCase | None:
     case = parameters_of(item).get("kv_trial")
     return case if isinstance(case, TrialCase) else None
+
+
+def short_name(test_name: str) -> str:
+    """As a known failure's `check` names the test."""
+    return test_name.removeprefix("test_").lower()

@@ -14,6 +14,7 @@ from pytest_kvguard.domain.findings import FindingsError
 from pytest_kvguard.domain.record import CaseRecord
 from pytest_kvguard.domain.settings import KnownFailure
 from pytest_kvguard.domain.verdict import Outcome, Verdict
+from pytest_kvguard.session.items import short_name
 from pytest_kvguard.support import installation
 
 ATTRIBUTE = "kvguard"
@@ -34,7 +35,7 @@ def known_failures(item: pytest.Item, ask: Ask) -> list[KnownFailure]:
     """Those that this test is expected to show on this release."""
     if item.config.getoption("runxfail", False):
         return []
-    name = getattr(item, "originalname", "").removeprefix("test_").lower()
+    name = short_name(getattr(item, "originalname", ""))
     release = installation.vllm_release()
     return [bug for bug in ask.known_failures if bug.applies_to(release) and bug.check in (None, name)]
 

@@ -59,7 +59,8 @@ class Trials:
             record, note = self._record_of(case), Note()
             if report.when == "call" or call.excinfo:
                 ending = outcomes.show(report, outcomes.of_trial(call.excinfo and call.excinfo.value), record)
-                record.outcome, record.reason = note.outcome, note.reason = ending.outcome, ending.reason
+                record.outcome, record.reason = ending.outcome, ending.reason
+                note.outcome, note.reason = ending.outcome, ending.reason
             if report.when == "teardown":
                 outcomes.describe(report, record)
                 note.record, note.engine_ran = record, record.device is not None

@@ -74,7 +74,7 @@ class Target:
             *map(subjects.check, (finding.check, "geometry")),
             *self.features,
         )
-        groups = [each for each in usual.gaps if each.endswith(f":{finding.check}")]
+        groups = [each for each in usual.gaps if subjects.is_group_under(each, finding.check)]
         excused = set(usual.gaps) - {*places, *groups}
         lost = [each for each in places if each in usual.examined and each not in case.coverage.examined]
         return lost + [each for each in case.coverage.gaps if each not in excused]

@@ -70,7 +70,7 @@ def test_states_at_an_interval_are_not_run_on_a_release_without_them(monkeypatch
         Case(model=model, engine={"prefix_cache_retention_interval": 128}).spec
         for model in ("tiny-mamba2", "tiny-sliding")
     )
-    monkeypatch.setattr(installation, "is_before", lambda _release: True)
+    monkeypatch.setattr(installation, "is_before", lambda release: release == "0.36")
     limits.require_offered(hybrid)
     monkeypatch.setattr(installation, "is_before", lambda _release: False)
     limits.require_offered(windowed)

@@ -21,6 +21,13 @@ _PROBES_FRAME = re.compile(
 )
 
 
+def missing_kernel(journal: Journal) -> SetupError | None:
+    if builds := journal.failed_builds():
+        return SetupError(builds[0])
+    kernels = journal.missing_kernels()
+    return MissingKernelError(kernels[0]) if kernels else None
+
+
 @dataclass(frozen=True)
 class Diagnosis:
     """Each method gives the exception that the case ends with. Only EngineDownError blames vLLM."""
@@ -32,7 +39,7 @@ class Diagnosis:
     log: Path
 
     def of_exception(self, raised: Raised, retry: settings.Retry) -> Exception:
-        if error := self._kernel_fault() or own_code.stated(raised) or self._missing_kernel():
+        if error := self._kernel_fault() or own_code.stated(raised) or missing_kernel(self.journal):
             return error
         if not self.has_started and selection.was_selecting(raised) and (ending := self._selection(raised)):
             return ending
@@ -51,7 +58,7 @@ class Diagnosis:
 
     def of_loss(self, lost: ChildLostError) -> Exception:
         """The engine died or hung, and left no exception."""
-        error = self._kernel_fault() or self._missing_kernel() or machine.of_disk(self.log.parent)
+        error = self._kernel_fault() or missing_kernel(self.journal) or machine.of_disk(self.log.parent)
         if not error and not lost.hung:
             error = machine.of_status(lost.status)
         raised = self.journal.first_raised()
@@ -65,7 +72,7 @@ class Diagnosis:
 
     def of_answer(self) -> Exception | None:
         """The engine answered, but vLLM may have caught an exception on the way."""
-        if error := self._kernel_fault() or self._missing_kernel():
+        if error := self._kernel_fault() or missing_kernel(self.journal):
             return error
         if self.has_started:
             return None
@@ -76,16 +83,10 @@ class Diagnosis:
         chosen = {backend for stages in self.journal.ranks() for backend in stages[-1].backends}
         return imports.passed_over(self.journal.backend_loads(), chosen)
 
-    def _missing_kernel(self) -> SetupError | None:
-        if builds := self.journal.failed_builds():
-            return SetupError(builds[0])
-        kernels = self.journal.missing_kernels()
-        return MissingKernelError(kernels[0]) if kernels else None
-
     def _kernel_fault(self) -> Exception | None:
         faults = self.journal.kernel_faults()
         # If vLLM carried on without a kernel, what it would have written may be what led the next astray.
-        if not faults or self._missing_kernel():
+        if not faults or missing_kernel(self.journal):
             return None
         fault = faults[0]
         return self._down(
