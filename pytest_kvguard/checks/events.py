@@ -52,6 +52,7 @@ def _check_one(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
     asked = {request.name: request for request in workload.samples}
     due_to_load = {each.name for each in workload.requests if each.handed_over and not each.fails_to_load}
     scheduled = {share.request for step in trace.steps for share in step.scheduled}
+    preempted = {name for step in trace.steps for name in step.preempted}
     for done in trace.completions:
         described = f"Request {done.name!r} ({len(done.prompt)} prompt tokens)"
         if not (done.finished or done.aborted):
@@ -71,7 +72,9 @@ def _check_one(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
                 request=done.name,
             )
         must_fail = done.name in trace.ending.failed_loads and not sizes.recomputes_failed_loads
-        if must_fail and not done.aborted and (done.tokens or not done.failed):
+        # A preempted request loads again, and keeps what it gave before.
+        given_before = len(done.tokens) if done.name in preempted else 0
+        if must_fail and not done.aborted and (len(done.tokens) > given_before or not done.failed):
             return finding(
                 "failed-load-follows-policy",
                 f"{described} should have ended with an error and no output, since its load failed and "
@@ -87,8 +90,8 @@ def _check_one(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
                 "Look at what moves with a request's row in the batch.",
                 request=done.name,
             )
-        wanted = 0 if must_fail else min(asked[done.name].outputs, sizes.max_model_len - len(done.prompt))
-        if done.finished and len(done.tokens) != wanted:
+        wanted = min(asked[done.name].outputs, sizes.max_model_len - len(done.prompt))
+        if done.finished and not must_fail and len(done.tokens) != wanted:
             return finding(
                 "request-finishes",
                 f"{described} ended with {len(done.tokens)} of {wanted} tokens.",

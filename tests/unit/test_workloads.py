@@ -10,7 +10,7 @@ from pytest_kvguard.checks import events
 from pytest_kvguard.checks.examination import Run
 from pytest_kvguard.checks.logprobs import deviations as logprobs
 from pytest_kvguard.domain.errors import NotRunError, SetupError
-from pytest_kvguard.domain.schedule import Completion, Scheduled, Sizes, Step, Trace
+from pytest_kvguard.domain.schedule import Completion, Ending, Scheduled, Sizes, Step, Trace
 from pytest_kvguard.fuzz import scenarios
 from pytest_kvguard.fuzz.shrink import shrink
 from pytest_kvguard.tools import other_methods
@@ -189,7 +189,7 @@ def test_a_workload_must_finish_and_prove_its_event(ran, aims, rules):
 
 @pytest.mark.parametrize(("outputs", "rules"), [(2, []), (3, ["request-finishes"])])
 def test_a_request_that_is_stopped_gives_no_token_more(outputs, rules):
-    request = Request(name="a", prompt=LONG, max_tokens=5, allowed_token_ids=[4], stop_after=2)
+    request = Request(name="a", prompt=LONG, max_tokens=5, allowed_token_ids=[0], stop_after=2)
     found = events.check(Workload("w", [request]), trace([done("a", LONG, outputs)], FIRST), SIZES)
     assert [finding.rule for finding in found] == rules
 
@@ -253,3 +253,19 @@ def test_shrinking_keeps_just_what_the_failure_needs():
         workload, lambda tried: {("2", 2), ("5", 5)} <= {(r.name, r.step) for r in tried.requests}
     )
     assert [(r.name, r.step, r.max_tokens) for r in smallest.requests] == [("2", 2, 1), ("5", 5, 1)]
+
+
+@pytest.mark.parametrize(
+    ("preempted", "failed", "expected"),
+    [
+        (["a"], True, []),
+        (["a"], False, ["failed-load-follows-policy"]),
+        ([], True, ["failed-load-follows-policy"]),
+    ],
+)
+def test_a_load_may_fail_after_outputs_only_in_a_preempted_request(preempted, failed, expected):
+    workload = Workload("mine", [Request(name="a", prompt=[5, 6], max_tokens=2, fails_to_load=True)])
+    ended = Completion("a", [5, 6], [7], finished=True, failed=failed)
+    steps = [Step([Scheduled("a", 0, 2, 0, True, [1])], []), Step([], preempted)]
+    ran = Trace([ended], steps, 9, ending=Ending(failed_loads=["a"]))
+    assert [finding.rule for finding in events.check(workload, ran, SIZES)] == expected
