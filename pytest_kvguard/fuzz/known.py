@@ -63,6 +63,25 @@ _BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
             link=f"{_SOURCE}/v1/core/sched/scheduler.py#L3868",
         ),
     ),
+    *(
+        (
+            lambda settings: (
+                settings["model"] == "tiny-lightning" and settings.get("speculation", "none") != "none"
+            ),
+            KnownFailure(
+                rule=rule,
+                facts=facts,
+                vllm=">=0.35,<0.37",
+                link=f"{_SOURCE}/v1/worker/gpu/model_states/mamba_hybrid.py#L57",
+            ),
+        )
+        for rule, facts in (
+            ("state-holds-chain", ("state",)),
+            ("cache-hit-holds-chain", ("state",)),
+            ("scheduled-token-written", ("state",)),
+            ("matches-reference", ()),
+        )
+    ),
     (
         lambda settings: _connector(settings) == "ExampleConnector",
         KnownFailure(

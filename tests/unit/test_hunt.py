@@ -235,3 +235,11 @@ def test_prompts_are_scored_only_where_the_engine_can(can_score):
     sizes = Sizes(16, 16, 256, 20, 8, 64, 512, features=frozenset({"sleep"}), can_score_prompts=can_score)
     requests = [each for seed in range(20) for each in scenarios.schedule(sizes, str(seed)).requests]
     assert any(request.prompt_logprobs for request in requests) == can_score
+
+
+@pytest.mark.parametrize(("speculation", "is_known"), [("ngram", True), ("none", False)])
+def test_a_wrong_state_of_lightning_attention_is_known_only_with_drafts(speculation, is_known):
+    drawn = {"model": "tiny-lightning", "backend": "auto", "speculation": speculation}
+    finding = Finding(check="ledger", rule="state-holds-chain", facts=("state", "wrong-position"), message="")
+    (cause,) = Bench(None, RunSettings()).causes_of([finding], drawn)
+    assert cause.is_known == is_known

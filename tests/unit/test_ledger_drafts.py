@@ -258,3 +258,27 @@ def test_a_drafters_window_needs_blocks_only_where_its_drafts_read(blocks, writt
 )
 def test_it_must_write_all_that_a_draft_may_read(arguments):
     assert findings_of_a_window(written_from=8, **arguments)[0] == ("scheduled-token-written", "no-slot")
+
+
+@pytest.mark.parametrize(
+    ("slot", "expected"),
+    [(-1, []), (8, [("drafter-follows-target", "past-the-length")]), (40, [("block-is-owned", "written")])],
+)
+def test_a_mask_past_the_length_is_named_only_if_it_wraps_into_the_last_block(slot, expected):
+    ledger, memory = Ledger(), Memory()
+    ledger.admit("a", TOKENS[:6])
+    batch, operations = step(("a", TOKENS[:6], 0, BLOCKS[:2]))
+    assert ledger.step(dataclasses.replace(batch, owned={"a": [BLOCKS[:2]]}), operations) == []
+    context = honest_pass(memory, 0, range(6), [])
+    operation = dataclasses.replace(
+        honest_pass(memory, 0, range(6, 9), [TOKENS[6], 3, 3]),
+        context_slots=context.slot_mapping,
+        bytes_left=context.bytes_left,
+        tokens_ahead=0,
+        seq_lens=np.array([8]),
+        max_model_len=8,
+    )
+    operation.slot_mapping[-1] = slot
+    for written in range(4, 12):
+        memory.write(written, [written])
+    assert [(rule, *facts) for rule, _, *facts in broken(ledger.draft([operation]))] == expected

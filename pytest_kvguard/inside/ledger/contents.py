@@ -61,15 +61,13 @@ class Contents:
 
     def expect_unseen_writes(self, look: Bytes, slots: Ints, token: int) -> None:
         """Later passes may write these unseen, so a write that changes nothing there is not a lost one."""
-        fresh = slots[self._records_of(look.group).chains(slots) == NEVER_WRITTEN]
-        if len(fresh):
-            self.record(
-                look.group,
-                fresh,
-                np.full(len(fresh), _EXPECTED),
-                fingerprint_heads(look.memory, fresh),
-                token,
-            )
+        self.forget(look, slots[self._records_of(look.group).chains(slots) == NEVER_WRITTEN], token)
+
+    def forget(self, look: Bytes, slots: Ints, token: int) -> None:
+        """Their bytes are not compared until they are next written."""
+        if len(slots):
+            heads = fingerprint_heads(look.memory, slots)
+            self.record(look.group, slots, np.full(len(slots), _EXPECTED), heads, token)
 
     def differing(self, group: AttentionGroup, slots: Ints, heads: Ints) -> Ints:
         """For each slot and side, whether it is other than was recorded."""

@@ -9,6 +9,7 @@ import dataclasses
 import numpy as np
 
 from pytest_kvguard import kinds
+from pytest_kvguard.domain.dependencies import PAST_THE_LENGTH
 from pytest_kvguard.inside.ledger import draft_attention
 from pytest_kvguard.inside.ledger.cache import Cache
 from pytest_kvguard.inside.ledger.contents import Contents
@@ -52,6 +53,7 @@ class Drafts:
             own = operation.slot_mapping[starts[index] : starts[index + 1]]
             if operation.context_slots is not None:
                 own = np.concatenate([_accepted(operation.context_slots, row), own])
+                own = self._without_wrapped(operation, row, own)
             positions = self._positions_written(operation, row, own)
             if operation.number == 0:
                 reach = self._check_first_pass(operation, index, row, positions)
@@ -80,6 +82,23 @@ class Drafts:
         written = np.concatenate(slots), np.concatenate(entries)
         self._writes.store(operation, *written)
         self._check_bytes(operation.bytes_left, rows, *written)
+
+    def _without_wrapped(self, operation: DraftPass, row: Row, slots: Ints) -> Ints:
+        """A mask past the length may wrap round into the last block. What follows from that is not news."""
+        group, length = operation.group, operation.max_model_len
+        positions = row.positions.start + np.arange(len(slots))
+        last_block = _slots_of(row, group, np.array([length - 1])) // group.block_size
+        is_stray = (slots >= 0) & (slots != _slots_of(row, group, positions))
+        is_wrapped = is_stray & (positions >= length) & (slots // group.block_size == last_block)
+        if is_wrapped.any():
+            position, slot = positions[is_wrapped][0], slots[is_wrapped][0]
+            what = (
+                f"{row.request.label} writes position {position}, which is past max_model_len, over "
+                f"{group.describe(slot)}."
+            )
+            self._breach("drafter-follows-target", PAST_THE_LENGTH, what, operation, row.request.name, slot)
+            self._contents.forget(operation.bytes_left, slots[is_wrapped], _ANY_TOKEN)
+        return np.where(is_wrapped, -1, slots)
 
     def _positions_written(self, operation: Operation, row: Row, slots: Ints) -> Ints:
         """The position that each slot stands for, by the scheduler's blocks, or else -1."""
