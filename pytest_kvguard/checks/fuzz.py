@@ -71,8 +71,10 @@ def attempts(examination: Examination, search: Search) -> Iterator[tuple[Run, Mo
 
 
 def _is_plain(workload: Workload) -> bool:
-    """The dry runner gives no logprobs, and follows no stream."""
-    return not any(request.prompt_logprobs or request.continues for request in workload.requests)
+    """The dry runner gives no logprobs, follows no stream, and samples what it likes."""
+    return not any(
+        each.prompt_logprobs or each.continues or each.allowed_token_ids for each in workload.requests
+    )
 
 
 def _signature(finding: Finding) -> Signature:

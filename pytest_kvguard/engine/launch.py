@@ -12,6 +12,7 @@ from pytest_kvguard.domain.spec import BREAKABLE_GRAPHS, PRODUCTION, REDUCED_LEN
 from pytest_kvguard.matrix.axes import gpu
 from pytest_kvguard.models import families, precision, tiny
 from pytest_kvguard.models.generated import WEIGHTS
+from pytest_kvguard.models.spec import ModelSpec
 from pytest_kvguard.models.twins import vision
 from pytest_kvguard.support import installation
 from pytest_kvguard.support.journal import PROBE_VARIABLE, ProbeConfig
@@ -57,10 +58,7 @@ def launch(
         defaults["dtype"] = "bfloat16"
     if (model.is_small or virtual) and not spec.eager and not spec.names_capture_sizes:
         step_tokens = spec.arguments.get("max_num_batched_tokens") or defaults["max_num_batched_tokens"]
-        sizes = _CAPTURE_SIZES if model.is_small else _LARGE_MODEL_CAPTURE_SIZES
-        sizes = _PRODUCTION_CAPTURE_SIZES if spec.scale == PRODUCTION else sizes
-        sizes = [size for size in sizes if size <= (step_tokens or size)]
-        defaults["compilation_config"] = {"cudagraph_capture_sizes": sizes}
+        defaults["compilation_config"] = {"cudagraph_capture_sizes": _capture_sizes(spec, model, step_tokens)}
     if model.is_generated and not model.is_twin and _is_past_own_length(spec):
         defaults["hf_overrides"] = {"max_position_embeddings": spec.named_length}
     must_ask_to_cache = model.has_state and installation.is_before(_CACHES_STATES_UNASKED)
@@ -118,6 +116,19 @@ def _needs_dynamo(spec: EngineSpec) -> bool:
     if not model.is_sent_images(spec.engine):
         return False
     return vision.has_deep_features(model.twin_of) or vision.has_masks_by_layer(model.twin_of)
+
+
+def _capture_sizes(spec: EngineSpec, model: ModelSpec, step_tokens: int | None) -> list[int]:
+    sizes = _CAPTURE_SIZES if model.is_small else _LARGE_MODEL_CAPTURE_SIZES
+    sizes = _PRODUCTION_CAPTURE_SIZES if spec.scale == PRODUCTION else sizes
+    sizes = [size for size in sizes if size <= (step_tokens or size)]
+    # vLLM rounds each up to whole decodes, and drops one that then outgrows the largest. If that is the only
+    # size for over three requests, no batch of decodes is left to pad.
+    decode = 1 + sizing.asked_drafter(spec)[1]
+    whole_decodes = sizes[-1] // decode * decode
+    if len(sizes) > 1 and sizes[-2] <= 3 * decode < whole_decodes:
+        return sorted({*sizes, whole_decodes})
+    return sizes
 
 
 def _requests_at_once(spec: EngineSpec) -> int:

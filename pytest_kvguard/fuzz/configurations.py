@@ -14,6 +14,7 @@ from pytest_kvguard.models.spec import ModelSpec
 _QUICK = (*["tiny-gqa"] * 4, *["tiny-sliding"] * 3, *["tiny-mamba2"] * 2)
 MODELS = (*_QUICK, *(name for name in families.TINY if name != "tiny-many-heads"))  # which takes too long
 _FEATURE_CHANCE = 0.25
+_SHAPE_THE_POOL = {"kv_transfer_config", "enable_prefix_caching"}
 _STORE_BYTES = (400_000, 2_000_000, 50_000_000)
 
 
@@ -82,7 +83,7 @@ def varied(settings: Settings, rng: random.Random) -> Settings:
     if rng.random() < 0.5:
         return _with_pool(settings, rng)
     changes = rng.choice(_FEATURES)(rng, families.describe(settings["model"]))
-    needs_own_pool = "speculation" in changes or "kv_transfer_config" in changes.get("engine", {})
+    needs_own_pool = "speculation" in changes or not _SHAPE_THE_POOL.isdisjoint(changes.get("engine", {}))
     return _with_pool(_with(settings, changes), rng) if needs_own_pool else _with(settings, changes)
 
 
@@ -106,6 +107,8 @@ def _with_pool(settings: Settings, rng: random.Random) -> Settings:
     if model.has_state:  # vLLM works its block size out
         del pool["block_size"]
     connector = settings.get("engine", {}).get("kv_transfer_config", {})
+    if model.has_state and connector.get("kv_connector") == "OffloadingConnector":  # vLLM asserts as much
+        pool = merge(pool, {"engine": {"enable_prefix_caching": True}})
     if connector.get("kv_connector") == "ExampleConnector":  # it stores a prompt after its first chunk
         whole = {"max_num_batched_tokens": 32 * block, "long_prefill_token_threshold": 0}
         pool = merge(pool, {"engine": whole | {"enable_chunked_prefill": False}})

@@ -76,9 +76,11 @@ _BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
             ),
         )
         for rule, facts in (
-            ("state-holds-chain", ("state",)),
-            ("cache-hit-holds-chain", ("state",)),
-            ("scheduled-token-written", ("state",)),
+            ("state-holds-chain", ("state", "wrong-position")),
+            ("state-holds-chain", ("state", "never-written")),
+            ("cache-hit-holds-chain", ("state", "wrong-position")),
+            ("cache-hit-holds-chain", ("state", "never-written")),
+            ("scheduled-token-written", ("state", "unchanged")),
             ("matches-reference", ()),
         )
     ),

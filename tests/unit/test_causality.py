@@ -1,16 +1,19 @@
 """`ignores-later-tokens`, for a leak that is far inside the reference's tolerance."""
 
 import pytest
-from fakes import OnRealGpu, examined, rules
+from fakes import OnRealGpu, WrongSlot, examined, rules, started
 
+from pytest_kvguard.checks.logprobs import comparison
+from pytest_kvguard.domain.result import Result
 from pytest_kvguard.engine.fake import FakeEngine
+from pytest_kvguard.matrix.case import Case
 
 CASE = {"checks": ("logprobs",), "workloads": ("scored-prompt",), "eager": True, "reference": "cold-prefill"}
-COMPARED = "positions_before_a_change"
+COMPARED = "scored_pairs"
 
 
 def leaking(applies, base=FakeEngine):
-    """A position sees the next token in each chunk for which `applies(context, tokens)` holds."""
+    """A position sees the next token wherever `applies(context, tokens, row)` holds."""
 
     class Leaking(base):
         def run(self, workload, mode):
@@ -18,9 +21,9 @@ def leaking(applies, base=FakeEngine):
             by_name = {done.name: done for done in trace.completions}
             for share in (share for step in trace.steps for share in step.scheduled):
                 done = by_name[share.request]
-                if done.prompt_logprobs and applies(share.computed, share.tokens):
-                    for position in range(share.computed, share.computed + share.tokens - 1):
-                        done.prompt_logprobs[position][0] -= 1e-5 * done.prompt[position + 1]
+                for row, position in enumerate(range(share.computed, share.computed + share.tokens - 1)):
+                    if done.prompt_logprobs and applies(share.computed, share.tokens, row):
+                        done.prompt_logprobs[position][0] -= 2e-4 * done.prompt[position + 1]
             return trace
 
     return Leaking
@@ -29,16 +32,18 @@ def leaking(applies, base=FakeEngine):
 def test_a_causal_engine_passes():
     record = examined(**CASE)
     assert rules(record) == []
-    assert record.metrics[COMPARED] > 100
+    assert record.metrics[COMPARED] >= 6
 
 
 @pytest.mark.parametrize(
     "applies",
     [
-        lambda context, _tokens: not context,
-        lambda context, tokens: context and tokens == 2,
-        lambda context, tokens: context and 2 < tokens < 16,
-        lambda context, tokens: context and tokens > 16,
+        lambda context, tokens, _row: not context and tokens < 16,
+        lambda context, _tokens, row: not context and row > 16,
+        lambda context, tokens, _row: context and tokens == 2,
+        lambda context, tokens, _row: context and 2 < tokens < 16,
+        lambda context, tokens, row: context and tokens > 16 and not row,
+        lambda context, _tokens, row: context and row > 16,
     ],
 )
 def test_a_leak_in_one_shape_of_chunk_is_found(applies):
@@ -49,3 +54,17 @@ def test_a_real_gpu_is_not_held_to_the_same_rounding():
     record = examined(leaking(lambda *_: True, OnRealGpu), **CASE)
     assert rules(record) == []
     assert COMPARED not in record.metrics
+
+
+def test_a_finding_of_the_ledger_does_not_stand_in_for_the_pairs():
+    assert "ignores-later-tokens" in rules(examined(leaking(lambda *_: True, WrongSlot), **CASE))
+
+
+def test_the_workload_of_a_leak_shows_it_again():
+    examiner = started(leaking(lambda *_: True), **CASE)
+    examination, ask = examiner.examination, Case(**CASE).ask
+    examiner.carry_out("logprobs", ask)
+    (finding,) = examiner.record.findings
+    again = Result()
+    comparison.compare(examination, ask, examination.run(examination.origins[finding].workload), again)
+    assert again.findings == [finding]

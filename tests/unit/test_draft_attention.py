@@ -41,6 +41,7 @@ def findings(mask=CAUSAL, spoil=None, is_causal=True, is_latent=False, seed=0, d
     )
     attention = Attention(
         layer="draft.0",
+        is_seen=np.ones(LENGTH, dtype=bool),
         queries=queries.float().numpy(),
         outputs=outputs.transpose(0, 1).float().numpy(),
         cached=lambda asked: [side[asked].float().numpy() for side in sides],
@@ -81,7 +82,14 @@ def test_one_head_that_is_left_unwritten_is_found(value):
 
 def test_a_query_that_the_probe_did_not_see_is_not_judged():
     def spoil(attention):
-        attention.queries[3:, 0, 0] = np.nan
+        attention.is_seen[3:] = False
         attention.outputs[3:] = 0
 
     assert findings(spoil=spoil) == []
+
+
+def test_a_query_that_is_not_finite_is_found():
+    def spoil(attention):
+        attention.queries[-1] = attention.outputs[-1] = np.nan
+
+    assert findings(spoil=spoil) == [("attention-matches-cache", "drafter", "not-finite")]

@@ -44,6 +44,9 @@ def test_a_tiny_model_runs_in_bf16_just_where_its_kernels_need_it(axes, dtype):
         ({"virtual": True}, [1, 4, 8, 32, 128]),
         ({"model": "owner/trained", "virtual": True}, [1, 4, 8, 16, 32, 64]),
         ({"model": "owner/trained"}, None),
+        ({"speculation": "mtp", "length": "reduced:300"}, [1, 4, 8, 30, 32]),
+        ({"speculation": "ngram", "length": "reduced:300"}, [1, 4, 8, 32]),
+        ({"speculation": "mtp"}, [1, 4, 8, 32, 128]),
     ],
 )
 def test_a_tiny_models_graphs_reach_a_whole_step_unless_the_case_sizes_them(axes, sizes):

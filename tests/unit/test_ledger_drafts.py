@@ -262,7 +262,12 @@ def test_it_must_write_all_that_a_draft_may_read(arguments):
 
 @pytest.mark.parametrize(
     ("slot", "expected"),
-    [(-1, []), (8, [("drafter-follows-target", "past-the-length")]), (40, [("block-is-owned", "written")])],
+    [
+        (-1, []),
+        (8, [("drafter-follows-target", "past-the-length")]),
+        (11, [("drafter-follows-target", "other-slot")]),
+        (40, [("block-is-owned", "written")]),
+    ],
 )
 def test_a_mask_past_the_length_is_named_only_if_it_wraps_into_the_last_block(slot, expected):
     ledger, memory = Ledger(), Memory()
@@ -276,6 +281,7 @@ def test_a_mask_past_the_length_is_named_only_if_it_wraps_into_the_last_block(sl
         bytes_left=context.bytes_left,
         tokens_ahead=0,
         seq_lens=np.array([8]),
+        block_table=np.array([BLOCKS[:2]]),
         max_model_len=8,
     )
     operation.slot_mapping[-1] = slot

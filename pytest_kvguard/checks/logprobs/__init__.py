@@ -29,4 +29,4 @@ def run(examination: Examination, ask: Ask, result: Result) -> None:
             comparison.compare(examination, ask, each, result)
         compared.append(watched)
     power.require(examination, ask, compared, result)
-    causality.require(examination, ask, compared, result)
+    causality.serve_pairs(examination, ask, compared, result)

@@ -1,13 +1,17 @@
-"""`ignores-later-tokens`: a prompt is scored twice, with other tokens after some position.
+"""`ignores-later-tokens`: a prompt is scored twice, with other tokens from some position on.
 
 Both runs round alike. So this sees a mask that is off by one under a tolerance that hides it, and in a
 prefill that is its own reference.
 """
 
+import collections
 import dataclasses
+import itertools
+from collections.abc import Iterator
 
 from pytest_kvguard.checks.examination import Examination, Run
 from pytest_kvguard.checks.logprobs import deviations
+from pytest_kvguard.domain import images
 from pytest_kvguard.domain.ask import Ask
 from pytest_kvguard.domain.findings import Finding
 from pytest_kvguard.domain.result import Result
@@ -20,22 +24,29 @@ _TOLERANCE = 1e-4
 _SHORT = 9  # tokens in a chunk
 
 
-def require(examination: Examination, ask: Ask, runs: list[Run], result: Result) -> None:
-    """For runs that have been compared."""
+def serve_pairs(examination: Examination, ask: Ask, runs: list[Run], result: Result) -> None:
+    """They are cut from the scored prompt, if that is among the runs."""
     scored = next((run for run in runs if run.workload.name == general.OF_PROMPT_LOGPROBS), None)
-    if not scored or not all(run.trace for run in runs) or scored.findings or not _is_due(examination, ask):
+    if not scored or not _is_due(examination, ask):
         return
-    (request,) = scored.workload.requests
-    workload, edges = _pairs(examination, request)
+    if not all(run.trace for run in runs) or any(each.check != "ledger" for each in scored.findings):
+        result.notes.append("no pair of prompts was scored, since a workload had gone wrong")
+        return
+    workload = _pairs_of(examination, list(scored.workload.requests[0].prompt))
     run = examination.run(workload, "plain")
     result.findings += run.findings
-    if run.findings:
+    compare(examination, ask, run, result)
+
+
+def compare(examination: Examination, ask: Ask, run: Run, result: Result) -> None:
+    """The pairs in any run, so that a find can be replayed and shrunk."""
+    if not _is_due(examination, ask) or not (pairs := list(_pairs_in(run))):
         return
-    pairs = zip(run.completions[::2], run.completions[1::2], edges, strict=True)
-    found = [each for first, second, edge in pairs for each in _differences(first, second, edge)]
-    result.metrics["positions_before_a_change"] = len(found)
-    if leak := next((each for each in found if each.error > _TOLERANCE), None):
-        result.findings.append(_finding(leak))
+    result.metrics["scored_pairs"] = len(pairs)
+    found = [each for first, second in pairs for each in _differences(first, second)]
+    findings = [_finding(run, each) for each in found if each.error > _TOLERANCE][:1]
+    result.findings += findings
+    examination.keep(run, findings)
 
 
 def _is_due(examination: Examination, ask: Ask) -> bool:
@@ -44,31 +55,58 @@ def _is_due(examination: Examination, ask: Ask) -> bool:
     return is_coarse and bool(examination.built.device.virtual) and examination.model.is_generated
 
 
-def _pairs(examination: Examination, scored: Request) -> tuple[Workload, list[int]]:
-    """Gives the first position at which each pair differs. A backend may have a kernel for each shape."""
-    sizes, longest = examination.sizes, len(scored.prompt)
-    chunk = sizes.chunk_tokens // sizes.chunk_alignment * sizes.chunk_alignment
-    shapes = [(1, _SHORT)]
-    shapes += [(chunk + 1, chunk + tokens) for tokens in (2, _SHORT, chunk) if chunk + 2 <= longest]
-    builder, edges = WorkloadBuilder(general.OF_PROMPT_LOGPROBS, sizes, examination.settings.seed), []
-    for edge, length in dict.fromkeys((edge, min(length, longest)) for edge, length in shapes):
-        prompt = list(scored.prompt[:length])
-        changed = prompt[:edge] + [builder.other_than(token) for token in prompt[edge:]]
-        for name, tokens in {f"scored-{length}": prompt, f"changed-{length}-from-{edge}": changed}.items():
-            builder.add(name, tokens, 1, prompt_logprobs=True, wave=len(builder.requests))
-        edges.append(edge)
-    return builder.finish(), edges
+def _pairs_of(examination: Examination, prompt: list[int]) -> Workload:
+    """A backend may have a kernel for each shape of chunk, and another path for a long one's last tile."""
+    sizes = examination.sizes
+    chunk = min(sizes.chunk_tokens // sizes.chunk_alignment * sizes.chunk_alignment, len(prompt))
+    end = min(2 * chunk, len(prompt))
+    # Each is a prompt's length, and the first position that is changed.
+    shapes = [(_SHORT, 1), (chunk, chunk - 1)]
+    shapes += [(chunk + 2, chunk + 1), (chunk + _SHORT, chunk + 1), (end, chunk + 1), (end, end - 1)]
+    builder = WorkloadBuilder(general.OF_PROMPT_LOGPROBS, sizes, examination.settings.seed)
+    for length, edge in dict.fromkeys(shapes):
+        if not 0 < edge < length <= len(prompt):
+            continue
+        changed = prompt[:edge] + [builder.other_than(token) for token in prompt[edge:length]]
+        for name, tokens in {"same": prompt[:length], "changed": changed}.items():
+            builder.add(
+                f"{name}-{edge}-to-{length}", tokens, 1, prompt_logprobs=True, wave=len(builder.requests)
+            )
+    return builder.finish()
 
 
-def _differences(first: Completion, second: Completion, edge: int) -> list[deviations.Deviation]:
-    """In what the positions before `edge` predict."""
+def _pairs_in(run: Run) -> Iterator[tuple[Completion, Completion]]:
+    """Scored prompts of one length, that ran alone and one after the other, and so in the same chunks."""
+    in_wave = collections.Counter(request.wave for request in run.workload.requests)
+    by_name = {done.name: done for done in run.completions if done.tokens and not done.cached_tokens}
+    alone = [
+        by_name[request.name]
+        for request in run.workload.requests
+        if in_wave[request.wave] == 1 and request.name in by_name and _is_plain(request)
+    ]
+    for first, second in itertools.pairwise(alone):
+        if (len(first.prompt), first.weights) == (len(second.prompt), second.weights):
+            yield first, second
+
+
+def _is_plain(request: Request) -> bool:
+    return request.prompt_logprobs and not request.adapter and not images.are_in(request.prompt)
+
+
+def _differences(first: Completion, second: Completion) -> list[deviations.Deviation]:
+    """In what the positions that they share predict."""
+    are_equal = [ours == theirs for ours, theirs in zip(first.prompt, second.prompt, strict=True)]
+    shared = [*are_equal, False].index(False)
     before = dataclasses.replace(
-        second, prompt=second.prompt[:1], tokens=second.prompt[1 : edge + 1], logprobs=second.prompt_logprobs
+        second,
+        prompt=second.prompt[:1],
+        tokens=second.prompt[1 : shared + 1],
+        logprobs=second.prompt_logprobs,
     )
     return deviations.deviations([before], [first.prompt_logprobs])
 
 
-def _finding(leak: deviations.Deviation) -> Finding:
+def _finding(run: Run, leak: deviations.Deviation) -> Finding:
     message = (
         f"Request {leak.request!r} gets other logprobs from position {leak.position - 1} than a prompt that "
         f"differs only after it: {leak.engine:.4f} and {leak.reference:.4f}, for token {leak.token}.\n"
@@ -78,6 +116,6 @@ def _finding(leak: deviations.Deviation) -> Finding:
         check="logprobs",
         rule="ignores-later-tokens",
         message=message,
-        workload=general.OF_PROMPT_LOGPROBS,
+        workload=run.workload.name,
         request=leak.request,
     )

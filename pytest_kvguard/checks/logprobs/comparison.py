@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from pytest_kvguard.checks.examination import Examination, Run, timed
-from pytest_kvguard.checks.logprobs import calibration, deviations, power, references
+from pytest_kvguard.checks.logprobs import calibration, causality, deviations, power, references
 from pytest_kvguard.domain import images, subjects
 from pytest_kvguard.domain.ask import Ask
 from pytest_kvguard.domain.dependencies import DRAFTS_AT_FIRST_TOKEN, ONE_TOKEN_PROMPT, causes
@@ -62,6 +62,7 @@ def compare(examination: Examination, ask: Ask, run: Run, result: Result) -> Non
         findings = examination.told(findings)
     result.findings += findings
     examination.keep(run, findings)
+    causality.compare(examination, ask, run, result)
 
 
 def _inside_images(

@@ -158,6 +158,8 @@ class Scheduler:
         """As in vLLM, the whole prompt must fit the pool, though it takes its blocks chunk by chunk."""
         size, length = self.sizes.block_size, len(waiting.tokens)
         hashes = self._hashes(waiting, length - 1)
+        if waiting.request.prompt_logprobs:  # which only computed tokens have
+            hashes = []
         hit = self.find_hit(hashes)
         free = [block for block in self.free if block not in hit]
         if math.ceil(length / size) - len(hit) > len(free):

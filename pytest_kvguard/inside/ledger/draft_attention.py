@@ -5,7 +5,9 @@ import numpy as np
 from pytest_kvguard.inside.ledger.cache import Cache
 from pytest_kvguard.inside.ledger.operations import Attention, DraftPass, Floats, Ints
 from pytest_kvguard.inside.ledger.requests import Row
+from pytest_kvguard.inside.ledger.rules import Rule
 
+_RULE: Rule = "attention-matches-cache"
 _QUERIES = 6  # of each request, from its first to its last
 _ROUNDINGS = 4  # that a kernel may make, besides that of its scores
 
@@ -15,12 +17,14 @@ def judge(cache: Cache, operation: DraftPass, row: Row, start: int, positions: I
     chosen = np.flatnonzero(positions >= 0)
     chosen = chosen[np.unique(np.linspace(0, len(chosen) - 1, _QUERIES).astype(int))]
     for attention in operation.attention:
-        seen = chosen[~np.isnan(attention.queries[start + chosen, 0, 0])]
+        seen = chosen[attention.is_seen[start + chosen]]
         last_read = positions[seen] if attention.is_causal else np.full(len(seen), len(slots) - 1)
         due, allowed = _attend(attention, attention.queries[start + seen], last_read, slots)
         errors = np.abs(attention.outputs[start + seen] - due).max(axis=-1)
-        # A NaN in the cache is for another rule to name.
-        if len(wrong := np.argwhere(np.isfinite(allowed) & ~(errors <= allowed))):
+        if not np.isfinite(allowed).all():
+            what = f"{row.request.label} has a query, key or value in {attention.layer} that is not finite."
+            cache.breach(_RULE, "not-finite", what, operation, row.request.name)
+        elif len(wrong := np.argwhere(~(errors <= allowed))):
             query, head = wrong[0]
             what = (
                 f"{row.request.label} has its query at position {positions[seen[query]]}, in head {head} of "
@@ -28,7 +32,7 @@ def judge(cache: Cache, operation: DraftPass, row: Row, start: int, positions: I
                 f"positions 0-{last_read[query]}, where rounding explains {allowed[query, head]:.3g}."
             )
             fact = "later-pass" if operation.number else "first-pass"
-            cache.breach("attention-matches-cache", fact, what, operation, row.request.name)
+            cache.breach(_RULE, fact, what, operation, row.request.name)
 
 
 def _attend(attention: Attention, queries: Floats, last_read: Ints, slots: Ints) -> tuple[Floats, Floats]:

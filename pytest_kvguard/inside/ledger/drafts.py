@@ -84,12 +84,13 @@ class Drafts:
         self._check_bytes(operation.bytes_left, rows, *written)
 
     def _without_wrapped(self, operation: DraftPass, row: Row, slots: Ints) -> Ints:
-        """A mask past the length may wrap round into the last block. What follows from that is not news."""
+        """A mask past its table may wrap round into the last block. What follows from that is not news."""
         group, length = operation.group, operation.max_model_len
         positions = row.positions.start + np.arange(len(slots))
         last_block = _slots_of(row, group, np.array([length - 1])) // group.block_size
-        is_stray = (slots >= 0) & (slots != _slots_of(row, group, positions))
-        is_wrapped = is_stray & (positions >= length) & (slots // group.block_size == last_block)
+        is_past_table = positions >= operation.block_table.shape[1] * group.kernel_block_size
+        keeps_offset = (slots - positions) % group.kernel_block_size == 0
+        is_wrapped = is_past_table & keeps_offset & (slots >= 0) & (slots // group.block_size == last_block)
         if is_wrapped.any():
             position, slot = positions[is_wrapped][0], slots[is_wrapped][0]
             what = (

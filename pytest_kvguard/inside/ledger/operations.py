@@ -126,9 +126,10 @@ class Bytes(Operation):
 
 @dataclass(frozen=True)
 class Attention:
-    """What one layer's attention was asked and gave, as (tokens, heads, size). An unseen query has a NaN."""
+    """What one layer's attention was asked and gave, as (tokens, heads, size)."""
 
     layer: str
+    is_seen: Ints  # by token: whether the probe saw it pass
     queries: Floats
     outputs: Floats
     cached: Callable[[Ints], list[Floats]]  # those slots' keys and values, or their latents

@@ -32,6 +32,7 @@ class Tap:
         like = {"dtype": need(config, "model_config.dtype"), "device": need(layer, "_k_scale.device")}
         self._queries = torch.empty(*shape, key_size, **like)
         self._outputs = torch.empty(*shape, value_size, **like)
+        self._is_seen = torch.zeros(shape[0], dtype=torch.bool, device=like["device"])
         if self.is_latent:
             around(layer.impl, "forward_mqa", self._decode_latent)
         else:
@@ -40,7 +41,7 @@ class Tap:
     @torch.inference_mode()
     def clear(self) -> None:
         with unseen():
-            self._queries[:, 0, 0] = torch.nan
+            self._is_seen.fill_(False)
 
     def read(self, name: str, memory: SlotBytes, tokens: int) -> Attention:
         dtype = self._queries.dtype
@@ -48,6 +49,7 @@ class Tap:
             queries, outputs = (host_copy(each[:tokens].float()) for each in (self._queries, self._outputs))
         return Attention(
             layer=name,
+            is_seen=host_copy(self._is_seen[:tokens]),
             queries=queries,
             outputs=outputs,
             cached=lambda slots: memory.numbers(name, slots, dtype),
@@ -61,14 +63,18 @@ class Tap:
     ) -> Any:
         _keep(self._queries, query)
         result = original(layer, query, *args, **kwargs)
-        _keep(self._outputs, kwargs["output"])
+        self._keep_outputs(kwargs["output"])
         return result
 
     def _decode_latent(self, original: Callable[..., Any], query: Any, *args: Any, **kwargs: Any) -> Any:
         _keep(self._queries, torch.cat(query, dim=-1) if isinstance(query, tuple) else query)
         result = original(query, *args, **kwargs)
-        _keep(self._outputs, result[0])
+        self._keep_outputs(result[0])
         return result
+
+    def _keep_outputs(self, outputs: Tensor) -> None:
+        _keep(self._outputs, outputs)
+        self._is_seen[: len(outputs)].fill_(True)
 
 
 def of_drafter(worker: Any) -> dict[str, Tap]:

@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from pytest_kvguard.inside.ledger.operations import (
     Attention,
     AttentionGroup,
@@ -197,7 +195,7 @@ class Drafting:
                 continue
             attention = tap.read(layer, memory, tokens)
             may_be_prefill = tap.is_latent and not self.passes
-            if np.isnan(attention.queries[:, 0, 0]).all() and not may_be_prefill:
+            if not (attention.is_seen.any() or may_be_prefill):
                 raise UnseenPassError(f"it saw no query reach the backend of {layer}")
             yield attention
 

@@ -98,6 +98,8 @@ class StepWatcher:
         chunks.follow(self._survey.followed, self._on_chunks)
         around(self.worker, "execute_model", self._execute)
         around(self.worker, "sample_tokens", self._sample)
+        if self._taps and hasattr(self.worker, "sleep"):
+            around(self.worker, "sleep", self._sleep)
         for limit in self._limits(state):
             self._write(Entry(not_covered=f"ledger: {limit}"))
         for callback in self.on_attach:
@@ -115,6 +117,14 @@ class StepWatcher:
         for each in self._survey.drafting:
             if not (each.memory and each.memory.is_layout_known and self._taps.keys() >= set(each.layers)):
                 yield f"the numbers that the drafter's attention gives in group {each.group.kv_group}"
+        if any(tap.is_latent for tap in self._taps.values()):
+            yield "the numbers that the drafter's attention gives in what MLA takes for a prefill"
+
+    def _sleep(self, original: Callable[..., Any], level: int = 1) -> Any:
+        if level == 2:  # vLLM discards the drafter's weights too, and reloads only the target's
+            self._taps = {}
+            self._write(Entry(not_covered="ledger: the drafter's attention, after a sleep of level 2"))
+        return original(level)
 
     def begin(self, beginning: Beginning) -> None:
         mode, self._run = beginning.mode, Run()
