@@ -8,7 +8,7 @@ from pytest_kvguard.workloads.builder import Lack, WorkloadBuilder
 
 _LARGEST_BATCH, _DRAINING_STEPS, _SHORT_PROMPT = 64, 16, 4
 _SHORTEST_SCORED, _LONGEST_SCORED = 100, 500
-_LONGEST_DRAFTED = 1024
+_LONGEST_DRAFTED = 1100
 
 
 def block_boundaries(builder: WorkloadBuilder) -> None:
