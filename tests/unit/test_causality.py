@@ -1,11 +1,14 @@
 """`ignores-later-tokens`, for a leak that is far inside the reference's tolerance."""
 
+import dataclasses
+
 import pytest
 from fakes import OnRealGpu, WrongSlot, examined, rules, started
 
 from pytest_kvguard.checks.logprobs import comparison
 from pytest_kvguard.domain.result import Result
 from pytest_kvguard.engine.fake import FakeEngine
+from pytest_kvguard.engine.fake.scheduler import Scheduler
 from pytest_kvguard.matrix.case import Case
 
 CASE = {"checks": ("logprobs",), "workloads": ("scored-prompt",), "eager": True, "reference": "cold-prefill"}
@@ -68,3 +71,15 @@ def test_the_workload_of_a_leak_shows_it_again():
     again = Result()
     comparison.compare(examination, ask, examination.run(examination.origins[finding].workload), again)
     assert again.findings == [finding]
+
+
+def test_a_later_chunk_is_reached_though_the_limit_on_a_chunk_is_lifted():
+    class Unlimited(Scheduler):
+        def __init__(self, sizes):
+            super().__init__(dataclasses.replace(sizes, long_prefill_token_threshold=0))
+
+    class Lifting(leaking(lambda context, tokens, _row: context and tokens < 16)):
+        scheduler_class = Unlimited
+
+    engine = {"long_prefill_token_threshold": 48}
+    assert rules(examined(Lifting, engine=engine, **CASE)) == ["ignores-later-tokens"]

@@ -29,10 +29,16 @@ def serve_pairs(examination: Examination, ask: Ask, runs: list[Run], result: Res
     scored = next((run for run in runs if run.workload.name == general.OF_PROMPT_LOGPROBS), None)
     if not scored or not _is_due(examination, ask):
         return
-    if not all(run.trace for run in runs) or any(each.check != "ledger" for each in scored.findings):
+    if (
+        examination.engine.crash
+        or not scored.trace
+        or any(each.check != "ledger" for each in scored.findings)
+    ):
         result.notes.append("no pair of prompts was scored, since a workload had gone wrong")
         return
-    workload = _pairs_of(examination, list(scored.workload.requests[0].prompt))
+    # Not from the sizes: some releases lift the limit on a chunk for a request that runs alone.
+    first_chunk = next(share.tokens for step in scored.trace.steps for share in step.scheduled)
+    workload = _pairs_of(examination, scored.completions[0].prompt, first_chunk)
     run = examination.run(workload, "plain")
     result.findings += run.findings
     compare(examination, ask, run, result)
@@ -55,15 +61,13 @@ def _is_due(examination: Examination, ask: Ask) -> bool:
     return is_coarse and bool(examination.built.device.virtual) and examination.model.is_generated
 
 
-def _pairs_of(examination: Examination, prompt: list[int]) -> Workload:
+def _pairs_of(examination: Examination, prompt: list[int], chunk: int) -> Workload:
     """A backend may have a kernel for each shape of chunk, and another path for a long one's last tile."""
-    sizes = examination.sizes
-    chunk = min(sizes.chunk_tokens // sizes.chunk_alignment * sizes.chunk_alignment, len(prompt))
     end = min(2 * chunk, len(prompt))
     # Each is a prompt's length, and the first position that is changed.
     shapes = [(_SHORT, 1), (chunk, chunk - 1)]
     shapes += [(chunk + 2, chunk + 1), (chunk + _SHORT, chunk + 1), (end, chunk + 1), (end, end - 1)]
-    builder = WorkloadBuilder(general.OF_PROMPT_LOGPROBS, sizes, examination.settings.seed)
+    builder = WorkloadBuilder(general.OF_PROMPT_LOGPROBS, examination.sizes, examination.settings.seed)
     for length, edge in dict.fromkeys(shapes):
         if not 0 < edge < length <= len(prompt):
             continue
