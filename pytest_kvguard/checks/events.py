@@ -81,7 +81,8 @@ def _check_one(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
                 f"kv_load_failure_policy is fail. It gave {len(done.tokens)} tokens.",
                 request=done.name,
             )
-        if done.failed and not must_fail:
+        may_fail = must_fail or (done.failed and done.name in _beside_failed_loads(trace, sizes))
+        if done.failed and not may_fail:
             return finding("request-finishes", f"{described} was ended with an error.", request=done.name)
         if (allowed := asked[done.name].allowed_token_ids) and (strays := set(done.tokens) - set(allowed)):
             return finding(
@@ -91,7 +92,7 @@ def _check_one(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
                 request=done.name,
             )
         wanted = min(asked[done.name].outputs, sizes.max_model_len - len(done.prompt))
-        if done.finished and not must_fail and len(done.tokens) != wanted:
+        if done.finished and not may_fail and len(done.tokens) != wanted:
             return finding(
                 "request-finishes",
                 f"{described} ended with {len(done.tokens)} of {wanted} tokens.",
@@ -120,6 +121,19 @@ def _check_one(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
             "so it tested nothing there.",
         )
     return []
+
+
+def _beside_failed_loads(trace: Trace, sizes: Sizes) -> set[str]:
+    """Those with a hit in the very step of a load that failed. They may share its blocks, and its error."""
+    if sizes.recomputes_failed_loads or not trace.ending.has_loads_in_steps:
+        return set()
+    return {
+        share.request
+        for step in trace.steps
+        if any(each.loaded and each.request in trace.ending.failed_loads for each in step.scheduled)
+        for share in step.scheduled
+        if share.admitted and share.computed > share.loaded
+    }
 
 
 def _stall_facts(

@@ -85,6 +85,29 @@ _BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
         )
     ),
     (
+        lambda settings: (
+            _connector(settings) == "ExampleConnector"
+            and _connector(settings, "kv_load_failure_policy") == "recompute"
+        ),
+        KnownFailure(  # the runner has not gone back, and so runs off its table before the ledger can say so
+            rule="kernel-in-bounds",
+            message="_compute_slot_mappings_kernel",
+            vllm=">=0.24,<0.36",
+            link="https://github.com/vllm-project/vllm/issues/49250",
+        ),
+    ),
+    (
+        lambda settings: (
+            _connector(settings) == "ExampleConnector" and settings.get("speculation") == "dflash"
+        ),
+        KnownFailure(
+            rule="no-crash",
+            message="FileNotFoundError",
+            vllm="==0.35.*",
+            link=f"{_SOURCE}/distributed/kv_transfer/kv_connector/v1/example_connector.py#L226",
+        ),
+    ),
+    (
         lambda settings: _connector(settings) == "ExampleConnector",
         KnownFailure(
             rule="load-holds-chain",

@@ -269,3 +269,13 @@ def test_a_load_may_fail_after_outputs_only_in_a_preempted_request(preempted, fa
     steps = [Step([Scheduled("a", 0, 2, 0, True, [1])], []), Step([], preempted)]
     ran = Trace([ended], steps, 9, ending=Ending(failed_loads=["a"]))
     assert [finding.rule for finding in events.check(workload, ran, SIZES)] == expected
+
+
+@pytest.mark.parametrize(("hit", "expected"), [(16, []), (0, ["request-finishes"])])
+def test_only_a_request_that_hit_a_failing_loads_blocks_may_share_its_error(hit, expected):
+    prompt = list(range(5, 25))
+    requests = [Request(name="a", prompt=prompt, fails_to_load=True), Request(name="b", prompt=prompt)]
+    ended = [Completion(name, prompt, finished=True, failed=True) for name in "ab"]
+    shares = [Scheduled("a", 16, 4, 0, True, [1], loaded=16), Scheduled("b", hit, 20 - hit, 0, True, [2])]
+    ran = Trace(ended, [Step(shares, [])], 9, ending=Ending(failed_loads=["a"], has_loads_in_steps=True))
+    assert [finding.rule for finding in events.check(Workload("mine", requests), ran, SIZES)] == expected
