@@ -124,11 +124,12 @@ def _capture_sizes(spec: EngineSpec, model: ModelSpec, step_tokens: int | None) 
     sizes = [size for size in sizes if size <= (step_tokens or size)]
     # vLLM rounds each up to whole decodes, and drops one that then outgrows the largest. If that is the only
     # size for over three requests, no batch of decodes is left to pad.
-    decode = 1 + sizing.asked_drafter(spec)[1]
+    drafts = sizing.asked_drafter(spec)[1]
+    if len(sizes) < 2 or not isinstance(drafts, int) or drafts < 1:  # vLLM has the words for a bad count
+        return sizes
+    decode = 1 + drafts
     whole_decodes = sizes[-1] // decode * decode
-    if len(sizes) > 1 and sizes[-2] <= 3 * decode < whole_decodes:
-        return sorted({*sizes, whole_decodes})
-    return sizes
+    return sorted({*sizes, whole_decodes}) if sizes[-2] <= 3 * decode < whole_decodes else sizes
 
 
 def _requests_at_once(spec: EngineSpec) -> int:

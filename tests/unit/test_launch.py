@@ -47,6 +47,7 @@ def test_a_tiny_model_runs_in_bf16_just_where_its_kernels_need_it(axes, dtype):
         ({"speculation": "mtp", "length": "reduced:300"}, [1, 4, 8, 30, 32]),
         ({"speculation": "ngram", "length": "reduced:300"}, [1, 4, 8, 32]),
         ({"speculation": "mtp"}, [1, 4, 8, 32, 128]),
+        ({"engine": {"max_num_batched_tokens": -1}}, []),
     ],
 )
 def test_a_tiny_models_graphs_reach_a_whole_step_unless_the_case_sizes_them(axes, sizes):
