@@ -73,8 +73,8 @@ def _check_one(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
             )
         must_fail = done.name in trace.ending.failed_loads and not sizes.recomputes_failed_loads
         # A preempted request loads again, and keeps what it gave before.
-        given_before = len(done.tokens) if done.name in preempted else 0
-        if must_fail and not done.aborted and (len(done.tokens) > given_before or not done.failed):
+        has_undue_output = done.tokens and done.name not in preempted
+        if must_fail and not done.aborted and (has_undue_output or not done.failed):
             return finding(
                 "failed-load-follows-policy",
                 f"{described} should have ended with an error and no output, since its load failed and "

@@ -157,6 +157,12 @@ class Completion:
     weights: int = 0
     is_masked: bool = False  # by a grammar, after which vLLM takes its logprobs
 
+    def scored_prompt(self) -> "Completion":
+        """Its prompt, as if that were the completion of its own first token."""
+        return dataclasses.replace(
+            self, prompt=self.prompt[:1], tokens=self.prompt[1:], logprobs=self.prompt_logprobs
+        )
+
 
 @dataclass
 class Trace:

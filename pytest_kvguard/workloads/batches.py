@@ -210,10 +210,8 @@ def _accept_up_to_the_end(builder: WorkloadBuilder, accepted: Request) -> None:
     fits = length <= _LONGEST_DRAFTED and builder.blocks_to_finish(length) <= sizes.usable_blocks
     if builder.is_frugal or not fits or not accepted.allowed_token_ids:
         return
-    start, ending = (
-        builder.tokens(length),
-        [accepted.allowed_token_ids[0]] * (sizes.prompt_lookup + sizes.drafts),
-    )
+    start = builder.tokens(length)
+    ending = [accepted.allowed_token_ids[0]] * (sizes.prompt_lookup + sizes.drafts)
     for room in range(min(sizes.drafts, 2)):
         outputs = 1 + (1 + sizes.drafts) + (1 + room)
         prompt = start[: length - outputs - len(ending)] + ending

@@ -297,32 +297,34 @@ def test_an_excused_read_is_one_line_and_not_its_whole_function():
     assert ["Element 1 " in message for message in found] == [True]
 
 
+def download_on_another_stream(source, care):
+    main, other = torch.cuda.current_stream(), torch.cuda.Stream()
+    other.wait_stream(main)
+    with other:
+        downloaded = source.to("cpu", non_blocking=True)
+    if care == "the stream waits":
+        main.wait_stream(other)
+    if care == "the host waits":
+        other.synchronize()
+    return downloaded
+
+
 @pytest.mark.parametrize("care", ["the stream waits", "the host waits", "writes beside it", "none"])
 def test_the_source_of_a_download_must_not_be_written_under_it(care):
-    main, other, source = torch.cuda.current_stream(), torch.cuda.Stream(), on_gpu()
+    source = on_gpu()
     with races(StreamRaceError) as found:
-        other.wait_stream(main)
-        with other:
-            downloaded = source[:2].to("cpu", non_blocking=True)
-        if care == "the stream waits":
-            main.wait_stream(other)
-        if care == "the host waits":
-            other.synchronize()
+        downloaded = download_on_another_stream(source[:2], care)
         (source[2:] if care == "writes beside it" else source).zero_()
     assert (downloaded.tolist(), len(found)) == ([1, 1], care == "none")
 
 
 @pytest.mark.parametrize("care", ["the stream waits", "writes beside it", "only reads it", "none"])
 def test_a_replay_must_not_write_the_source_of_a_download(care):
-    main, other, source = torch.cuda.current_stream(), torch.cuda.Stream(), on_gpu()
+    source = on_gpu()
     part = source[2:] if care == "writes beside it" else source
     replay = replay_of(part.neg if care == "only reads it" else part.neg_)
     with races(StreamRaceError) as found:
-        other.wait_stream(main)
-        with other:
-            downloaded = source[:2].to("cpu", non_blocking=True)
-        if care == "the stream waits":
-            main.wait_stream(other)
+        downloaded = download_on_another_stream(source[:2], care)
         replay()
     assert (downloaded.tolist(), len(found)) == ([1, 1], care == "none")
 

@@ -5,7 +5,6 @@ prefill that is its own reference.
 """
 
 import collections
-import dataclasses
 import itertools
 from collections.abc import Iterator
 
@@ -46,7 +45,8 @@ def serve_pairs(examination: Examination, ask: Ask, runs: list[Run], result: Res
 
 def compare(examination: Examination, ask: Ask, run: Run, result: Result) -> None:
     """The pairs in any run, so that a find can be replayed and shrunk."""
-    if not _is_due(examination, ask) or not (pairs := list(_pairs_in(run))):
+    pairs = list(_pairs_in(run))
+    if not pairs or not _is_due(examination, ask):
         return
     result.metrics["scored_pairs"] = len(pairs)
     found = [each for first, second in pairs for each in _differences(first, second)]
@@ -101,13 +101,7 @@ def _differences(first: Completion, second: Completion) -> list[deviations.Devia
     """In what the positions that they share predict."""
     are_equal = [ours == theirs for ours, theirs in zip(first.prompt, second.prompt, strict=True)]
     shared = [*are_equal, False].index(False)
-    before = dataclasses.replace(
-        second,
-        prompt=second.prompt[:1],
-        tokens=second.prompt[1 : shared + 1],
-        logprobs=second.prompt_logprobs,
-    )
-    return deviations.deviations([before], [first.prompt_logprobs])
+    return deviations.deviations([second.scored_prompt()], [first.prompt_logprobs])[:shared]
 
 
 def _finding(run: Run, leak: deviations.Deviation) -> Finding:

@@ -1,6 +1,5 @@
 """Sets a run's logprobs beside the reference that suits its model."""
 
-import dataclasses
 import math
 
 from pytest_kvguard.checks.examination import Examination, Run, timed
@@ -72,7 +71,7 @@ def _inside_images(
     exact = references.score(examination, ask, prompts)
     if not examination.compares_with_cold_prefill(ask):
         limit = calibration.inside_images(examination, prompts, exact, limit)
-        power.require_inside_images(examination, ask, prompts, limit, result)
+        power.require_inside_images(examination, ask, prompts, exact, limit, result)
     result.metrics["image_tolerance"] = round(limit, 4)
     return deviations.deviations(prompts, exact), limit
 
@@ -105,14 +104,12 @@ def _possible_causes(run: Run) -> dict[str, tuple[str, ...]]:
 
 
 def _scored_prompts(run: Run, with_images: bool) -> list[Completion]:
-    """Each prompt whose logprobs were asked for, as if it were the completion of its own first token."""
+    """Each prompt whose logprobs were asked for."""
     asked = {request.name for request in run.workload.samples if request.prompt_logprobs}
     if run.trace and (peer := run.trace.peer):
         asked |= {peer.label(request.name) for request in peer.workload.samples if request.prompt_logprobs}
     return [
-        dataclasses.replace(
-            done, prompt=done.prompt[:1], tokens=done.prompt[1:], logprobs=done.prompt_logprobs
-        )
+        done.scored_prompt()
         for done in run.completions
         if done.name in asked and done.tokens and images.are_in(done.prompt) == with_images
     ]

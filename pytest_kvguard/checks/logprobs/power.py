@@ -8,7 +8,7 @@ from pytest_kvguard.checks.logprobs import calibration, deviations, references
 from pytest_kvguard.domain import images, subjects
 from pytest_kvguard.domain.ask import Ask
 from pytest_kvguard.domain.result import Result
-from pytest_kvguard.domain.schedule import Completion
+from pytest_kvguard.domain.schedule import Completion, Logprobs
 from pytest_kvguard.models import precision
 from pytest_kvguard.workloads.builder import WorkloadBuilder
 
@@ -24,13 +24,16 @@ def require(examination: Examination, ask: Ask, runs: list[Run], result: Result)
 
 
 def require_inside_images(
-    examination: Examination, ask: Ask, prompts: list[Completion], tolerance: float, result: Result
+    examination: Examination,
+    ask: Ask,
+    prompts: list[Completion],
+    exact: list[Logprobs],
+    tolerance: float,
+    result: Result,
 ) -> None:
-    """For scored prompts with images, which have a tolerance of their own."""
-    others = _with_other_images(examination, prompts)
-    signal = deviations.largest_difference(
-        references.score(examination, ask, prompts), references.score(examination, ask, others)
-    )
+    """For scored prompts with images, which have a tolerance of their own. `exact` is their reference."""
+    others = references.score(examination, ask, _with_other_images(examination, prompts))
+    signal = deviations.largest_difference(exact, others)
     if not tolerance <= min(signal, deviations.WIDEST_FROM_NOISE):
         result.gap(
             subjects.check("logprobs"),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pytest_kvguard.inside.ledger.operations import Attention
-from pytest_kvguard.inside.probe import groups, runners
+from pytest_kvguard.inside.probe import groups
 from pytest_kvguard.inside.probe.attention_groups import DRAFTS_AT_ONCE
 from pytest_kvguard.inside.probe.host_copies import host_copy, unseen
 from pytest_kvguard.inside.probe.slot_bytes import SlotBytes
@@ -80,14 +80,13 @@ class Tap:
 def of_drafter(worker: Any) -> dict[str, Tap]:
     """By layer, for those whose attention is plain."""
     config = worker.vllm_config
-    drafter = runners.drafter(worker.model_runner, config)
-    if not hasattr(drafter, "model") or need(config, "parallel_config.decode_context_parallel_size") > 1:
+    own = groups.drafter_modules(worker.model_runner, config)
+    if not own or need(config, "parallel_config.decode_context_parallel_size") > 1:
         return {}
-    own = {id(module) for module in drafter.model.modules()}
     return {
         name: Tap(layer, config)
         for name, layer in groups.layers(config).items()
-        if id(layer) in own and _is_plain(layer)
+        if layer in own and _is_plain(layer)
     }
 
 

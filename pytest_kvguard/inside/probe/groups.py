@@ -58,7 +58,7 @@ class Reader:
         self._runner, self._config, self._adapter = runner, config, adapter
         self._layers = layers(config)
         self._caches = cache_views.Reader(self._layers, need(runner, "kv_cache_config.num_blocks"))
-        self._drafter_modules = _modules(runners.drafter(runner, config))
+        self._drafter_modules = drafter_modules(runner, config)
 
     def read(self, tables: list[Table]) -> list[Group]:
         found = []
@@ -223,7 +223,7 @@ def _class_name(group: Any) -> str:
     return owner.__name__
 
 
-def _modules(drafter: Any) -> set[Any]:
+def drafter_modules(runner: Any, config: Any) -> set[Any]:
     """An n-gram drafter has no model. Under graphs a model may be in a wrapper, which passes calls on."""
-    model: Any = getattr(drafter, "model", None)
+    model: Any = getattr(runners.drafter(runner, config), "model", None)
     return set(model.modules()) if hasattr(model, "modules") else set()
