@@ -14,6 +14,14 @@ Outcome = Literal["failed", "error", "unsupported", "not-run", "known-failure", 
 # Worst first.
 OUTCOMES: tuple[Outcome, ...] = ("failed", "error", "unsupported", "not-run", "known-failure", "passed")
 RED = ("failed", "error")
+VIRTUAL_ONLY_RULES = (
+    "kernel-in-bounds",
+    "graph-capturable",
+    "graph-input-alive",
+    "host-waits-for-device",
+    "copy-waits-for-source",
+    "ignores-later-tokens",
+)
 
 
 @dataclass(frozen=True)
@@ -80,10 +88,13 @@ def of_exception(
     return None
 
 
-def of_pass(known: Sequence[KnownFailure]) -> Verdict:
+def of_pass(known: Sequence[KnownFailure], virtual: bool | None = True) -> Verdict:
     """A test that raised nothing, although `known` may say that it should have."""
+    for bug in known:
+        if virtual is not False or bug.rule not in VIRTUAL_ONLY_RULES:
+            remedy = "If it is fixed, end its version range."
+            return Verdict("failed", f"The known failure {bug.link} no longer breaks {bug.rule}. {remedy}")
     if known:
-        bug = known[0]
-        remedy = "If it is fixed, end its version range."
-        return Verdict("failed", f"The known failure {bug.link} no longer breaks {bug.rule}. {remedy}")
+        unchecked = f"only the virtual GPU checks {known[0].rule}, by which {known[0].link} shows"
+        return Verdict("not-run", f"it found nothing, but {unchecked}")
     return Verdict("passed")

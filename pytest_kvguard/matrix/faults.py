@@ -379,6 +379,7 @@ FAULTS = {
             workloads=("full-length", "store-and-load"),
         ),
         (Catch("workload", "blocks-return-to-pool"),),
+        is_virtual_only=True,  # it takes a store that falls behind, and on an H100 it never fired
         function="free_blocks",
     ),
     "swapped-hand-over": Fault(

@@ -58,7 +58,7 @@ def of_test(
     if report.failed:
         return Verdict("failed" if report.when == "call" else "error")
     may_miss_a_bug = "fuzz" in ask.checks or item.config.getoption(options.flag("workload"))
-    return verdict.of_pass([] if may_miss_a_bug else known)
+    return verdict.of_pass([] if may_miss_a_bug else known, virtual)
 
 
 def of_trial(error: BaseException | None) -> Verdict:

@@ -3,6 +3,7 @@
 import pytest
 from fakes import StaleLength, WrongSlot
 
+from pytest_kvguard.domain.engine import Device
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.findings import Finding
 from pytest_kvguard.engine.fake import FakeEngine
@@ -257,6 +258,32 @@ def test_a_rule_that_compared_nothing_cannot_be_asserted_on(faked, pytester):
 def test_a_known_failure_excuses_only_its_own_signature(faked, suite, signature, outcome):
     option = suite('checks = "ledger"', BUG.format(rule="read-holds-chain"), signature)
     assert only(faked(option, engine=WrongSlot))["outcome"] == outcome
+
+
+class OnARealGpu(FakeEngine):
+    def start(self):
+        resolved = super().start()
+        self.device = Device("fake H100", virtual=False)
+        return resolved
+
+
+@pytest.mark.parametrize(
+    ("engine", "rules", "outcome", "reason"),
+    [
+        (
+            OnARealGpu,
+            ["copy-waits-for-source"],
+            "not-run",
+            "only the virtual GPU checks copy-waits-for-source",
+        ),
+        (OnARealGpu, ["copy-waits-for-source", "read-holds-chain"], "failed", "breaks read-holds-chain"),
+        (FakeEngine, ["copy-waits-for-source"], "failed", "no longer breaks copy-waits-for-source"),
+    ],
+)
+def test_a_known_failure_is_owed_only_where_its_rule_is_checked(faked, suite, engine, rules, outcome, reason):
+    option = suite('checks = "ledger"', *(BUG.format(rule=rule) for rule in rules))
+    case = only(faked(option, engine=engine))
+    assert (case["outcome"], reason in case["reason"]) == (outcome, True)
 
 
 @pytest.mark.parametrize("selection", [[], ["-k", "ledger"]])

@@ -229,6 +229,13 @@ def test_a_misspelt_key_in_a_table_of_settings_is_the_users(blame):
     assert outcome(blame(error, again=error, **given)) == "failed"
 
 
+def test_a_model_type_that_is_newer_than_transformers_is_not_vllms_crash(blame):
+    words = "has model type `acme` but Transformers does not recognize this architecture."
+    ending = blame(raised(f"raise ValueError({words!r})", CONFIG), model="tiny-lightning")
+    assert (outcome(ending), "Install the newest" in str(ending)) == ("error", True)
+    assert outcome(blame(raised(TOO_SMALL, CONFIG), model="tiny-lightning")) == "failed"
+
+
 def test_a_length_is_the_users_only_while_vllm_reads_its_settings(blame):
     assert outcome(blame(raised(TOO_SMALL, CONFIG), length="reduced:9000")) == "error"
     assert outcome(blame(raised(TOO_SMALL, PLANNER), length="reduced:256")) == "failed"

@@ -7,6 +7,7 @@ from pytest_kvguard.engine.diagnosis import selection
 from pytest_kvguard.matrix import axes
 from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.models import families
+from pytest_kvguard.support import installation
 from pytest_kvguard.support.raised import Raised
 
 # Builds another case's engine, makes the same call of it, and gives what that raises.
@@ -18,6 +19,7 @@ _LOADING_THE_MODEL = "load_model"
 _TAKING_A_REQUEST = "add_request"
 _RUNNING_THE_MODEL = ("_dummy_run", "compile_or_warm_up_model", "execute_model")
 _REJECTIONS = ("ValueError", "NotImplementedError", "VLLMClientError")
+_UNKNOWN_MODEL_TYPE = "Transformers does not recognize this architecture"
 
 
 def rejection(case: Case, raised: Raised, has_started: bool, retry: Retry) -> SetupError | None:
@@ -37,6 +39,11 @@ def rejection(case: Case, raised: Raised, has_started: bool, retry: Retry) -> Se
         if is_clean or is_reading:
             return _error(f"the model {spec.model} or this case's settings", raised)
         return None
+    if is_reading and _UNKNOWN_MODEL_TYPE in raised.message:
+        return SetupError(
+            f"transformers {installation.version('transformers')} is too old for {spec.model}. "
+            "Install the newest that this vLLM allows."
+        )
 
     is_mistyped = is_reading and raised.is_a("TypeError")
     without: dict[str, object] = {}
