@@ -63,6 +63,17 @@ def kvguard(pytester, monkeypatch):
 
 
 @pytest.fixture
+def in_engines(request, monkeypatch):
+    """Has each virtual engine call `register` of the named module, which lies beside the test."""
+
+    def call(module):
+        monkeypatch.setenv("PYTHONPATH", str(request.path.parent), prepend=os.pathsep)
+        monkeypatch.setenv("KVGUARD_KERNELS", f"{module}:register")
+
+    return call
+
+
+@pytest.fixture
 def faked(pytester, kvguard):
     """Runs pytest with the plugin in this process, on engines of the given subclass of FakeEngine."""
 

@@ -31,6 +31,11 @@ def rules(record):
     return [finding.rule for finding in record.findings if finding.severity == "error"]
 
 
+class Crashing(FakeEngine):
+    def run(self, workload, mode):
+        self.go_down()
+
+
 class OnRealGpu(FakeEngine):
     """It captures graphs and replays them, unless the case is eager."""
 

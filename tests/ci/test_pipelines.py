@@ -44,10 +44,11 @@ def test_pushes_get_the_quick_suites_and_a_schedule_the_full_ones():
 @pytest.mark.parametrize("name", GPU_PIPELINES)
 def test_runs_do_not_pile_up(name):
     assert load("github", name)["concurrency"]["group"]
-    for step in load("buildkite", name)["steps"]:
-        if "ci/run-suite" in str(step["command"]):
-            assert step["concurrency_group"]
-            assert step["concurrency"] == step.get("parallelism", 1)
+    steps = [step for step in load("buildkite", name)["steps"] if "ci/run-suite" in str(step["command"])]
+    assert steps
+    for step in steps:
+        assert step["concurrency_group"]
+        assert step["concurrency"] == step.get("parallelism", 1)
 
 
 @pytest.mark.parametrize("service", ["github", "buildkite"])

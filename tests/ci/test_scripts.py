@@ -120,9 +120,10 @@ def test_a_named_release_gets_its_wheel_and_an_environment_of_its_own(fork, rele
 
 
 def test_a_forks_python_can_be_checked_over_a_release(fork):
-    fork.run(
+    done = fork.run(
         "ci/run-suite", "smoke", "--kvguard-vllm", ".", KVGUARD_SOURCE=fork.kvguard_wheel, KVGUARD_VLLM="1.0"
     )
+    assert done.returncode == 0, done.stderr
     assert [word for word in fork.calls[0]["command"] if "-vllm" in word] == ["--kvguard-vllm"]
 
 

@@ -6,6 +6,8 @@ import sys
 import checkouts
 import pytest
 
+pytestmark = pytest.mark.usefixtures("kvguard")  # for its cache of models
+
 CASE = ("--kvguard-block-size=16", "--kvguard-length=autofit:512")
 ONE_WORKLOAD = "--kvguard-workload=decode-across-boundary"
 

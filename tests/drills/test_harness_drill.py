@@ -31,9 +31,8 @@ def test_waits(kv_engine):
 """
 
 
-def test_a_slow_start_is_no_hang_and_the_ledger_is_no_forbidden_sync(kvguard, pytester, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
-    monkeypatch.setenv("KVGUARD_KERNELS", "slow_starts:register")
+def test_a_slow_start_is_no_hang_and_the_ledger_is_no_forbidden_sync(kvguard, pytester, in_engines):
+    in_engines("slow_starts")
     settings = f'checks = "ledger"\ntimeout = {slow_starts.TIMEOUT}\n'
     pytester.makefile(
         ".toml", suite="".join(f"{QUICK}{settings}engine = {{ seed = {seed} }}\n" for seed in range(1, 7))

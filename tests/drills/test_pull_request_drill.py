@@ -1,7 +1,5 @@
 """What must hold of any case of the `pull-request` suite on the pinned vLLM."""
 
-from pathlib import Path
-
 from pytest_kvguard.matrix import suite
 from pytest_kvguard.matrix.expand import expand
 
@@ -9,9 +7,8 @@ CASES = {case.id: case for case in expand(suite.load("pull-request").tables)}
 KNOWN_CRASH = "b200-tiny-mla-FLASHINFER_MLA-bs32-reduced521-7e727d"
 
 
-def test_the_whole_suite_is_green_and_each_pass_has_looked(kvguard, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "engines"), prepend=":")
-    monkeypatch.setenv("KVGUARD_KERNELS", "launch_log:register")
+def test_the_whole_suite_is_green_and_each_pass_has_looked(kvguard, in_engines):
+    in_engines("launch_log")
     ran = kvguard("--kvguard-suite=pull-request", "-n2")
     assert (ran.status, ran.cases[KNOWN_CRASH]["outcome"]) == (0, "known-failure"), ran.text
     passed = [case for case in ran.cases.values() if case["outcome"] == "passed"]

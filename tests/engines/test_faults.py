@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import blind_spots
 import pytest
@@ -30,7 +29,7 @@ def test_every_fault_breaks_the_rules_that_it_must_and_its_healthy_twin_breaks_n
     assert f"do no harm: {', '.join(of_graphs)}." in table.stdout
 
 
-def test_what_the_ledger_does_not_see_is_a_gap_in_that_group_and_no_finding(kvguard, pytester, monkeypatch):
+def test_what_the_ledger_does_not_see_is_a_gap_in_that_group_and_no_finding(kvguard, pytester, in_engines):
     expected = {
         blind_spots.SKIPS_BUILDER: ("tiny-sliding", ["group:1:ledger"], "the ledger saw 0 of"),
         blind_spots.SKIPS_TWIN_BUILDER: ("tiny-gqa", ["group:0:ledger"], "the ledger saw 0 of"),
@@ -40,8 +39,7 @@ def test_what_the_ledger_does_not_see_is_a_gap_in_that_group_and_no_finding(kvgu
         blind_spots.COPIES_METADATA: ("tiny-gqa", ["group:0:ledger"], "the ledger saw 0 of"),
         blind_spots.SKIPS_CAPTURE: ("tiny-gqa", ["group:0:ledger"], "the ledger saw 0 of"),
     }
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=":")
-    monkeypatch.setenv("KVGUARD_KERNELS", "blind_spots:register")
+    in_engines("blind_spots")
     tables = [
         f'[[matrix]]\nmodel = "{model}"\nbackend = "FLASH_ATTN"\nlength = "reduced:200"\nchecks = "ledger"\n'
         f'workloads = "one-token-prompts"\nengine = {{ seed = {seed} }}\n'

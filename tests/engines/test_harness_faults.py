@@ -1,7 +1,6 @@
 """Nothing here may hang, go green, or leave a process behind (conftest.py checks that)."""
 
 import json
-import os
 from pathlib import Path
 
 import psutil
@@ -32,9 +31,8 @@ sys.meta_path.insert(0, Spy())
 """
 
 
-def test_a_crash_or_hang_at_any_stage_fails_its_case_and_the_run_goes_on(kvguard, pytester, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
-    monkeypatch.setenv("KVGUARD_KERNELS", "saboteur:register")
+def test_a_crash_or_hang_at_any_stage_fails_its_case_and_the_run_goes_on(kvguard, pytester, in_engines):
+    in_engines("saboteur")
     seeds = [*range(1, len(saboteur.STAGES) + 1), *range(saboteur.STOPPED, saboteur.SUPPLIED_KERNEL + 1)]
     pytester.makefile(
         ".toml",
@@ -64,9 +62,10 @@ def test_a_crash_or_hang_at_any_stage_fails_its_case_and_the_run_goes_on(kvguard
     assert "KVGUARD_KERNELS" in missing["reason"]
 
 
-def test_only_vllms_own_faults_are_failed_whatever_tmpdir_is_called(kvguard, pytester, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
-    monkeypatch.setenv("KVGUARD_KERNELS", "saboteur:register")
+def test_only_vllms_own_faults_are_failed_whatever_tmpdir_is_called(
+    kvguard, pytester, monkeypatch, in_engines
+):
+    in_engines("saboteur")
     temporary = pytester.mkdir("my tmp \u00e9%20?#")
     monkeypatch.setenv("TMPDIR", str(temporary))
     named, broken = 'backend = "FLASH_ATTN"\n', "backend FLASH_ATTN does not import"

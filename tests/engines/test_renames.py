@@ -1,8 +1,5 @@
 """When vLLM renames what the probe reads, the place is still judged or the case is an error."""
 
-import os
-from pathlib import Path
-
 import renamer
 
 SPLIT = 'backend = "FLASHINFER"\nblock_size = 128\n'
@@ -29,9 +26,8 @@ def errors(case, rule):
     return "\n".join(finding["message"] for finding in findings)
 
 
-def test_a_renamed_place_is_still_judged_or_is_an_error(kvguard, pytester, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
-    monkeypatch.setenv("KVGUARD_KERNELS", "renamer:register")
+def test_a_renamed_place_is_still_judged_or_is_an_error(kvguard, pytester, in_engines):
+    in_engines("renamer")
     tables = [f"[[matrix]]\n{COMMON}{table}engine = {{ seed = {seed} }}\n" for seed, table in TABLES.items()]
     pytester.makefile(".toml", suite="".join(tables))
     cases = kvguard("--kvguard-suite=suite.toml").cases.values()

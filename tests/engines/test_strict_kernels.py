@@ -1,7 +1,5 @@
 """What a real kernel refuses or gets wrong fails a real engine's case on the virtual GPU."""
 
-from pathlib import Path
-
 from stale_schedules import STALE
 
 SHORT = 'length = "reduced:137"\nworkloads = "decode-across-boundary"\nchecks = ["ledger", "logprobs"]\n'
@@ -21,9 +19,8 @@ CASES = [
 ]
 
 
-def test_a_stale_schedule_or_a_dtype_that_the_kernel_lacks_fails_its_case(kvguard, pytester, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
-    monkeypatch.setenv("KVGUARD_KERNELS", "stale_schedules:register")
+def test_a_stale_schedule_or_a_dtype_that_the_kernel_lacks_fails_its_case(kvguard, pytester, in_engines):
+    in_engines("stale_schedules")
     tables = [
         f'[[matrix]]\ngpu = "{gpu}"\nmodel = "{model}"\nbackend = "{backend}"\n{SHORT}engine = {engine}\n'
         for gpu, model, backend, broken, _ in CASES

@@ -1,8 +1,6 @@
 """A Triton kernel that goes wrong decides its case, wherever in a real engine it runs."""
 
-import os
 import re
-from pathlib import Path
 
 import stray_kernels as stray
 
@@ -39,9 +37,8 @@ CASES = [
 ]
 
 
-def test_an_access_out_of_bounds_fails_its_case_and_a_lack_is_an_error(kvguard, pytester, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
-    monkeypatch.setenv("KVGUARD_KERNELS", "stray_kernels:register")
+def test_an_access_out_of_bounds_fails_its_case_and_a_lack_is_an_error(kvguard, pytester, in_engines):
+    in_engines("stray_kernels")
     pytester.makefile(
         ".toml", suite="".join(TABLE.format(seed=seed, extra=extra) for seed, extra, *_ in CASES)
     )

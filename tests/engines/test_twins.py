@@ -1,4 +1,4 @@
-"""Twins, hybrids and quantised caches on real engines."""
+"""Twins, chunked-local attention and quantised caches on real engines."""
 
 import json
 

@@ -1,8 +1,5 @@
 """The workloads against vLLM's own scheduler, in one run, since each run pays for importing vLLM."""
 
-import os
-from pathlib import Path
-
 import cache_breaker
 
 HITS = 'length = "reduced:200"\neager = true\nworkloads = "prefix-hits"\n'
@@ -57,9 +54,8 @@ TOO_LONG = (
 )
 
 
-def test_a_healthy_scheduler_passes_and_a_broken_cache_does_not(kvguard, pytester, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
-    monkeypatch.setenv("KVGUARD_KERNELS", "cache_breaker:register")
+def test_a_healthy_scheduler_passes_and_a_broken_cache_does_not(kvguard, pytester, in_engines):
+    in_engines("cache_breaker")
     tables = [SUITE.format(table, engine) for table, engine, _ in CASES]
     pytester.makefile(".toml", suite="".join([*tables, TOO_LONG]))
     *cases, too_long = kvguard("--kvguard-suite", "suite.toml").cases.values()

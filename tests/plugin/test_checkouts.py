@@ -36,14 +36,18 @@ def fork(pytester):
 
 
 @pytest.mark.parametrize("place", [".", "vllm/v1"])
-def test_inside_a_checkout_the_installed_vllm_is_checked_only_if_asked_for(faked, fork, monkeypatch, place):
+def test_inside_a_checkout_the_installed_vllm_is_checked_only_if_asked_for(
+    faked, fork, monkeypatch, capsys, place
+):
     fork.write("tests/conftest.py", "import something_that_only_vllms_tests_need")
     monkeypatch.chdir(fork.root / place)
     refused = faked(*CASE)
     assert refused.status == pytest.ExitCode.USAGE_ERROR
     assert f"--kvguard-vllm {fork.root}" in refused.text
     assert not (refused.folder / "report.json").exists()
+    capsys.readouterr()
     assert cli.main(["faults", "stale-length"]) == 2
+    assert f"--kvguard-vllm {fork.root}" in capsys.readouterr().err
 
     ran = faked(*CASE, "--kvguard-vllm=installed")
     assert (ran.status, ran.report["environment"]["vllm_path"]) == (0, str(installation.vllm_source()))

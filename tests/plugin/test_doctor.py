@@ -290,7 +290,7 @@ def test_conformance_trials_need_what_their_kernels_do(kvguard, h100):
     h100.package("flashinfer-cubin", None)
     assert doctor("conformance").named("lacking") == {"FlashInfer's cubins"}
     (h100.folder / "cuda/bin/nvcc").unlink()
-    assert doctor("conformance", "-k", "triton or flash_mla").named("lacking") == set()
+    assert doctor("conformance", "-k", "triton or flash_mla").status == 0
     for kernel in ("xqa", "paged_mqa_logits"):
         assert "nvcc" in doctor("conformance", "-k", kernel).named("lacking")
     assert kvguard("--kvguard-suite=conformance", "-k", "xqa").text.count("  nvcc: ") == 1

@@ -172,3 +172,9 @@ def was_owed(case, trouble, is_narrowed):
 def test_the_same_runs_are_green_when_nothing_is_wrong(faked, pytester):
     run = Run([None, None], ["geometry", "ledger", "logprobs"], ["plain", "generates", "narrow"], [], [])
     assert faked(f"--kvguard-suite={write_suite(pytester, run)}", engine=troubled(run, set())).status == 0
+
+
+def test_a_run_whose_gaps_are_all_waived_is_green(faked, pytester):
+    run, happened = Run(["blind", "feature"], ["ledger"], [], list(GAPS.values()), []), set()
+    ran = faked(f"--kvguard-suite={write_suite(pytester, run)}", engine=troubled(run, happened))
+    assert (ran.status, {trouble for _, trouble in happened}) == (0, {"blind", "feature"})

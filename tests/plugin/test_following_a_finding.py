@@ -27,7 +27,7 @@ def test_a_finding_has_its_place_as_fields_and_its_cause_is_told_once(faked, mon
         assert "first" in case["prompts"][finding["workload"]]
         assert case["engine_arguments"]["max_model_len"] == 200
     assert ran.text.count("History of block 7:") == 1
-    assert (ran.folder / "report.md").read_text().count("\n  History of block 7:") <= 4
+    assert (ran.folder / "report.md").read_text().count("\n  History of block 7:") == 1
     assert (ran.folder.parent / "junit.xml").read_text().count("pool.py:20 take_again") >= 2
     assert "in h100-tiny-gqa-FLASH_ATTN-bs16-reduced200 [virtual], h100" in ran.text.partition("\nCauses")[2]
 

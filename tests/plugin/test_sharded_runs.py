@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
+from fakes import Crashing
 from hypothesis import given, seed
 from hypothesis import strategies as st
 
-from pytest_kvguard.engine.fake import FakeEngine
 from pytest_kvguard.matrix.shards import Shard
 from pytest_kvguard.report import record
 from pytest_kvguard.tools import cli
@@ -19,11 +19,6 @@ workloads = "block-boundaries"
 block_size = [16, 32, 48, 64]
 """
 SUITE = "--kvguard-suite=suite.toml"
-
-
-class Crashing(FakeEngine):
-    def run(self, workload, mode):
-        self.go_down()
 
 
 @pytest.fixture(autouse=True)
@@ -54,12 +49,15 @@ def test_last_failed_does_not_hide_other_files_from_the_deal(faked, pytester):
     pytester.makepyfile(
         test_a=test.format([16, 32], False), test_b=test.format(list(range(48, 160, 16)), True)
     )
+    failures = 0
     for part in (1, 2, 3):
         cases = faked(f"--kvguard-shard={part}/3", "--cache-clear").cases
         failed = [case_id for case_id, case in cases.items() if case["outcome"] == "failed"]
+        failures += len(failed)
         if failed:
             again = faked(f"--kvguard-shard={part}/3", "--lf")
             assert (list(again.cases), again.report["deselected"]) == (failed, len(cases) - len(failed))
+    assert failures == 2
 
 
 def test_no_selection_moves_a_case_to_another_shard(faked):

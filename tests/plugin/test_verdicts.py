@@ -1,9 +1,8 @@
 """Verdicts through the plugin, on fake engines: what is found or left out must reach the outcome."""
 
 import pytest
-from fakes import StaleLength, WrongSlot
+from fakes import Crashing, OnRealGpu, StaleLength, WrongSlot
 
-from pytest_kvguard.domain.engine import Device
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.findings import Finding
 from pytest_kvguard.engine.fake import FakeEngine
@@ -124,7 +123,7 @@ def test_a_narrow_test_answers_for_the_gaps_of_its_own_runs(faked, pytester):
 
 
 @pytest.mark.parametrize(("waive", "state"), [([], "gaps"), (["group:0:ledger"], "waived")])
-def test_a_waiver_is_its_own_tests_and_never_reads_as_examined(faked, suite, pytester, waive, state):
+def test_a_waiver_is_its_own_tests_and_never_reads_as_examined(faked, pytester, waive, state):
     pytester.makepyfile(
         test_mine="""
         import pytest
@@ -139,12 +138,8 @@ def test_a_waiver_is_its_own_tests_and_never_reads_as_examined(faked, suite, pyt
 
 @pytest.mark.parametrize(("engine", "outcome"), [("{}", "known-failure"), ("{ enable_dbo = true }", "error")])
 def test_a_known_crash_excuses_only_what_it_left_unfinished(faked, suite, engine, outcome):
-    class Crashes(FakeEngine):
-        def run(self, workload, mode):
-            self.go_down()
-
     option = suite('checks = "ledger"', f"engine = {engine}", BUG.format(rule="no-crash"))
-    assert only(faked(option, engine=Crashes))["outcome"] == outcome
+    assert only(faked(option, engine=Crashing))["outcome"] == outcome
 
 
 def test_a_tests_own_run_needs_a_tolerance_with_power(faked, pytester):
@@ -260,23 +255,16 @@ def test_a_known_failure_excuses_only_its_own_signature(faked, suite, signature,
     assert only(faked(option, engine=WrongSlot))["outcome"] == outcome
 
 
-class OnARealGpu(FakeEngine):
-    def start(self):
-        resolved = super().start()
-        self.device = Device("fake H100", virtual=False)
-        return resolved
-
-
 @pytest.mark.parametrize(
     ("engine", "rules", "outcome", "reason"),
     [
         (
-            OnARealGpu,
+            OnRealGpu,
             ["copy-waits-for-source"],
             "not-run",
             "only the virtual GPU checks copy-waits-for-source",
         ),
-        (OnARealGpu, ["copy-waits-for-source", "read-holds-chain"], "failed", "breaks read-holds-chain"),
+        (OnRealGpu, ["copy-waits-for-source", "read-holds-chain"], "failed", "breaks read-holds-chain"),
         (FakeEngine, ["copy-waits-for-source"], "failed", "no longer breaks copy-waits-for-source"),
     ],
 )

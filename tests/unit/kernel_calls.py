@@ -241,7 +241,7 @@ def _planned(wrapper, paged, plan, run, layout):
     return Call(plan_and_run, 9, {**settings, **plan, **run}, paged.dense())
 
 
-def _pages(paged):
+def page_lists(paged):
     counts = [-(-length // paged.page) for length in LENGTHS]
     pages = torch.cat([row[:count] for row, count in zip(paged.table, counts, strict=True)])
     return cumulative(counts), pages, (paged.lengths - 1) % paged.page + 1
@@ -250,7 +250,7 @@ def _pages(paged):
 def planned_prefill(size=64, wrapper=flashinfer.PagedPrefill, **options):
     paged = Paged(queries=(9, 5, 1), size=size, **options)
     plan = dict(
-        zip(("paged_kv_indptr", "paged_kv_indices", "paged_kv_last_page_len"), _pages(paged), strict=True)
+        zip(("paged_kv_indptr", "paged_kv_indices", "paged_kv_last_page_len"), page_lists(paged), strict=True)
     )
     plan.update(qo_indptr=paged.starts, head_dim_qk=size, page_size=16, causal=True)
     return _planned(wrapper, paged, plan, {"q": paged.query, "paged_kv_cache": paged.halves}, "HND")
@@ -258,7 +258,7 @@ def planned_prefill(size=64, wrapper=flashinfer.PagedPrefill, **options):
 
 def planned_decode(**options):
     paged = Paged(**options)
-    plan = dict(zip(("indptr", "indices", "last_page_len"), _pages(paged), strict=True))
+    plan = dict(zip(("indptr", "indices", "last_page_len"), page_lists(paged), strict=True))
     plan.update(head_dim=64, page_size=16, seq_lens=paged.lengths)
     whole = torch.stack([paged.key_cache, paged.value_cache], dim=1)
     return _planned(flashinfer.PagedDecode, paged, plan, {"q": paged.query, "paged_kv_cache": whole}, "NHD")
@@ -345,6 +345,13 @@ def flashmla_sparse(heads=64, top_k=128, **options):
     indices = paged.every_other_slot(top_k)[:, None]
     arguments = {"q": paged.query, "kv": paged.key_cache.flatten(0, 1), "indices": indices, "sm_scale": SCALE}
     return Call(flashmla.flash_mla_sparse_fwd, 9, arguments, paged.dense(latent=512), lambda found: found[0])
+
+
+def attend(query, keys, values, mask):
+    """torch's own attention, for one request."""
+    heads_first = [tensor.float().transpose(0, 1) for tensor in (query, keys, values)]
+    attention = torch.nn.functional.scaled_dot_product_attention
+    return attention(*heads_first, attn_mask=mask, scale=SCALE, enable_gqa=True).transpose(0, 1)
 
 
 def flex_attention(counts=(5, 1, 9), mask_lengths=(3, 768), **options):
@@ -572,3 +579,13 @@ def group_quant():
         return both[0].float() * both[1].repeat_interleave(2, -1)
 
     return Call(model_ops.per_token_group_quant_fp8, 9, {"x": values, "group_size": 2}, values, restored)
+
+
+def assert_right(call, **changes):
+    """Right to within the rounding of the output. A merge rounds its parts too."""
+    found = call(**changes)
+    tolerance = {BF16: 4e-3, FP16: 5e-4}.get(found.dtype, 1e-4)
+    torch.testing.assert_close(found.float(), call.expected.float(), atol=tolerance, rtol=tolerance)
+
+
+PREFILLS = (9, 5, 1)

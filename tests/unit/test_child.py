@@ -13,7 +13,7 @@ import weakref
 from pathlib import Path
 
 import pytest
-from hypothesis import given, seed
+from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_kvguard.engine.child import Child, ChildLostError, ChildRaisedError, Deadline
@@ -184,7 +184,6 @@ def test_a_log_keeps_its_head_and_its_end_and_is_cut_only_if_long(child, middle)
     assert (text == said) == (middle == 100)
 
 
-@seed(0)
 @given(st.text(st.characters(max_codepoint=0xA0) | st.sampled_from("\ud800é")))
 def test_printable_text_has_no_controls_and_plain_text_is_left_alone(text):
     shown = logs.printable(text)

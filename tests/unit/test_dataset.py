@@ -3,6 +3,7 @@
 import hashlib
 import http.server
 import io
+import json
 import os
 import subprocess
 import sys
@@ -104,3 +105,15 @@ def test_a_given_folder_is_checked_and_the_hub_is_left_alone(hub, gsm8k_data, tm
     with pytest.raises(SetupError, match=r"train\.jsonl"):
         dataset.fetch(tmp_path)
     assert hub.requests == []
+
+
+def test_data_files_may_have_a_bom_crlf_and_blank_lines(tmp_path):
+    row = {"question": "one\u2028two", "answer": "#### 1"}
+    for split in ("train", "test"):
+        (tmp_path / f"{split}.jsonl").write_bytes(
+            f"\ufeff{json.dumps(row, ensure_ascii=False)}\r\n\r\n".encode()
+        )
+    assert read_rows(tmp_path) == {"train": [row], "test": [row]}
+    (tmp_path / "test.jsonl").write_text('\n{"question": "no answer"}')
+    with pytest.raises(SetupError, match=r"test.jsonl, line 2"):
+        read_rows(tmp_path)

@@ -5,15 +5,14 @@ import shlex
 
 import pytest
 from configs import LLAMA
+from deployments import deployed, fates, spec_of
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_kvguard.domain.deployment import Parsed
 from pytest_kvguard.domain.errors import SetupError
-from pytest_kvguard.matrix import expand, waivers
-from pytest_kvguard.matrix.deployment import Translation, line, model, ranks
+from pytest_kvguard.matrix import waivers
+from pytest_kvguard.matrix.deployment import line, ranks
 from pytest_kvguard.matrix.deployment.sheet import Sheet, flag
-from pytest_kvguard.matrix.suite import MatrixTable
 from pytest_kvguard.models import families
 
 TP, PP = "tensor_parallel_size", "pipeline_parallel_size"
@@ -25,21 +24,6 @@ def llama(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")
     (folder / "config.json").write_text(json.dumps(LLAMA))
     return str(folder)
-
-
-def deployed(name="tiny-gqa", /, variables=None, supplied=None, is_twin=True, needs_code=False, **engine):
-    served = model.find(name, engine, supplied, is_twin)
-    translation = Translation(Parsed(name, engine), variables or {}, served)
-    return translation.finish(needs_code, is_virtual=True)
-
-
-def spec_of(deployment):
-    (case,) = expand.expand([MatrixTable(**deployment.table)])
-    return case.spec
-
-
-def fates(deployment):
-    return {each.name: each.fate for each in deployment.decisions}
 
 
 @pytest.mark.parametrize(
@@ -141,7 +125,7 @@ def test_no_place_reaches_the_engine_or_the_report(place, is_twin, connector, ke
         additional_config={"inner": {"new": place}},
         **dict.fromkeys(("otlp_traces_endpoint", "data_parallel_address", "brand_new"), place),
     )
-    assert json.dumps(place) not in deployment.model_dump_json()
+    assert (place if isinstance(place, str) else place[0]) not in deployment.model_dump_json()
     assert deployment.table["env"] == {}
     kept = {} if connector == "Mine" else {"kv_transfer_config": {"kv_connector": connector}}
     events = {"enable_kv_cache_events": True, "publisher": "null"}

@@ -7,9 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from test_ledger import TOKENS, broken, step
-from test_ledger_bytes import Memory
-from test_ledger_drafts import BLOCKS, honest_pass
+from ledgers import BLOCKS, TOKENS, Memory, broken, honest_pass, step
 
 from pytest_kvguard.inside.ledger.ledger import Ledger
 from pytest_kvguard.inside.ledger.operations import Attention

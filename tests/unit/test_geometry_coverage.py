@@ -2,7 +2,7 @@
 
 import pytest
 from geometries import changed, gaps, healthy, judged, verdicts, with_second_group
-from hypothesis import given, seed
+from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_kvguard import kinds
@@ -13,7 +13,7 @@ from pytest_kvguard.kinds.kind import Kind
 
 FIRST, SECOND = "group:0:geometry", "group:1:geometry"
 CHUNKED = Kind(
-    name="chunked-local",
+    name="in-chunks",
     classes=("ChunkedTestManager",),
     span_attribute="attention_chunk_size",
     first_read=lambda position, chunk: position - position % chunk,
@@ -95,6 +95,7 @@ def test_an_unknown_kind_is_not_held_to_the_ways_of_attention(changes):
 
 
 def test_a_kind_added_to_the_table_is_judged_by_what_it_reads(monkeypatch):
+    assert CHUNKED.name not in kinds.KINDS
     monkeypatch.setitem(kinds.KINDS, CHUNKED.name, CHUNKED)
     assert kinds.of_class("ChunkedTestManager") is CHUNKED
     assert "ChunkedTestManager" in kinds.why_unknown("ForkManager")
@@ -108,7 +109,6 @@ def test_a_kind_added_to_the_table_is_judged_by_what_it_reads(monkeypatch):
     assert ("table-covers-length", "error") in verdicts(changed(chunked(blocks=7), tables__0__width=15))
 
 
-@seed(0)
 @given(st.sampled_from([*kinds.KINDS.values(), CHUNKED]), st.integers(1, 200), st.integers(1, 200))
 def test_the_widest_read_is_the_widest_of_any_position(kind, length, span):
     span = span if kind.span_attribute else 0

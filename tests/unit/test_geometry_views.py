@@ -5,7 +5,7 @@ import math
 
 import pytest
 from geometries import changed, gaps, healthy, judged, verdicts, with_second_group
-from hypothesis import given, seed, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_kvguard.checks.geometry import regions
@@ -31,8 +31,7 @@ def shared(first, second):
     return {(byte, row, other) for row, byte in cells(first) for other in rows if (other, byte) in theirs}
 
 
-@seed(0)
-@settings(max_examples=300, deadline=None)
+@settings(max_examples=300)
 @given(REGIONS, REGIONS, st.booleans())
 def test_two_regions_overlap_just_when_brute_force_says_so(first, second, rows_are_alike):
     if rows_are_alike:
@@ -43,8 +42,7 @@ def test_two_regions_overlap_just_when_brute_force_says_so(first, second, rows_a
     assert regions.overlap_across_rows(first, second) in (across or {None})
 
 
-@seed(0)
-@settings(max_examples=300, deadline=None)
+@settings(max_examples=300)
 @given(REGIONS)
 def test_a_region_overlaps_itself_just_when_brute_force_says_so(region):
     covered = [byte for _, byte in cells(region)]

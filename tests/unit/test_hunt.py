@@ -21,6 +21,7 @@ from pytest_kvguard.fuzz import causes, configurations, finds, scenarios, variat
 from pytest_kvguard.fuzz.corpus import Corpus
 from pytest_kvguard.fuzz.search import Search
 from pytest_kvguard.fuzz.shrink import shrink, shrink_settings
+from pytest_kvguard.matrix import suite
 from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.matrix.suite import MatrixTable
 from pytest_kvguard.tools import cli, engines
@@ -114,6 +115,12 @@ def test_a_stall_after_a_failed_load_is_known_only_where_it_is_computed_again(po
 
 @pytest.mark.parametrize("link", ["/52071", "/flash_attn.py#L1038"], ids=["pipeline-stages", "changed-model"])
 def test_a_bug_of_an_engine_that_no_hunt_draws_excuses_nothing_there(link):
+    assert [
+        bug
+        for table in suite.load("nightly").tables
+        for bug in table.known_failure
+        if bug.link.endswith(link)
+    ]
     assert not [bug for bug in known_bugs() if bug.link.endswith(link)]
 
 
@@ -193,6 +200,7 @@ def test_a_schedule_that_the_ledger_missed_does_not_count(tmp_path, monkeypatch)
 
     hunt = hunted(tmp_path, Unseen, monkeypatch)
     assert hunt.schedules == 0
+    assert hunt.given_up
     assert all("the ledger saw _ of _ steps" in reason for reason in hunt.given_up)
 
 

@@ -5,11 +5,11 @@ import json
 
 import pytest
 from configs import LLAMA
+from deployments import deployed, fates, spec_of
 from fakes import started
-from hypothesis import given, seed
+from hypothesis import given
 from hypothesis import strategies as st
-from test_deployment import deployed, fates, spec_of
-from test_ledger import broken, step
+from ledgers import broken, step
 
 from pytest_kvguard import Request, Workload
 from pytest_kvguard.checks import events, features
@@ -31,7 +31,6 @@ SIZES = Sizes(16, 16, 512, 64, 8, 128, 500, image=LAYOUT)
 TEXTS = st.lists(st.integers(0, 499), max_size=4)
 
 
-@seed(0)
 @given(TEXTS, st.lists(st.tuples(st.integers(0, images.SEEDS - 1), TEXTS), max_size=3))
 def test_a_prompt_gives_back_its_images_and_its_text(head, parts):
     def joined(image):
@@ -70,7 +69,6 @@ def test_a_prompt_that_cannot_be_sent_is_refused(fields, sizes, message):
         require(Workload("mine", [Request(name="one", **fields)]))
 
 
-@seed(0)
 @given(st.sampled_from([1, 16, 64, 128]), st.integers(0, 99))
 def test_the_workload_has_an_image_whose_first_position_ends_a_block(block, number):
     sizes = dataclasses.replace(SIZES, block_size=block, kernel_block_size=block)
@@ -101,7 +99,7 @@ def test_images_are_owed_where_they_are_sent(model, engine, is_owed):
 @pytest.mark.parametrize(
     ("kind", "engine", "is_sent", "decided"),
     [
-        ("llama4", {}, True, {}),
+        ("llama4", {}, True, {"--language-model-only": "kept"}),
         ("llama4", {"limit_mm_per_prompt": {"image": 8}}, True, {"--limit-mm-per-prompt": "scaled"}),
         ("llama4", {"limit_mm_per_prompt": {"image": 0}}, False, {"--language-model-only": "scaled"}),
         ("llama4", {"language_model_only": True}, False, {"--language-model-only": "kept"}),

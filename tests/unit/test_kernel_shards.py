@@ -111,14 +111,14 @@ def test_trtllm_gives_its_totals_in_base_two_and_skips_an_empty_request():
 
 def test_a_planned_run_fills_the_totals_that_it_is_given():
     paged, lse, wrapper = calls.Paged(), torch.zeros(3, 4), flashinfer.PagedDecode(None, "HND")
-    wrapper.plan(*calls._pages(paged), 4, 2, 64, 16, q_data_type=BF16, sm_scale=SCALE)
+    wrapper.plan(*calls.page_lists(paged), 4, 2, 64, 16, q_data_type=BF16, sm_scale=SCALE)
     wrapper.run(paged.query, paged.halves, lse=lse, return_lse=True)
     torch.testing.assert_close(lse, base_two_totals(paged))
 
 
 def test_a_plans_table_must_agree_with_its_pages():
     call, table = calls.planned_prefill(), calls.Paged().table
-    assert torch.equal(call(block_tables=table), call())
+    assert torch.equal(call(block_tables=table).clone(), call())
     with pytest.raises(KernelRuleError, match="block_tables differs"):
         call(block_tables=table.flip(0))
 

@@ -7,7 +7,7 @@ import kernel_calls as calls
 import pytest
 import torch
 import torch.nn.functional as F
-from kernel_calls import BF16, FP8, SCALE, cumulative, ints, on
+from kernel_calls import BF16, FP8, PREFILLS, SCALE, cumulative, ints, on
 from transformers.models.qwen3_next.modeling_qwen3_next import torch_recurrent_gated_delta_rule
 
 from pytest_kvguard.domain.errors import KernelRuleError, MissingKernelError
@@ -15,7 +15,6 @@ from pytest_kvguard.support import installation
 from pytest_kvguard.virtual_gpu.kernels import cache, experts, flashinfer, fp8, states
 
 SINKS = torch.tensor([4.0, 2.0, -1.0, 5.0])
-PREFILLS = (9, 5, 1)
 
 
 def plain_attention(paged, cap=None, sinks=None):

@@ -3,22 +3,18 @@
 import kernel_calls as calls
 import pytest
 import torch
-from kernel_calls import BF16, FP8, LENGTHS, SCALE, Paged, cumulative, ints, on
-from test_kernels import assert_right
+from kernel_calls import BF16, FP8, LENGTHS, PREFILLS, SCALE, Paged, assert_right, cumulative, ints, on
 
 from pytest_kvguard.domain.errors import KernelRuleError, MissingKernelError
 from pytest_kvguard.virtual_gpu.kernels import (
     b12x,
     flashinfer,
     fp8,
-    paged,
     planned_mla,
     prims_ts,
     rules,
     tokenspeed,
 )
-
-PREFILLS = (9, 5, 1)
 
 
 def assert_close(found, expected):
@@ -27,7 +23,7 @@ def assert_close(found, expected):
 
 def masked_attention(requests, masks):
     outputs = [
-        paged.attend(query, keys, values, SCALE, mask)[0]
+        calls.attend(query, keys, values, mask)
         for query, keys, values, mask in zip(
             requests.query.split(requests.queries), requests.keys, requests.values, masks, strict=True
         )
@@ -168,12 +164,13 @@ def test_tokenspeeds_ranks_together_see_the_whole_context(run):
 def test_a_span_of_keys_is_seen_from_both_sides():
     requests = Paged(queries=PREFILLS)
     masks = [
-        paged.visibility(queries, keys, True, keys) for queries, keys in zip(PREFILLS, LENGTHS, strict=True)
+        torch.ones(queries, keys).tril(keys - queries) > 0
+        for queries, keys in zip(PREFILLS, LENGTHS, strict=True)
     ]
     masks[0][2:6, 63:67] = True
     spans = ints([[-1, -1]] * 2 + [[63, 66]] * 4 + [[-1, -1]] * 9)
     wrapper = flashinfer.SpanPrefill(None, "HND", head_dim_qk=64, head_dim_vo=64)
-    on(9, wrapper.plan, requests.starts, *calls._pages(requests), 4, 2, 64, 16, sm_scale=SCALE)
+    on(9, wrapper.plan, requests.starts, *calls.page_lists(requests), 4, 2, 64, 16, sm_scale=SCALE)
     assert_close(wrapper.run(requests.query, requests.halves, spans), masked_attention(requests, masks))
     assert not torch.allclose(masked_attention(requests, masks), requests.dense(), atol=0.02)
 

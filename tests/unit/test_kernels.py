@@ -8,7 +8,7 @@ import kernel_calls as calls
 import numpy as np
 import pytest
 import torch
-from kernel_calls import BF16, FP8, FP16, ints
+from kernel_calls import BF16, FP8, FP16, assert_right, ints
 
 from pytest_kvguard.domain.errors import MissingKernelError
 from pytest_kvguard.virtual_gpu import matmul
@@ -44,13 +44,6 @@ OTHERS = [
     "index_gather", "logits", "paged_logits", "top_k_prefill", "top_k_decode", "deep_select", "concat_query",
     "concat_keys", "embedding", "group_quant",
 ]  # fmt: skip
-
-
-def assert_right(call, **changes):
-    """Right to within the rounding of the output. A merge rounds its parts too."""
-    found = call(**changes)
-    tolerance = {BF16: 4e-3, FP16: 5e-4}.get(found.dtype, 1e-4)
-    torch.testing.assert_close(found.float(), call.expected.float(), atol=tolerance, rtol=tolerance)
 
 
 @pytest.mark.parametrize("window", [-1, 20])
@@ -114,7 +107,10 @@ def test_logits_follow_the_weights_dtype_in_releases_that_cannot_ask_for_one(bui
 
 def test_flex_attention_reads_just_the_listed_blocks():
     call = calls.flex_attention(counts=(4, 1, 9))
-    assert not torch.allclose(call().float(), call.expected, atol=0.02)
+    found, paged = call().float(), calls.Paged()
+    cut_short = calls.attend(paged.query[:1], paged.keys[0][:64], paged.values[0][:64], torch.ones(1, 64) > 0)
+    torch.testing.assert_close(found, torch.cat([cut_short, call.expected[1:]]), atol=4e-3, rtol=4e-3)
+    assert not torch.allclose(found, call.expected, atol=0.02)
 
 
 def test_xqa_reads_its_cache_as_nhd_unless_told():

@@ -2,8 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from pytest_kvguard.domain.errors import NotRunError
+from pytest_kvguard.domain.errors import NotRunError, SetupError
 from pytest_kvguard.engine import launch, limits
+from pytest_kvguard.inside import limits as inside_limits
 from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.support import installation
 
@@ -80,3 +81,19 @@ def test_states_at_an_interval_are_not_run_on_a_release_without_them(monkeypatch
     limits.require_offered(windowed)
     with pytest.raises(NotRunError, match="keeps no states"):
         limits.require_offered(hybrid)
+
+
+def test_what_kvguard_cannot_run_is_its_own_error():
+    limits.require_startable(Case(engine={"data_parallel_size": 1, "pipeline_parallel_size": 2}).spec)
+    with pytest.raises(SetupError, match="data_parallel_size is 4"):
+        limits.require_startable(Case(engine={"data_parallel_size": 4}).spec)
+
+    refusal = ValueError("an image is larger than max_num_batched_tokens")
+    inside_limits.explain_small_steps({"max_num_batched_tokens": None}, refusal)
+    inside_limits.explain_small_steps({"max_num_batched_tokens": 512}, ValueError("something else"))
+    with pytest.raises(SetupError, match="steps of 512 tokens"):
+        inside_limits.explain_small_steps({"max_num_batched_tokens": 512}, refusal)
+
+    inside_limits.require_left_to_right(type("Config", (), {"is_diffusion": False}))
+    with pytest.raises(SetupError, match="diffusion"):
+        inside_limits.require_left_to_right(type("Config", (), {"is_diffusion": True}))

@@ -6,15 +6,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from ledgers import FULL, TOKENS, broken, ledger_with, step
 
 from pytest_kvguard import kinds
-from pytest_kvguard.domain.steps import Scheduled
 from pytest_kvguard.inside.ledger.ledger import Ledger
 from pytest_kvguard.inside.ledger.operations import (
-    AttentionGroup,
-    Batch,
     Copy,
-    Read,
     StaleInput,
     Unzeroed,
     Write,
@@ -22,57 +19,10 @@ from pytest_kvguard.inside.ledger.operations import (
 )
 from pytest_kvguard.inside.probe.scheduler_output import block_operations
 
-FULL = AttentionGroup(
-    where="full",
-    backend="SOME_BACKEND",
-    kv_group=0,
-    kind="full",
-    span=0,
-    num_blocks=64,
-    block_size=4,
-    kernel_block_size=4,
-    kernel_block_stride=1,
-)
 SPLIT = dataclasses.replace(FULL, kernel_block_size=2, kernel_block_stride=2)
 PACKED = dataclasses.replace(FULL, kernel_block_size=2, kernel_block_stride=5)
 SLIDING = dataclasses.replace(FULL, kv_group=1, kind="sliding", span=4)
-TOKENS = list(range(100, 140))
 LEFT_BY_PREEMPTION = ("cache-hit-holds-chain", "never-written", "after-preemption")
-
-
-def step(*rows, group=FULL, **scheduled):
-    """An honest step. Each row is a request, the tokens it runs, their first position, and its blocks."""
-    parts = group.block_size // group.kernel_block_size
-    table = np.zeros((len(rows), 16 * parts), dtype=np.int32)
-    positions, slots = [], []
-    for row, (_, tokens, first, blocks) in enumerate(rows):
-        entries = [block * group.kernel_block_stride + part for block in blocks for part in range(parts)]
-        table[row, : len(entries)] = entries
-        own = range(first, first + len(tokens))
-        positions += own
-        slots += [blocks[position // 4] * 4 + position % 4 for position in own]
-    starts = np.cumsum([0] + [len(row[1]) for row in rows])
-    lengths = np.array([row[2] + len(row[1]) for row in rows])
-    asked = {
-        name: dataclasses.replace(Scheduled(name, first, len(tokens), 0, False, []), **scheduled)
-        for name, tokens, first, _ in rows
-    }
-    batch = Batch(list(asked), np.concatenate([row[1] for row in rows]), np.array(positions), asked)
-    return batch, [
-        Write(group, "target", "layer 0", np.array(slots)),
-        Read(group, "target", table, starts, lengths),
-    ]
-
-
-def ledger_with(is_async=False, **prompts):
-    ledger = Ledger(is_async=is_async)
-    for name, prompt in prompts.items():
-        ledger.admit(name, prompt)
-    return ledger
-
-
-def broken(findings):
-    return [(finding.rule, *finding.facts) for finding in findings]
 
 
 def run(ledger, *rows, **options):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from test_ledger import FULL, TOKENS, broken, step
+from ledgers import FULL, TOKENS, Memory, broken, step
 
 from pytest_kvguard import Adapter
 from pytest_kvguard.domain.dependencies import Dependencies
@@ -15,28 +15,6 @@ from pytest_kvguard.inside.ledger.ledger import Ledger
 from pytest_kvguard.inside.ledger.operations import Bytes, Copy, Shard
 
 PROMPT = TOKENS[:10]
-
-
-class Memory:
-    """Two layers of one head. The first layer's value depends on its token alone, as a real one's does."""
-
-    layers = ["layer 0", "layer 1"]
-    first_head = 0
-    is_layout_known = True
-
-    def __init__(self):
-        self.slots = np.full((256, 2, 1, 2), 7, dtype=np.uint64)
-
-    def fingerprints(self, slots):
-        return self.slots[slots]
-
-    def write(self, slot, tokens):
-        for layer, side in np.ndindex(2, 2):
-            depends_on = tokens[-1:] if (layer, side) == (0, 1) else tokens
-            self.slots[slot, layer, 0, side] = hash((layer, side, *depends_on)) % (1 << 63)
-
-    def block(self, number):
-        return self.slots[4 * number : 4 * number + 4]
 
 
 class Rank:

@@ -4,32 +4,16 @@ import dataclasses
 
 import numpy as np
 import pytest
-from test_ledger import FULL, TOKENS, broken, step
-from test_ledger_bytes import Memory
+from ledgers import BLOCKS, DRAFTER, TOKENS, Memory, broken, honest_pass, step
 
 from pytest_kvguard.inside.ledger.ledger import Ledger
-from pytest_kvguard.inside.ledger.operations import Bytes, DraftContext, DraftPass
-
-DRAFTER = dataclasses.replace(FULL, where="the drafter's")
-BLOCKS = [1, 2, 3, 4]
+from pytest_kvguard.inside.ledger.operations import Bytes, DraftContext
 
 
-def honest_pass(memory, number, positions, tokens):
-    slots = np.array([4 * BLOCKS[position // 4] + position % 4 for position in positions])
-    return DraftPass(
-        DRAFTER,
-        "drafter's pass",
-        number=number,
-        slot_mapping=slots,
-        block_table=np.array([[*BLOCKS, 0]]),
-        query_start_loc=np.array([0, len(positions)]),
-        seq_lens=np.array([positions.stop]),
-        final_lengths=np.array([positions.stop]),
-        max_model_len=64,
-        bytes_left=Bytes(DRAFTER, "drafter's pass", memory, slots, memory.fingerprints(slots)),
-        tokens=np.array(tokens),
-        tokens_ahead=1,
-    )
+def of_drafter(found, may_blame_target=False):
+    drafters = [(rule, *facts) for rule, whose, *facts in broken(found) if whose == "drafter"]
+    assert may_blame_target or len(drafters) == len(found)
+    return drafters
 
 
 def findings(spoil=None, second_start=8, owned=BLOCKS):
@@ -51,7 +35,7 @@ def findings(spoil=None, second_start=8, owned=BLOCKS):
             if spoil:
                 spoil(index, operation, memory)
             found += ledger.draft([operation])
-    return [(rule, *facts) for rule, drafter, *facts in broken(found) if drafter == "drafter"]
+    return of_drafter(found, may_blame_target=owned != BLOCKS)
 
 
 def test_an_honest_drafter_is_silent():
@@ -175,7 +159,7 @@ def findings_of_all_at_once(spoil=None, last_drafts=2):
         for slot in written:
             memory.write(slot, [index, slot])
         found += ledger.draft([operation])
-    return [(rule, *facts) for rule, drafter, *facts in broken(found) if drafter == "drafter"]
+    return of_drafter(found)
 
 
 def test_an_honest_drafter_of_all_drafts_at_once_is_silent():

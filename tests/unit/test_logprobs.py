@@ -1,6 +1,7 @@
 """The logprobs check's tolerance: what it follows from, and whether it leaves the check any power."""
 
 import itertools
+import types
 
 import pytest
 from fakes import examined, rules
@@ -8,8 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_kvguard.checks.logprobs import deviations
+from pytest_kvguard.checks.logprobs import deviations as logprobs
 from pytest_kvguard.domain.errors import SetupError
+from pytest_kvguard.domain.schedule import Request, Workload
 from pytest_kvguard.engine.fake import FakeEngine, scheduler
+from pytest_kvguard.inside import replies
 
 BRIEF = {"checks": ("logprobs",), "workloads": ("block-boundaries",)}
 
@@ -137,3 +141,30 @@ def test_a_broken_decode_does_not_pass_for_the_engines_own_noise(error, gaps):
 def test_a_measured_tolerance_always_clears_the_noise_and_no_signal_widens_it_much(noise, signal):
     tolerance = deviations.tolerance_between(noise, signal, "bfloat16")
     assert 2.5 * noise <= tolerance <= max(3 * noise, deviations.tolerance("bfloat16"))
+
+
+def test_transformers_noise_is_not_the_engines_and_needs_no_ceiling():
+    assert logprobs.tolerance("bfloat16", noise=1) == 4
+
+
+def test_logprobs_are_converted_once_and_only_when_the_run_is_over(monkeypatch):
+    converted = []
+    monkeypatch.setattr(
+        replies, "plain", lambda steps, plain=replies.plain: converted.append(1) or plain(steps)
+    )
+    request = Request(name="a", prompt=[5], max_tokens=8)
+    received = replies.Replies(Workload("mine", [request]), max_model_len=64)
+    received.open(request)
+    for count in range(1, 9):
+        entries = [{7: types.SimpleNamespace(logprob=-1.0)}] * count
+        latest = types.SimpleNamespace(
+            index=0, token_ids=[7] * count, logprobs=entries, text="", finish_reason=None
+        )
+        received.take(
+            request,
+            types.SimpleNamespace(
+                outputs=[latest], num_cached_tokens=0, prompt_logprobs=None, kv_transfer_params=None
+            ),
+        )
+    assert converted == []
+    assert (received.close()[0].logprobs, converted) == ([{7: -1.0}] * 8, [1])

@@ -107,5 +107,6 @@ def test_mutants_tried_together_end_as_each_would_alone(tmp_path_factory, fates,
         for mutant in reaching:
             campaign.try_alone(mutant)
         campaign.try_together(CASES)
+        assert campaign.endings().keys() == reaching.keys()
         for mutant, ending in campaign.endings().items():
             assert ending.outcome == (FOUND if fatal[mutant] else SURVIVED if reaching[mutant] else UNREACHED)

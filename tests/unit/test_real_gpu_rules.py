@@ -2,7 +2,6 @@
 
 import functools
 import math
-import types
 
 import pytest
 from fakes import OnRealGpu, WrongSlot, examined, started
@@ -10,13 +9,10 @@ from fakes import OnRealGpu, WrongSlot, examined, started
 from pytest_kvguard.checks import general_runs
 from pytest_kvguard.checks.examination import Run
 from pytest_kvguard.checks.logprobs import comparison
-from pytest_kvguard.checks.logprobs import deviations as logprobs
 from pytest_kvguard.domain.ask import Ask
 from pytest_kvguard.domain.result import Result
-from pytest_kvguard.domain.schedule import Completion, Request, Trace, Workload
-from pytest_kvguard.inside import replies
+from pytest_kvguard.domain.schedule import Completion, Trace, Workload
 from pytest_kvguard.inside.probe import libraries
-from pytest_kvguard.models import store
 from pytest_kvguard.session.examiner import kernel_states
 
 
@@ -32,7 +28,7 @@ from pytest_kvguard.session.examiner import kernel_states
 def test_a_long_model_gets_its_full_length_request(length, case, is_run):
     examination = started(OnRealGpu, length=f"reduced:{length}").examination
     ask = Ask(workloads=("full-length",), **case)
-    assert bool(list(general_runs.workloads(examination, ask, Result()))) == is_run
+    assert bool(general_runs.workloads(examination, ask, Result())) == is_run
 
 
 @pytest.mark.parametrize(
@@ -55,51 +51,6 @@ def test_a_cold_prefills_tolerance_follows_the_engines_noise_only_so_far(noise, 
     run = Run(Workload("mine", []), [done], [], Trace([done], [], 1))
     comparison.compare(examination, Ask(reference="cold-prefill"), run, result)
     assert (result.logprobs.tolerance, bool(result.findings)) == (tolerance, fails)
-
-
-def test_transformers_noise_is_not_the_engines_and_needs_no_ceiling():
-    assert logprobs.tolerance("bfloat16", noise=1) == 4
-
-
-def test_logprobs_are_converted_once_and_only_when_the_run_is_over(monkeypatch):
-    converted = []
-    monkeypatch.setattr(
-        replies, "plain", lambda steps, plain=replies.plain: converted.append(1) or plain(steps)
-    )
-    request = Request(name="a", prompt=[5], max_tokens=8)
-    received = replies.Replies(Workload("mine", [request]), max_model_len=64)
-    received.open(request)
-    for count in range(1, 9):
-        entries = [{7: types.SimpleNamespace(logprob=-1.0)}] * count
-        latest = types.SimpleNamespace(
-            index=0, token_ids=[7] * count, logprobs=entries, text="", finish_reason=None
-        )
-        received.take(
-            request,
-            types.SimpleNamespace(
-                outputs=[latest], num_cached_tokens=0, prompt_logprobs=None, kv_transfer_params=None
-            ),
-        )
-    assert converted == []
-    assert (received.close()[0].logprobs, converted) == ([{7: -1.0}] * 8, [1])
-
-
-@pytest.mark.parametrize(
-    ("offered", "fetched"),
-    [
-        (["model.safetensors", "pytorch_model.bin"], ["model.safetensors"]),
-        (["pytorch_model.bin"], ["pytorch_model.bin"]),
-    ],
-)
-def test_a_hub_models_weights_are_fetched_in_one_format(tmp_path, monkeypatch, offered, fetched):
-    def snapshot_download(_model, allow_patterns, ignore_patterns):
-        for name in offered:
-            if any((tmp_path / name).match(pattern) for pattern in allow_patterns):
-                (tmp_path / name).touch()
-        return tmp_path
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
-    assert [path.name for path in store.folder(f"acme/{tmp_path.name}").iterdir()] == fetched
 
 
 @pytest.mark.parametrize("was_asked", [False, True])

@@ -1,4 +1,4 @@
-"""What the GPU suites hold and cost, since no GPU runs them here."""
+"""What the GPU suites hold and cost, checked without a GPU."""
 
 import bisect
 import importlib.util
@@ -20,9 +20,9 @@ from pytest_kvguard.matrix.expand import expand
 from pytest_kvguard.models import families, store
 
 ROOT = Path(__file__).parents[2]
-SEED_BACKENDS = {"h100": "FLASHMLA", "b200": "FLASHINFER_MLA"}
+GATED_BACKENDS = {"h100": "FLASHMLA", "b200": "FLASHINFER_MLA"}
 GPU_SUITES = ["h100", "b200", "h100-quick", "b200-quick"]
-each_gpu = pytest.mark.parametrize("gpu", SEED_BACKENDS)
+each_gpu = pytest.mark.parametrize("gpu", GATED_BACKENDS)
 
 
 def cases_of(name):
@@ -54,7 +54,7 @@ def test_a_quick_suite_is_under_thirty_minutes_with_cold_caches(gpu, cost):
 
 def test_pull_request_names_every_virtual_backend_and_runs_all_its_workloads_under_graphs():
     cases = cases_of("pull-request")
-    virtual = [case for gpu in SEED_BACKENDS for case in cases_of(gpu) if not case.needs_real_gpu]
+    virtual = [case for gpu in GATED_BACKENDS for case in cases_of(gpu) if not case.needs_real_gpu]
     assert backends(cases) >= backends(virtual)
     for case in cases:
         assert case.required, case.id
@@ -93,9 +93,9 @@ def test_a_quick_suite_has_every_backend_graphs_fp8_and_a_large_pool(gpu):
 
 
 @each_gpu
-def test_a_quick_suite_gates_the_seed_configuration_on_gsm8k(gpu):
+def test_a_quick_suite_gates_deepseek_v2_lite_on_gsm8k(gpu):
     (case,) = [case for case in cases_of(f"{gpu}-quick") if "gsm8k" in case.checks]
-    assert (case.model, case.backend) == ("deepseek-ai/DeepSeek-V2-Lite-Chat", SEED_BACKENDS[gpu])
+    assert (case.model, case.backend) == ("deepseek-ai/DeepSeek-V2-Lite-Chat", GATED_BACKENDS[gpu])
     assert (case.block_size, case.eager, case.required) == (None, False, "on-real-gpu")
     assert [(score.score, score.questions) for score in case.gsm8k.published] == [
         (0.671, case.gsm8k.questions)
@@ -104,9 +104,9 @@ def test_a_quick_suite_gates_the_seed_configuration_on_gsm8k(gpu):
 
 @pytest.mark.parametrize("name", GPU_SUITES)
 def test_a_case_is_required_only_where_it_can_run(name):
-    for case in cases_of(name):
-        if case.needs_real_gpu:
-            assert case.required is not True, case.id
+    real_only = [case for case in cases_of(name) if case.needs_real_gpu]
+    assert real_only
+    assert [case.id for case in real_only if case.required is True] == []
 
 
 @each_gpu
@@ -191,6 +191,7 @@ def chance_of_red(gate, accuracy):
 @pytest.mark.parametrize("name", GPU_SUITES)
 def test_the_gsm8k_gates_catch_a_halved_score_and_spare_a_healthy_one(name):
     settings = [case.gsm8k for case in cases_of(name) if "gsm8k" in case.checks]
+    assert settings
     false_alarms = 0
     for shared in {each.model_dump_json(): each for each in settings}.values():
         gate, score = Gate(shared, cases=len(settings)), shared.published[0].score

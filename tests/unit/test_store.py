@@ -62,3 +62,21 @@ def test_a_folder_may_be_named_from_home(model, monkeypatch):
 )
 def test_only_a_key_that_is_set_tells_of_a_state(config, has_state):
     assert ModelSpec.tiny("model", config).has_state == has_state
+
+
+@pytest.mark.parametrize(
+    ("offered", "fetched"),
+    [
+        (["model.safetensors", "pytorch_model.bin"], ["model.safetensors"]),
+        (["pytorch_model.bin"], ["pytorch_model.bin"]),
+    ],
+)
+def test_a_hub_models_weights_are_fetched_in_one_format(tmp_path, monkeypatch, offered, fetched):
+    def snapshot_download(_model, allow_patterns, ignore_patterns):
+        for name in offered:
+            if any((tmp_path / name).match(pattern) for pattern in allow_patterns):
+                (tmp_path / name).touch()
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    assert [path.name for path in store.folder(f"acme/{tmp_path.name}").iterdir()] == fetched

@@ -12,10 +12,8 @@ from hypothesis import strategies as st
 
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.settings import Gsm8k
-from pytest_kvguard.engine import launch, limits
-from pytest_kvguard.inside import limits as inside_limits
+from pytest_kvguard.engine import launch
 from pytest_kvguard.matrix import server_arguments, suite
-from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.matrix.expand import expand
 
 SOURCE = os.environ.get("KVGUARD_TEST_VLLM_SOURCE")
@@ -138,22 +136,6 @@ def test_the_ledger_is_off_where_it_would_raise_false_alarms(load, server_args, 
     assert ("ledger" in case.checks) == case.gsm8k.ledger == (not case.gsm8k.unlike_source) == is_followed
 
 
-def test_what_kvguard_cannot_run_is_its_own_error():
-    limits.require_startable(Case(engine={"data_parallel_size": 1, "pipeline_parallel_size": 2}).spec)
-    with pytest.raises(SetupError, match="data_parallel_size is 4"):
-        limits.require_startable(Case(engine={"data_parallel_size": 4}).spec)
-
-    refusal = ValueError("an image is larger than max_num_batched_tokens")
-    inside_limits.explain_small_steps({"max_num_batched_tokens": None}, refusal)
-    inside_limits.explain_small_steps({"max_num_batched_tokens": 512}, ValueError("something else"))
-    with pytest.raises(SetupError, match="steps of 512 tokens"):
-        inside_limits.explain_small_steps({"max_num_batched_tokens": 512}, refusal)
-
-    inside_limits.require_left_to_right(type("Config", (), {"is_diffusion": False}))
-    with pytest.raises(SetupError, match="diffusion"):
-        inside_limits.require_left_to_right(type("Config", (), {"is_diffusion": True}))
-
-
 @pytest.mark.parametrize(
     ("base", "keys", "message"),
     [
@@ -178,17 +160,21 @@ def test_a_bad_config_names_the_cause(load, base, keys, message):
         load(base, **keys)
 
 
-@given(
-    st.lists(
-        st.sampled_from(["-cc", "-cc.a", "-cc.a.b+", "-O", "--seed", "--dtype=", "1k", "{", "[1]", "x", "'"])
-    )
-)
-def test_any_command_line_is_read_or_refused(words):
+FLAGS = st.sampled_from(["-cc", "-cc.a", "-cc.a.b+", "-O", "--seed", "--dtype="])
+VALUES = st.sampled_from(["1", "1k", "x", "[1]", "{", "'", ""])
+
+
+@given(st.lists(st.tuples(FLAGS, VALUES), max_size=3))
+def test_any_command_line_is_read_or_refused(pairs):
     try:
-        arguments = server_arguments.parse(" ".join(words))
+        arguments = server_arguments.parse(" ".join(word for pair in pairs for word in pair))
     except ValueError:
         return
-    assert bool(arguments) == bool(words)
+    assert bool(arguments) == bool(pairs)
+
+
+def test_a_dotted_argument_is_read_as_a_table():
+    assert server_arguments.parse("-cc.a.b 1 --seed 2") == {"compilation_config": {"a": {"b": 1}}, "seed": 2}
 
 
 @pytest.mark.parametrize(

@@ -26,13 +26,18 @@ def source_of(name):
     ("name", "pattern"),
     [
         *((name, r"device\)?\.type") for name in sorted(gpu_paths._SEE_A_CUDA_DEVICE)),
-        *((name, "import") for name in gpu_paths._SEE_CUDA_TENSORS),  # not each release asks in each
         ("vllm.v1.worker.utils", rf"def {gpu_paths._COPIES_BLOCKS}\("),
         (flex._MODULE, r"= flex_attention_compiled\("),
     ],
 )
 def test_the_code_is_still_where_it_is_looked_for(name, pattern):
     assert re.search(pattern, source_of(name))
+
+
+@pytest.mark.skipif(installation.is_before("0.35"), reason="older releases lack some of these")
+def test_the_modules_that_see_cuda_tensors_exist_and_some_still_ask():
+    sources = [source_of(name) for name in gpu_paths._SEE_CUDA_TENSORS]
+    assert any("is_cuda" in source for source in sources)
 
 
 @pytest.mark.parametrize("name", ["flex_attention_compiled", "renamed"])

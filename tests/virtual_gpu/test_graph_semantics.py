@@ -92,13 +92,11 @@ def test_it_does_what_the_conformance_suite_expects_of_a_real_gpu(trial):
 
 @EACH_KIND_OF_KERNEL
 def test_a_replay_reads_new_contents_at_old_addresses_with_old_scalars(kernel):
-    buffers, target, amounts = [on_gpu(1, 2)], on_gpu(0, 0), [10]
+    source, target = on_gpu(1, 2), on_gpu(0, 0)
     with captured() as graph:
-        kernel(buffers[-1], target, amounts[-1])
+        kernel(source, target, 10)
     assert target.tolist() == [0, 0]
-    buffers[0].copy_(on_gpu(3, 4))
-    buffers.append(on_gpu(5, 6))
-    amounts.append(100)
+    source.copy_(on_gpu(3, 4))
     graph.replay()
     assert target.tolist() == [13, 14]
 

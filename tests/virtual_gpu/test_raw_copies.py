@@ -4,7 +4,7 @@ import ctypes
 
 import pytest
 import torch
-from test_streams import races
+from races import races
 
 from pytest_kvguard.domain.errors import KernelRuleError, OutOfBoundsError, StreamRaceError
 from pytest_kvguard.virtual_gpu import cudart

@@ -1,6 +1,5 @@
-"""What the host may do with pinned memory, before and after it has waited for the device."""
+"""Races: the host with the device over pinned memory, and one stream with a copy on another."""
 
-import contextlib
 import operator
 from unittest import mock
 
@@ -8,18 +7,11 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from races import races
 
-from pytest_kvguard.domain.errors import HostRaceError, KernelRuleError, StreamRaceError
+from pytest_kvguard.domain.errors import KernelRuleError, StreamRaceError
 from pytest_kvguard.virtual_gpu import in_flight, launches, transfers
 from pytest_kvguard.virtual_gpu.kernels import flashinfer, releases
-
-
-@contextlib.contextmanager
-def races(kind=HostRaceError):
-    found = []
-    with mock.patch.object(kind, "__init__", lambda _error, message: found.append(message)):
-        yield found
-        torch.cuda.synchronize()
 
 
 def pinned():
