@@ -80,7 +80,7 @@ class Examination:
         if ask.reference != "auto":
             return ask.reference == "cold-prefill"
         if self.model.is_twin:
-            return not manifest.read(store.folder(self.spec.model)).has_reference
+            return not manifest.read(store.own_folder(self.spec)).has_reference
         if self.model.is_generated:
             return False
         return not 0 < store.weight_bytes(store.folder(self.spec.model)) < _LARGEST_FOR_TRANSFORMERS

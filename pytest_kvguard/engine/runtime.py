@@ -20,7 +20,7 @@ from pytest_kvguard.engine.diagnosis import machine
 from pytest_kvguard.engine.servers import SYNC_CHECK, Servers, ServerSpec
 from pytest_kvguard.matrix.axes import gpu
 from pytest_kvguard.matrix.case import Case
-from pytest_kvguard.models import families, generated, twins
+from pytest_kvguard.models import generated, store, twins
 from pytest_kvguard.models.twins import source, vision
 from pytest_kvguard.support import services
 
@@ -100,7 +100,7 @@ class Runtime:
 
     def prepare_model(self, spec: EngineSpec) -> None:
         """Builds a twin, unless the cache has it."""
-        model = families.describe(spec.model)
+        model = store.served_model(spec)
         if not model.is_twin:
             return
         if model.is_sent_images(spec.engine) and not vision.family_of(model.twin_of):
@@ -111,7 +111,8 @@ class Runtime:
 
         def build(folder: Path) -> None:
             failure = f"{spec.model} cannot be twinned"
-            if reason := self._ask(lambda service: service.build_twin(model.twin_of, str(folder)), failure):
+            asked = (model.twin_of, str(folder), model.queries_per_kv_head)
+            if reason := self._ask(lambda service: service.build_twin(*asked), failure):
                 raise SetupError(f"{failure}: {reason}. Name the model itself, on a real GPU.")
 
         generated.make_twin(model, build)

@@ -44,9 +44,8 @@ def tokenizer_folder() -> Path:
 
 
 def twin_folder(model: ModelSpec) -> Path:
-    return _place(
-        model.name, json.dumps([model.twin_of, installation.version("transformers")]).encode() + _recipe()
-    )
+    made_from = [model.twin_of, model.queries_per_kv_head, installation.version("transformers")]
+    return _place(model.name, json.dumps(made_from).encode() + _recipe())
 
 
 def make_twin(model: ModelSpec, build: Callable[[Path], None]) -> None:

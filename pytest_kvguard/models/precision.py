@@ -59,5 +59,5 @@ def cache_dtype(spec: EngineSpec) -> str:
 
 
 def _configs(spec: EngineSpec) -> str:
-    paths = [store.folder(spec.model) / name for name in ("config.json", "hf_quant_config.json")]
+    paths = [store.own_folder(spec) / name for name in ("config.json", "hf_quant_config.json")]
     return "".join(files.read_text(path, _CONFIG_LIMIT) for path in paths if path.is_file())

@@ -34,11 +34,11 @@ class Reference:
         self._beat = beat
         self._remembered: dict[Any, torch.Tensor] = {}  # cases share many of their sequences
 
-    def build_twin(self, real: dict[str, Any], folder: str) -> str | None:
+    def build_twin(self, real: dict[str, Any], folder: str, queries_per_kv_head: int) -> str | None:
         """Gives the reason, if it cannot."""
         transformers.logging.set_verbosity_error()
         try:
-            build.build(real, Path(folder))
+            build.build(real, Path(folder), queries_per_kv_head)
         except SetupError as error:
             return str(error)
         except (OSError, MemoryError):

@@ -33,6 +33,7 @@ class ModelSpec:
     is_trusted: bool = False  # vLLM has no reason to turn its config down, or to serve it in a lesser way
     oldest_release: str = "0"  # of vLLM, that can load it
     twin_of: dict[str, Any] = field(default_factory=dict)  # the whole config that a twin is shrunk from
+    queries_per_kv_head: int = shrink.QUERIES_PER_KV_HEAD  # in a twin of a model whose heads are grouped
     sends_images: bool = False  # by default. Any other multimodal twin gets them only if the case says so
 
     @classmethod

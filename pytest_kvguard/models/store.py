@@ -2,13 +2,15 @@
 
 import fnmatch
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.spec import PRODUCTION, EngineSpec
 from pytest_kvguard.models import drafters, families, generated
+from pytest_kvguard.models.spec import ModelSpec
+from pytest_kvguard.models.twins import shrink
 from pytest_kvguard.support import files, hub
 
 _SMALL_FILES = ("*.json", "*.model", "*.txt", "*.py", "*.tiktoken", "*.jinja")
@@ -111,18 +113,36 @@ def _json(path: Path) -> dict[str, Any]:
     return files.read_object(path, 256 * files.MEBIBYTE)
 
 
+def served_model(spec: EngineSpec) -> ModelSpec:
+    """Where ranks share its KV heads, a twin has more query heads."""
+    model = families.describe(spec.model)
+    if model.is_twin and not model.has_latent_cache and _splits_context(spec):
+        return replace(model, queries_per_kv_head=shrink.QUERIES_PER_SHARED_KV_HEAD)
+    return model
+
+
+def _splits_context(spec: EngineSpec) -> bool:
+    return spec.engine.get("decode_context_parallel_size") not in (None, 1)
+
+
+def own_folder(spec: EngineSpec) -> Path:
+    """That of the case's model, as it was fetched or made."""
+    model = served_model(spec)
+    return generated.twin_folder(model) if model.is_twin else folder(spec.model)
+
+
 def served_folder(spec: EngineSpec, capability: tuple[int, int] | None = None) -> Path:
     """The model's own, unless kvguard made it with a size that the case's GPU, ranks or scale rule out.
 
     `capability` is that of a real GPU, which a case need not name.
     """
-    own = folder(spec.model)
+    own = own_folder(spec)
     if not families.describe(spec.model).config.get("index_topk"):
         return own
     is_on_12 = capability[0] == 12 if capability else spec.gpu.startswith("12.")
     if is_on_12:
         return generated.with_config(own, {"index_topk": _ONLY_TOP_K_OF_12})
-    if spec.engine.get("decode_context_parallel_size") not in (None, 1):
+    if _splits_context(spec):
         return generated.with_config(own, {"index_topk": _LEAST_SPLIT_TOP_K})
     if spec.scale == PRODUCTION:
         return generated.with_config(own, {"index_topk": _PRODUCTION_TOP_K})
@@ -133,7 +153,7 @@ def drafter_folder(spec: EngineSpec) -> Path | None:
     """That of the drafter which kvguard generates for the case, if it does."""
     if not drafters.is_generated(spec, families.describe(spec.model)):
         return None
-    target = _json(folder(spec.model) / "config.json")
+    target = _json(own_folder(spec) / "config.json")
     return generated.tiny_folder(drafters.describe(spec.speculative_config["method"], target))
 
 

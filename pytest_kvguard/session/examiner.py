@@ -90,7 +90,7 @@ class Examiner:
         record.kernels = kernel_states(resolved.kernels, built.device.virtual)
         record.unrun_changes = list(resolved.unrun_changes)
         if twins.source_of(self.spec.model) is not None:
-            record.shrunk = manifest.read(store.folder(self.spec.model)).shrunk
+            record.shrunk = manifest.read(store.own_folder(self.spec)).shrunk
         self.carry_out("geometry")
         owed = [subjects.axis(name) for name in axes.VERIFIERS]
         result, _ = self.examine("axes", owed, lambda result: axes.verify(self.spec, built, result))

@@ -57,6 +57,20 @@ def test_a_config_alone_gives_a_twin_or_the_reason_why_not(kvguard, pytester):
     assert not (pytester.path / "code-ran").exists()
 
 
+def test_a_twin_with_several_kv_heads_can_split_its_context(kvguard, pytester):
+    dense = LARGE | {
+        "model_type": "qwen3",
+        "architectures": ["Qwen3ForCausalLM"],
+        "quantization_config": None,
+    }
+    ranks = "tensor_parallel = 4\neager = true\nengine = { decode_context_parallel_size = 2 }"
+    suite = pytester.makefile(".toml", folder_with(pytester, "dense", dense) + ranks)
+    ran = kvguard(f"--kvguard-suite={suite}")
+    (case,) = ran.cases.values()
+    assert (case["outcome"], case["shrunk"]["num_attention_heads"]) == ("passed", "96 to 8"), ran.text
+    assert "feature:context-parallel" in case["coverage"]["examined"]
+
+
 def test_a_standing_bug_is_a_known_failure_in_a_case_that_does_not_name_it(kvguard, pytester):
     table = 'model = "tiny-chunked"\ngpu = "b200"\nworkloads = "one-token-prompts"\neager = true'
     pytester.makefile(".toml", suite=f"[[matrix]]\n{table}")

@@ -11,7 +11,7 @@ from packaging.version import Version
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.matrix import suite
 from pytest_kvguard.matrix.case import Case
-from pytest_kvguard.models import families, precision
+from pytest_kvguard.models import families, precision, store
 from pytest_kvguard.models.twins import manifest
 from pytest_kvguard.models.twins.shrink import shrink
 from pytest_kvguard.support import installation
@@ -179,6 +179,18 @@ def test_a_file_that_is_no_config_says_why(tmp_path, content, reason):
         (tmp_path / "config.json").write_bytes(content)
     with pytest.raises(SetupError, match=reason):
         families.describe(f"twin:{tmp_path}")
+
+
+@pytest.mark.parametrize("kv_heads", [1, 3, 8])
+def test_ranks_that_share_a_kv_head_get_two_query_heads_each(tmp_path, kv_heads):
+    real = REAL | {"num_attention_heads": 48, "num_key_value_heads": kv_heads}
+    (tmp_path / "config.json").write_text(json.dumps(real))
+    whole, split = (
+        Case(model=f"twin:{tmp_path}", engine={"decode_context_parallel_size": size}).spec for size in (1, 2)
+    )
+    twin = shrink(real, dict, store.served_model(split).queries_per_kv_head)
+    assert twin["num_attention_heads"] == 4 * twin["num_key_value_heads"]
+    assert store.own_folder(split) != store.own_folder(whole) == store.folder(whole.model)
 
 
 def test_a_suites_twin_is_found_beside_the_suite(tmp_path):

@@ -18,11 +18,11 @@ from pytest_kvguard.models.twins.layers import Config
 _MOST_PARAMETERS = 400_000_000
 
 
-def build(real: Config, folder: Path) -> None:
+def build(real: Config, folder: Path, queries_per_kv_head: int = shrink.QUERIES_PER_KV_HEAD) -> None:
     """Raises SetupError with the reason if this config cannot be twinned."""
     is_other = any(name in exceptions.NOT_IN_TRANSFORMERS for name in real.get("architectures") or ())
     has_reference = real.get("model_type") in transformers.CONFIG_MAPPING and not is_other
-    twin = shrink.shrink(real, _complete if has_reference else dict)
+    twin = shrink.shrink(real, _complete if has_reference else dict, queries_per_kv_head)
     dtype, image = shrink.dtype(real), None
     if has_reference and (family := vision.family_of(twin)):
         twin |= vision.changes(family, twin, _complete(twin))

@@ -57,6 +57,9 @@ _KV_HEADS = (
 )
 _EXPERT_COUNTS = ("moe_num_experts", "n_routed_experts", "num_experts", "num_local_experts")
 _CHOSEN_EXPERTS = ("experts_per_token", "moe_k", "moe_topk", "num_experts_per_tok", "num_experts_per_token")
+QUERIES_PER_KV_HEAD = 2
+# Two ranks that share a KV head need two query heads each, or vLLM's merge refuses their strides.
+QUERIES_PER_SHARED_KV_HEAD = 4
 _SPECIAL_TOKENS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 _ABOUT_WEIGHTS = ("quantization_config", "compression_config", "expert_dtype")
 _TOWER_SIZES = {
@@ -81,17 +84,17 @@ def is_wrapper(config: Config) -> bool:
     return text_part(config) is not config
 
 
-def shrink(real: Config, complete: Complete) -> Config:
+def shrink(real: Config, complete: Complete, queries_per_kv_head: int = QUERIES_PER_KV_HEAD) -> Config:
     if not isinstance(real.get("model_type"), str) or not real.get("architectures"):
         raise SetupError("it names no model_type, or no architectures")
     whole = complete(real)
     if whole.get("is_encoder_decoder"):
         raise SetupError("it is an encoder-decoder model, and kvguard checks only decoders")
     if not is_wrapper(real):
-        return _shrink_text(real, complete)
+        return _shrink_text(real, complete, queries_per_kv_head)
 
     key = next(key for key in TEXT_KEYS if isinstance(real.get(key), dict))
-    text = _shrink_text(real[key], lambda part: text_part(complete({**real, key: part})))
+    text = _shrink_text(real[key], lambda part: text_part(complete({**real, key: part})), queries_per_kv_head)
     towers = {
         name: _shrink_tower(real.get(name) or {}, tower)
         for name, tower in whole.items()
@@ -106,14 +109,15 @@ def _shrink_tower(stated: Config, whole: Config) -> Config:
     return stated | {key: size for key, size in _TOWER_SIZES.items() if type(whole.get(key)) is int}
 
 
-def _shrink_text(real: Config, complete: Complete) -> Config:
+def _shrink_text(real: Config, complete: Complete, queries_per_kv_head: int) -> Config:
     """Keys that it does not know stay, since vLLM reads some that no transformers class has."""
     known = complete(real) | real
     depth = layers.depth_of(known)
     if depth is None:
         raise SetupError(f"it states no number of layers, such as {layers.DEPTH_KEYS[0]}")
     twin = _without_weight_formats(real) | dict(_ceilings(known)) | _SPECIAL_TOKENS
-    twin |= _attention(known) | _windows(known) | _value_heads(known) | _experts(known) | _positions(real)
+    twin |= _attention(known, queries_per_kv_head)
+    twin |= _windows(known) | _value_heads(known) | _experts(known) | _positions(real)
     twin |= _state_sizes(known | twin)
     twin |= exceptions.changes(known | twin)
     return twin | layers.cut(complete(twin) | twin, depth)  # last: a class derives its pattern from the rest
@@ -146,7 +150,7 @@ def _all(config: Config, keys: tuple[str, ...], value: int) -> Config:
     return {key: value for key in keys if type(config.get(key)) is int and config[key] > 0}
 
 
-def _attention(real: Config) -> Config:
+def _attention(real: Config, queries_per_kv_head: int) -> Config:
     """Fewer heads of the same size. KV heads keep their ratios, which decide the groups' block sizes."""
     width, heads = _first(real, _WIDTHS), _first(real, _HEADS)
     if width is None or heads is None:
@@ -163,8 +167,7 @@ def _attention(real: Config) -> Config:
         kv_heads = {key: 2 * count for key, count in kv_heads.items()}  # or its blocks double with its states
     widest = math.lcm(*kv_heads.values()) if kv_heads else 2
     is_grouped = max(counts.values(), default=heads) < heads
-    # Two ranks that share the only KV head need two query heads each, or vLLM's merge refuses their strides.
-    sharing = 4 if set(counts.values()) == {1} else 2
+    sharing = QUERIES_PER_SHARED_KV_HEAD if set(counts.values()) == {1} else queries_per_kv_head
     new_heads = min(sharing * widest if is_grouped else widest, heads)
     head_size = _first(real, _HEAD_SIZES) or width // heads
     # A class may derive its head size from the width, whatever the config says.
