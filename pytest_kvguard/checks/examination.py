@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pytest_kvguard.checks import events, hits, sizing, story
 from pytest_kvguard.checks.story import block_map
 from pytest_kvguard.domain.ask import Ask, RunSettings
-from pytest_kvguard.domain.dependencies import with_causes
+from pytest_kvguard.domain.dependencies import with_cause_of_stall, with_causes
 from pytest_kvguard.domain.engine import Built, Engine
 from pytest_kvguard.domain.findings import EngineDownError, Finding
 from pytest_kvguard.domain.history import BlockMap
@@ -115,7 +115,6 @@ class Examination:
             trace.activity.events.update(events.observed(trace, self.sizes, workload))
             self.activity += trace.activity
         findings = self.ledger_findings(workload.name)
-        findings += self.told(
-            events.check(workload, trace, self.sizes) + hits.check(workload, trace, self.sizes)
-        )
+        endings = [with_cause_of_stall(each, findings) for each in events.check(workload, trace, self.sizes)]
+        findings += self.told(endings + hits.check(workload, trace, self.sizes))
         return self._ended(Run(workload, trace.completions, findings, trace, mode=mode))

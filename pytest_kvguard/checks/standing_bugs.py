@@ -50,7 +50,7 @@ _BUGS = (
             vllm=">=0.24,<0.36",
             link="https://github.com/vllm-project/vllm/issues/49250",
         )
-        for rule in ("inputs-match-request", "matches-reference", "no-crash")
+        for rule in ("inputs-match-request", "matches-reference", "no-crash", "request-finishes")
     ),
     # After a chunk, the first runner gives a drafter the prompt's last token in place of its next.
     KnownFailure(

@@ -54,3 +54,11 @@ def causes(findings: Sequence[Finding]) -> list[str]:
 def with_causes(effect: Finding, others: Sequence[Finding]) -> Finding:
     """A crash or a wrong logprob names no cause. It takes that of the findings of its own workload."""
     return effect.model_copy(update={"facts": (*effect.facts, *causes(others))})
+
+
+def with_cause_of_stall(effect: Finding, others: Sequence[Finding]) -> Finding:
+    """A request that the runner has lost track of may never end, where no strict kernel stops it first."""
+    own = [other for other in others if other.request == effect.request]
+    if effect.rule == "request-finishes" and AFTER_FAILED_LOAD in causes(own):
+        return effect.model_copy(update={"facts": (*effect.facts, AFTER_FAILED_LOAD)})
+    return effect

@@ -97,6 +97,22 @@ def test_a_failed_load_must_follow_the_policy(asked, expected):
     assert rules(examined(**case)) == []
 
 
+@pytest.mark.parametrize(("astray", "outcome"), [("failing", "known-failure"), ("bystander", "failed")])
+def test_a_missed_rewind_excuses_only_the_stall_of_its_own_request(astray, outcome):
+    class Stalls(FakeEngine):
+        def run(self, workload, mode):
+            trace = super().run(workload, mode)
+            next(done for done in trace.completions if done.name == "failing").finished = False
+            missed = {"rule": "inputs-match-request", "facts": ("after-failed-load",), "request": astray}
+            self.ledger_findings.append(Finding(check="ledger", message="It has not gone back.", **missed))
+            return trace
+
+    connector = {"kv_connector": "OffloadingConnector", "kv_load_failure_policy": "recompute"}
+    record = examined(Stalls, engine={"kv_transfer_config": connector}, workloads=("failed-load",))
+    assert sorted(rules(record)) == ["inputs-match-request", "request-finishes"]
+    assert verdict.of_findings(record.findings, standing_bugs.in_this_release()).outcome == outcome
+
+
 def test_a_load_fails_beside_a_decode_where_there_is_room():
     def names(length):
         sizes = Sizes(16, 16, length, 64, 8, 128, 512, features=frozenset({"offloading"}))
