@@ -87,3 +87,19 @@ def test_a_workload_runs_again_without_the_ledger_only_if_that_found_nothing(bas
 
     examined(Noting, eager=True, checks=("logprobs",), workloads=("eviction",))
     assert modes == expected
+
+
+@pytest.mark.parametrize(
+    ("wrong_in", "is_noted"), [((), False), (("plain",), True), (("ledger", "plain"), False)]
+)
+def test_a_workload_that_is_wrong_only_without_the_ledger_is_said_to_be(wrong_in, is_noted):
+    class Racing(OnRealGpu):
+        def run(self, workload, mode):
+            trace = super().run(workload, mode)
+            for done in trace.completions if mode in wrong_in else ():
+                done.logprobs = [{token: -9.0} for token in done.tokens]
+            return trace
+
+    record = examined(Racing, eager=True, checks=("logprobs",), workloads=("eviction",))
+    assert bool(record.findings) == bool(wrong_in)
+    assert any("again without it: eviction" in note for note in record.notes) == is_noted
