@@ -7,7 +7,7 @@ from typing import Any
 
 from pytest_kvguard.checks import interruptions
 from pytest_kvguard.domain import images
-from pytest_kvguard.domain.dependencies import IMAGE_OVER_CHUNK
+from pytest_kvguard.domain.dependencies import IMAGE_OVER_CHUNK, LOAD_FAILED
 from pytest_kvguard.domain.findings import Finding
 from pytest_kvguard.domain.schedule import (
     LARGE_STEP,
@@ -148,7 +148,7 @@ def _stall_facts(
         WITH_STATES: sizes.state_groups,
         SCORES_PROMPT: request.prompt_logprobs,
         IMAGE_OVER_CHUNK: image_tokens > sizes.chunk_tokens,
-        "load-failed": done.name in trace.ending.failed_loads,
+        LOAD_FAILED: done.name in trace.ending.failed_loads,
     }
     return tuple(fact for fact, holds in facts.items() if holds)
 

@@ -9,7 +9,7 @@ from pytest_kvguard.domain.findings import Finding
 RELOADED_ADAPTER, AFTER_FAILED_LOAD = "reloaded-adapter", "after-failed-load"
 LAST_TOKEN_AFTER_CHUNK, DRAFTS_AT_FIRST_TOKEN = "last-token-after-chunk", "drafts-at-first-token"
 ONE_TOKEN_PROMPT, IMAGE_OVER_CHUNK = "one-token-prompt", "image-over-chunk"
-PAST_THE_LENGTH = "past-the-length"
+PAST_THE_LENGTH, LOAD_FAILED = "past-the-length", "load-failed"
 LEFT_BY_PREEMPTION = ("never-written", "after-preemption")
 DIFFERENCES = {
     "other-weights": "ran before the model's weights were changed",
@@ -59,6 +59,7 @@ def with_causes(effect: Finding, others: Sequence[Finding]) -> Finding:
 def with_cause_of_stall(effect: Finding, others: Sequence[Finding]) -> Finding:
     """A request that the runner has lost track of may never end, where no strict kernel stops it first."""
     own = [other for other in others if other.request == effect.request]
-    if effect.rule == "request-finishes" and AFTER_FAILED_LOAD in causes(own):
+    is_stall = effect.rule == "request-finishes" and LOAD_FAILED in effect.facts  # no other ending has facts
+    if is_stall and AFTER_FAILED_LOAD in causes(own):
         return effect.model_copy(update={"facts": (*effect.facts, AFTER_FAILED_LOAD)})
     return effect

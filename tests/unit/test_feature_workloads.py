@@ -97,12 +97,19 @@ def test_a_failed_load_must_follow_the_policy(asked, expected):
     assert rules(examined(**case)) == []
 
 
-@pytest.mark.parametrize(("astray", "outcome"), [("failing", "known-failure"), ("bystander", "failed")])
-def test_a_missed_rewind_excuses_only_the_stall_of_its_own_request(astray, outcome):
+@pytest.mark.parametrize(
+    ("astray", "ending", "outcome"),
+    [
+        ("failing", {"finished": False}, "known-failure"),
+        ("bystander", {"finished": False}, "failed"),
+        ("failing", {"failed": True}, "failed"),
+    ],
+)
+def test_a_missed_rewind_excuses_only_the_stall_of_its_own_request(astray, ending, outcome):
     class Stalls(FakeEngine):
         def run(self, workload, mode):
             trace = super().run(workload, mode)
-            next(done for done in trace.completions if done.name == "failing").finished = False
+            vars(next(done for done in trace.completions if done.name == "failing")).update(ending)
             missed = {"rule": "inputs-match-request", "facts": ("after-failed-load",), "request": astray}
             self.ledger_findings.append(Finding(check="ledger", message="It has not gone back.", **missed))
             return trace

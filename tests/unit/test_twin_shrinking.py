@@ -181,15 +181,17 @@ def test_a_file_that_is_no_config_says_why(tmp_path, content, reason):
         families.describe(f"twin:{tmp_path}")
 
 
-@pytest.mark.parametrize("kv_heads", [1, 3, 8])
-def test_ranks_that_share_a_kv_head_get_two_query_heads_each(tmp_path, kv_heads):
+@pytest.mark.parametrize(("kv_heads", "queries"), [(1, 4), (3, 4), (8, 4), (24, 2)])
+def test_ranks_that_share_a_kv_head_get_two_query_heads_each_if_the_model_has_them(
+    tmp_path, kv_heads, queries
+):
     real = REAL | {"num_attention_heads": 48, "num_key_value_heads": kv_heads}
     (tmp_path / "config.json").write_text(json.dumps(real))
     whole, split = (
         Case(model=f"twin:{tmp_path}", engine={"decode_context_parallel_size": size}).spec for size in (1, 2)
     )
     twin = shrink(real, dict, store.served_model(split).queries_per_kv_head)
-    assert twin["num_attention_heads"] == 4 * twin["num_key_value_heads"]
+    assert twin["num_attention_heads"] == queries * twin["num_key_value_heads"]
     assert store.own_folder(split) != store.own_folder(whole) == store.folder(whole.model)
 
 

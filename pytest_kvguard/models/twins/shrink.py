@@ -167,7 +167,9 @@ def _attention(real: Config, queries_per_kv_head: int) -> Config:
         kv_heads = {key: 2 * count for key, count in kv_heads.items()}  # or its blocks double with its states
     widest = math.lcm(*kv_heads.values()) if kv_heads else 2
     is_grouped = max(counts.values(), default=heads) < heads
-    sharing = QUERIES_PER_SHARED_KV_HEAD if set(counts.values()) == {1} else queries_per_kv_head
+    sharing = QUERIES_PER_SHARED_KV_HEAD if set(counts.values()) == {1} else QUERIES_PER_KV_HEAD
+    if heads > QUERIES_PER_KV_HEAD * max(counts.values(), default=heads):  # or the model itself has no more
+        sharing = max(sharing, queries_per_kv_head)
     new_heads = min(sharing * widest if is_grouped else widest, heads)
     head_size = _first(real, _HEAD_SIZES) or width // heads
     # A class may derive its head size from the width, whatever the config says.
