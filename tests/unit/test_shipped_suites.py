@@ -13,6 +13,7 @@ from scipy import stats
 from pytest_kvguard.accuracy.gate import Gate
 from pytest_kvguard.checks import general_runs
 from pytest_kvguard.domain.answers import Answer
+from pytest_kvguard.domain.findings import Finding
 from pytest_kvguard.domain.result import Result
 from pytest_kvguard.engine.fake import FakeEngine
 from pytest_kvguard.matrix import suite
@@ -175,6 +176,13 @@ def test_no_workload_is_a_gap_in_a_shipped_suite(name, monkeypatch, tmp_path):
             assert general_runs.workloads(examination, case.ask, result)
             gaps = {subject: skip.reason for subject, skip in result.skipped.items() if skip.state == "gap"}
             assert gaps == {}, (case.id, table)
+
+
+def test_the_known_failure_of_an_e5m2_query_fits_flashinfers_own_words():
+    words = "The dtype of q torch.float8_e4m3fn does not match the q_data_type torch.float8_e5m2 specified in"
+    (case,) = [c for c in cases_of("h100") if (c.backend, c.kv_cache_dtype) == ("FLASHINFER", "fp8_e5m2")]
+    crash = Finding(check="engine", rule="no-crash", message=words)
+    assert any(bug.explains(crash) for bug in case.known_failures)
 
 
 def chance_of_red(gate, accuracy):
