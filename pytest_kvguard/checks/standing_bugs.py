@@ -13,11 +13,10 @@ from pytest_kvguard.domain.dependencies import (
     PAST_THE_LENGTH,
     RELOADED_ADAPTER,
 )
-from pytest_kvguard.domain.settings import KnownFailure
+from pytest_kvguard.domain.settings import VLLM_SOURCE, KnownFailure
 from pytest_kvguard.support import installation
 
-_SOURCE = "https://github.com/vllm-project/vllm/blob/v0.35.0/vllm"
-_EXAMPLE_CONNECTOR = f"{_SOURCE}/distributed/kv_transfer/kv_connector/v1/example_connector.py"
+_EXAMPLE_CONNECTOR = f"{VLLM_SOURCE}/distributed/kv_transfer/kv_connector/v1/example_connector.py"
 _BUGS = (
     # Chunked-local attention makes more rows than FlashInfer's builder has room for.
     KnownFailure(
@@ -64,7 +63,7 @@ _BUGS = (
         rule="drafter-follows-target",
         facts=(PAST_THE_LENGTH,),
         vllm=">=0.24,<0.36",
-        link=f"{_SOURCE}/v1/worker/gpu/spec_decode/dflash/speculator.py#L901",
+        link=f"{VLLM_SOURCE}/v1/worker/gpu/spec_decode/dflash/speculator.py#L901",
     ),
     # A prompt of one token is padded with placeholder drafts, and a state layer takes them in for good.
     *(
@@ -72,7 +71,7 @@ _BUGS = (
             rule=rule,
             facts=(*facts, DRAFTS_AT_FIRST_TOKEN),
             vllm=">=0.24,<0.37",
-            link=f"{_SOURCE}/v1/core/sched/scheduler.py#L1404",
+            link=f"{VLLM_SOURCE}/v1/core/sched/scheduler.py#L1404",
         )
         for rule, facts in (("state-holds-chain", ["wrong-position"]), ("matches-reference", []))
     ),
@@ -83,7 +82,7 @@ _BUGS = (
             facts=(ONE_TOKEN_PROMPT,),
             message=message,
             vllm=">=0.35,<0.37",
-            link=f"{_SOURCE}/v1/attention/backends/linear_attn.py#L224",
+            link=f"{VLLM_SOURCE}/v1/attention/backends/linear_attn.py#L224",
         )
         for rule, message in (("state-holds-chain", "LINEAR_ATTN"), ("matches-reference", ""))
     ),

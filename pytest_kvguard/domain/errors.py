@@ -72,3 +72,4 @@ class RefusedError(Exception):
 
 
 NO_FAULT_OF_VLLM = (SetupError, NotRunError, RefusedError)
+UNSEEN_BY_A_REAL_GPU = (OutOfBoundsError, CaptureError, FreedInputError, HostRaceError, StreamRaceError)

@@ -15,6 +15,8 @@ Harness = Literal["lm-eval", "vllm"]
 # The sampling settings that change what greedy decoding gives.
 Penalty = Literal["repetition_penalty", "presence_penalty", "frequency_penalty"]
 PENALTIES: tuple[str, ...] = get_args(Penalty)
+# What a known failure links to, if the bug has no report.
+VLLM_SOURCE = "https://github.com/vllm-project/vllm/blob/v0.35.0/vllm"
 _ONLY_FOR_HARNESS = {
     "add_bos_token": "lm-eval",
     "fewshot_as_multiturn": "lm-eval",

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pytest_kvguard.domain.ask import Required
 from pytest_kvguard.domain.coverage import Coverage
-from pytest_kvguard.domain.errors import NotRunError, RefusedError, SetupError
+from pytest_kvguard.domain.errors import UNSEEN_BY_A_REAL_GPU, NotRunError, RefusedError, SetupError
 from pytest_kvguard.domain.findings import Finding, FindingsError, errors
 from pytest_kvguard.domain.settings import KnownFailure
 
@@ -14,14 +14,7 @@ Outcome = Literal["failed", "error", "unsupported", "not-run", "known-failure", 
 # Worst first.
 OUTCOMES: tuple[Outcome, ...] = ("failed", "error", "unsupported", "not-run", "known-failure", "passed")
 RED = ("failed", "error")
-VIRTUAL_ONLY_RULES = (
-    "kernel-in-bounds",
-    "graph-capturable",
-    "graph-input-alive",
-    "host-waits-for-device",
-    "copy-waits-for-source",
-    "ignores-later-tokens",
-)
+VIRTUAL_ONLY_RULES = (*(fault.rule for fault in UNSEEN_BY_A_REAL_GPU), "ignores-later-tokens")
 
 
 @dataclass(frozen=True)

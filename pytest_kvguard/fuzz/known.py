@@ -3,11 +3,9 @@
 from collections.abc import Callable
 
 from pytest_kvguard.domain.dependencies import IMAGE_OVER_CHUNK, LEFT_BY_PREEMPTION
-from pytest_kvguard.domain.settings import KnownFailure
+from pytest_kvguard.domain.settings import VLLM_SOURCE, KnownFailure
 from pytest_kvguard.fuzz.shrink import Settings
 from pytest_kvguard.models import families
-
-_SOURCE = "https://github.com/vllm-project/vllm/blob/v0.35.0/vllm"
 
 
 def _connector(settings: Settings, field: str = "kv_connector") -> object:
@@ -24,7 +22,7 @@ _BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
         KnownFailure(
             rule="matches-reference",
             vllm=">=0.35,<0.37",
-            link=f"{_SOURCE}/v1/attention/backends/flashinfer.py#L3211",
+            link=f"{VLLM_SOURCE}/v1/attention/backends/flashinfer.py#L3211",
         ),
     ),
     (
@@ -33,7 +31,7 @@ _BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
             rule="request-finishes",
             facts=(IMAGE_OVER_CHUNK,),
             vllm=">=0.35,<0.37",
-            link=f"{_SOURCE}/v1/core/sched/scheduler.py#L2268",
+            link=f"{VLLM_SOURCE}/v1/core/sched/scheduler.py#L2268",
         ),
     ),
     (
@@ -51,7 +49,7 @@ _BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
             rule="copy-waits-for-source",
             message="in handle_preemptions",
             vllm="==0.35.*",
-            link=f"{_SOURCE}/v1/worker/gpu/model_runner.py#L1401",
+            link=f"{VLLM_SOURCE}/v1/worker/gpu/model_runner.py#L1401",
         ),
     ),
     (
@@ -60,7 +58,7 @@ _BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
             rule="request-finishes",
             facts=("never-scheduled", "load-failed"),
             vllm="==0.35.*",
-            link=f"{_SOURCE}/v1/core/sched/scheduler.py#L3868",
+            link=f"{VLLM_SOURCE}/v1/core/sched/scheduler.py#L3868",
         ),
     ),
     *(
@@ -72,7 +70,7 @@ _BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
                 rule=rule,
                 facts=facts,
                 vllm=">=0.35,<0.37",
-                link=f"{_SOURCE}/v1/worker/gpu/model_states/mamba_hybrid.py#L57",
+                link=f"{VLLM_SOURCE}/v1/worker/gpu/model_states/mamba_hybrid.py#L57",
             ),
         )
         for rule, facts in (
@@ -104,7 +102,7 @@ _BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
             rule="no-crash",
             message="FileNotFoundError",
             vllm="==0.35.*",
-            link=f"{_SOURCE}/distributed/kv_transfer/kv_connector/v1/example_connector.py#L226",
+            link=f"{VLLM_SOURCE}/distributed/kv_transfer/kv_connector/v1/example_connector.py#L226",
         ),
     ),
     (
@@ -113,7 +111,7 @@ _BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
             rule="load-holds-chain",
             facts=("other-adapter",),
             vllm=">=0.24,<0.37",
-            link=f"{_SOURCE}/distributed/kv_transfer/kv_connector/v1/example_connector.py",
+            link=f"{VLLM_SOURCE}/distributed/kv_transfer/kv_connector/v1/example_connector.py",
         ),
     ),
 )

@@ -162,15 +162,16 @@ def test_a_bad_config_names_the_cause(load, base, keys, message):
 
 FLAGS = st.sampled_from(["-cc", "-cc.a", "-cc.a.b+", "-O", "--seed", "--dtype="])
 VALUES = st.sampled_from(["1", "1k", "x", "[1]", "{", "'", ""])
+PAIRS = st.lists(st.tuples(FLAGS, VALUES), max_size=3).map(lambda pairs: sum(pairs, ()))
 
 
-@given(st.lists(st.tuples(FLAGS, VALUES), max_size=3))
-def test_any_command_line_is_read_or_refused(pairs):
+@given(PAIRS | st.lists(FLAGS | VALUES, max_size=6))
+def test_any_command_line_is_read_or_refused(words):
     try:
-        arguments = server_arguments.parse(" ".join(word for pair in pairs for word in pair))
+        arguments = server_arguments.parse(" ".join(words))
     except ValueError:
         return
-    assert bool(arguments) == bool(pairs)
+    assert bool(arguments) == any(words)
 
 
 def test_a_dotted_argument_is_read_as_a_table():

@@ -1,5 +1,6 @@
 """What a trial's call works with: seeded inputs, and a way to reach a kernel."""
 
+import importlib
 import itertools
 import math
 import pkgutil
@@ -84,6 +85,11 @@ class Lab:
             self.kernel_raised = True
             raise
         return result
+
+    def call_op(self, name: str, /, *args: Any) -> Any:
+        """Calls one of vLLM's compiled ops that has no Python wrapper."""
+        importlib.import_module("vllm._custom_ops")  # which registers it
+        return self.call(getattr(torch.ops._C, name), *args)
 
     def normal(self, *shape: int, dtype: str = "float32") -> Tensor:
         # Clipped short of 3.5, where an fp8 scale would sit on the edge between two powers of two.

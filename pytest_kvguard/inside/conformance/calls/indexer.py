@@ -183,8 +183,7 @@ def top_k_of_many(lab: Lab, kernel: str, top_k: int = 512, rows: int = 3) -> Out
     logits = ints([lab.shuffled(width) for _ in range(rows)], "float32") / 64 - 4
     out = torch.full((rows, top_k), -2, dtype=torch.int32).to("cuda")
     lengths = ints([(1000, 77, 600)[row % 3] for row in range(rows)])
-    importlib.import_module(_OPS)  # which registers the op
-    lab.call(getattr(torch.ops._C, kernel), logits, lengths, out, lab.workspace(), top_k, width)
+    lab.call_op(kernel, logits, lengths, out, lab.workspace(), top_k, width)
     return _in_any_order(out)
 
 

@@ -1,7 +1,5 @@
 """Kimi K3's MLA kernels, which join keys or queries and write the cache."""
 
-import importlib
-
 import torch
 from torch import Tensor
 
@@ -12,8 +10,7 @@ _HEADS, _PAGE = 16, 64
 
 
 def _call(lab: Lab, name: str, *arguments: Tensor | int | None) -> None:
-    importlib.import_module("vllm._custom_ops")  # which registers the op
-    lab.call(getattr(torch.ops._C, f"fused_kimi_k3_mla_{name}"), *arguments)
+    lab.call_op(f"fused_kimi_k3_mla_{name}", *arguments)
 
 
 def _factors(*values: float) -> list[Tensor]:
