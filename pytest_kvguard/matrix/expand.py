@@ -75,7 +75,7 @@ def _merged(earlier: Case, later: Case) -> Case:
         required=max(first.required, second.required, key=_STRICTNESS.index),
         needs_real_gpu=first.needs_real_gpu and second.needs_real_gpu,
         token_budget=_larger(first.token_budget, second.token_budget),
-        timeout=_larger(first.timeout, second.timeout),
+        timeout=max(first.timeout or 0, second.timeout or 0) or None,
         known_failures=first.known_failures + second.known_failures,
     )
 

@@ -129,6 +129,13 @@ def test_tables_that_meet_excuse_only_what_both_did(order):
     assert case.workloads == ("default", "aborts")
 
 
+@pytest.mark.parametrize(("other", "kept"), [(None, 3600), (60, 3600), (7200, 7200)])
+def test_tables_that_meet_keep_the_longest_timeout_that_one_names(other, kept):
+    tables = [MatrixTable(block_size=16, timeout=3600), MatrixTable(block_size=64, timeout=other)]
+    (case,) = expand(tables, {"block_size": [64]})
+    assert case.ask.timeout == kept
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_table_of_refusals_gives_way_where_it_meets_another(order):
     tables = [MatrixTable(block_size=16, refused=True), MatrixTable(block_size=64, required=True)]
