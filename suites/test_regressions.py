@@ -172,6 +172,11 @@ def is_of_dummy_step(finding):
     return "dummy-step" in finding.facts
 
 
+def assert_dummy_step_was_seen(run):
+    """kvguard runs one between waves."""
+    assert run.trace.activity.idle_steps, "The ledger saw no dummy step's writes."
+
+
 @case(**GDN_WITH_MTP)
 def test_43559_a_cached_state_is_that_of_its_boundary(kv_engine):
     """https://github.com/vllm-project/vllm/issues/43559: a hit resumes from some other position's state."""
@@ -183,7 +188,9 @@ def test_43559_a_cached_state_is_that_of_its_boundary(kv_engine):
 @case(**GDN_WITH_MTP, runner="v2")
 def test_56734_a_dummy_steps_drafter_writes_no_slot(kv_engine):
     """https://github.com/vllm-project/vllm/pull/56734"""
-    kv_engine.fail_on(list(filter(is_of_dummy_step, kv_engine.run("prefix-hits").findings)))
+    run = kv_engine.run("prefix-hits")
+    kv_engine.fail_on(list(filter(is_of_dummy_step, run.findings)))
+    assert_dummy_step_was_seen(run)
 
 
 @case(**GDN_WITH_MTP)
@@ -295,11 +302,13 @@ class TestMamba2:
         kv_engine.fail_on(served(kv_engine, first, Request(name="second", prompt=stem + tokens(5))))
 
     def test_49757_a_dummy_step_leaves_cached_states_alone(self, kv_engine, kv_snapshot):
-        """https://github.com/vllm-project/vllm/pull/49757: kvguard runs one between waves."""
+        """https://github.com/vllm-project/vllm/pull/49757"""
         stem = tokens(max(group.block_size for group in kv_snapshot.groups))
         first = Request(name="first", prompt=[*stem, 5], max_tokens=1)
         second = Request(name="second", prompt=stem + tokens(5), wave=1, min_hit=len(stem))
-        kv_engine.fail_on(served(kv_engine, first, second))
+        run = kv_engine.run(Workload("regression", [first, second]))
+        kv_engine.fail_on(run.findings)
+        assert_dummy_step_was_seen(run)
 
     def test_32118_a_prompt_of_one_token_is_no_decode(self, kv_engine):
         """https://github.com/vllm-project/vllm/pull/32118"""
@@ -516,7 +525,7 @@ SMALL_STORE = {
     engine={"max_num_batched_tokens": 256, "kv_transfer_config": SMALL_STORE},
 )
 def test_42571_a_window_block_that_is_stored_twice_is_freed_once(kv_engine):
-    """https://github.com/vllm-project/vllm/issues/42571"""
+    """https://github.com/vllm-project/vllm/issues/42571: a real GPU's store may keep up, and hide it."""
     kv_engine.fail_on(kv_engine.run("full-length").findings)
 
 

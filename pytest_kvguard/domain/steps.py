@@ -77,7 +77,7 @@ class Activity:
     unfollowed_drafter: str | None = None  # why it could not, if there is a drafter
     staged_steps: int = 0  # that ran on ranks with different layers
     expert_steps: int = 0  # and on ranks with different experts
-    idle_steps: int = 0  # dummy steps under the ledger, run for a replica's sake, on the rank with the fewest
+    idle_steps: int = 0  # dummy steps whose writes the ledger saw, on the rank with the fewest
     events: collections.Counter[str] = field(default_factory=collections.Counter)  # the runs that had each
     situations: set[str] = field(default_factory=set)  # the kinds of state that the ledger saw requests in
 

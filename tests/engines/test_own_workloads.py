@@ -80,3 +80,28 @@ def test_images_reach_the_model_and_keep_their_blocks_apart(kvguard, pytester):
     (case,) = ran.cases.values()
     assert (ran.status, case["outcome"]) == (0, "passed"), ran.text
     assert "feature:images" in case["coverage"]["examined"]
+
+
+DUMMY_STEP_TEST = """
+import pytest
+from pytest_kvguard import Request, Workload
+
+def hide_dummy_steps(worker):
+    worker.execute_dummy_batch = lambda: None
+
+@pytest.mark.kvguard(block_size=[16, 32], length="reduced:137", eager=True)
+def test_dummy_steps(kv_engine, kv_case):
+    is_hidden = kv_case.block_size == 32
+    if is_hidden:
+        kv_engine.in_workers(hide_dummy_steps)
+    requests = [Request(name=str(wave), prompt=[5, 6, 7], wave=wave) for wave in range(3)]
+    assert kv_engine.run(Workload("mine", requests)).trace.activity.idle_steps == (0 if is_hidden else 2)
+"""
+
+
+def test_a_dummy_step_counts_only_if_the_ledger_saw_its_slots(kvguard, pytester):
+    pytester.makepyfile(DUMMY_STEP_TEST)
+    ran = kvguard()
+    assert ran.status == 0, ran.text
+    limits = [" ".join(case["not_covered"]) for case in ran.cases.values()]
+    assert ["what a dummy step writes" in each for each in limits] == [False, True]

@@ -97,7 +97,6 @@ class WorkerProbe:
         setattr(worker, calls.RELOAD, self._reload)
         setattr(worker, calls.RUN_FUNCTION, functools.partial(functions.run, worker))
         setattr(worker, calls.STOP, self._stop)
-        self._idle_steps = replicas.IdleSteps(self.watcher)
         self._hand_overs = HandOvers(self.watcher)
         setattr(worker, calls.GIVE_BOOK, self._hand_overs.give_book)
         setattr(worker, calls.TAKE_BOOKS, self._hand_overs.take_books)
@@ -123,7 +122,7 @@ class WorkerProbe:
             self.watcher.attach(self._record(snapshot.READY))
             self._hand_overs.follow_handshakes()
             if self._config.meeting_folder:
-                self._idle_steps.follow()
+                replicas.IdleSteps(self.watcher).follow()
             # Not before: warm-up throws its outputs away, and so need not wait for them.
             if _returns_outputs(self._worker):
                 in_flight.start_watching()
@@ -135,7 +134,6 @@ class WorkerProbe:
         tracing.save()
 
     def _begin(self, beginning_json: str) -> None:
-        self._idle_steps.count = 0
         with self._journalling_errors():
             self.watcher.begin(calls.Beginning.model_validate_json(beginning_json))
 
@@ -151,7 +149,6 @@ class WorkerProbe:
     def _end(self, outputs_json: str) -> str:
         with self._journalling_errors():
             report = self.watcher.end(calls.Outputs.model_validate_json(outputs_json))
-            report.idle_steps = self._idle_steps.count
             tracing.save()
             return report.model_dump_json()
 

@@ -29,7 +29,6 @@ class IdleSteps:
 
     def __init__(self, watcher: StepWatcher) -> None:
         self._watcher = watcher
-        self.count = 0  # of those whose writes the ledger saw
         self._is_watching = self._has_run = False
 
     def follow(self) -> None:
@@ -42,7 +41,7 @@ class IdleSteps:
             return
         self._is_watching, self._has_run = True, False
         try:
-            self.count += self._watcher.dummy_step()
+            self._watcher.dummy_step()
         finally:
             self._is_watching = False
         if not self._has_run:  # it has no ledger in this run, and the other replica still waits

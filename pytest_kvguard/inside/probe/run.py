@@ -27,6 +27,7 @@ class Run:
     steps_with: collections.Counter[str] = field(default_factory=collections.Counter)
     split_steps: int = 0
     drafter_steps: int = 0
+    idle_steps: int = 0
     lacks_notes: bool = False
     # Once a step of a group is missed, its shadow lacks writes, and would blame vLLM for them.
     missed: set[AttentionGroup] = field(default_factory=set)
@@ -51,6 +52,7 @@ class Run:
             steps_with=self.steps_with,
             split_steps=self.split_steps,
             drafter_steps=self.drafter_steps,
+            idle_steps=self.idle_steps,
             unfollowed_drafter=survey.unfollowed_drafter or self.unseen_drafter,
             layers=[layer for followed in survey.followed for layer in followed.layers],
             has_some_experts=survey.has_some_experts,

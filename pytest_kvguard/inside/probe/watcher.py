@@ -188,10 +188,10 @@ class StepWatcher:
         has_hit = any(each.admitted and each.computed for each in scheduled.values())
         return self._is_generated or has_hit or len(self._run.steps) % _STEPS_BETWEEN_SAMPLES == 2
 
-    def dummy_step(self) -> bool:
-        """What a data-parallel rank runs when only others have requests. Gives whether the ledger saw it."""
+    def dummy_step(self) -> None:
+        """What a data-parallel rank runs when only others have requests."""
         if not self._run.ledger or self._run.dry_runner:
-            return False
+            return
         forward = self._pass = ForwardPass(self._survey.followed, self.inputs, {})
         self._is_dummy = True
         try:
@@ -201,7 +201,10 @@ class StepWatcher:
         finally:
             self._pass, self._is_dummy = None, False
             self._report(self._run.ledger.dummy_step(forward.dummy_writes()))
-        return forward.has_seen_slot_mappings
+        if forward.has_seen_slot_mappings:
+            self._run.idle_steps += 1
+        else:
+            self._write(Entry(not_covered="ledger: what a dummy step writes, since it showed no slots"))
 
     def _sample(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         run, ledger = self._run, self._run.ledger
