@@ -101,7 +101,7 @@ _BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
         KnownFailure(
             rule="no-crash",
             message="FileNotFoundError",
-            vllm="==0.35.*",
+            vllm=">=0.35,<0.37",
             link=f"{VLLM_SOURCE}/distributed/kv_transfer/kv_connector/v1/example_connector.py#L226",
         ),
     ),
