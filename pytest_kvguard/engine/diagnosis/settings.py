@@ -45,6 +45,12 @@ def rejection(case: Case, raised: Raised, has_started: bool, retry: Retry) -> Se
             "Install the newest that this vLLM allows."
         )
 
+    if is_clean and not is_reading and not has_started and _has_too_few_states(case, raised, retry):
+        return SetupError(
+            "The pool that kvguard fitted to this length cannot hold a state for each request at once. "
+            f"Name a longer length, or lower engine.max_num_seqs. vLLM says:\n{raised.message}"
+        )
+
     is_mistyped = is_reading and raised.is_a("TypeError")
     without: dict[str, object] = {}
     names: list[str] = []
@@ -60,6 +66,14 @@ def rejection(case: Case, raised: Raised, has_started: bool, retry: Retry) -> Se
     if not names or _is_same(retry(case.replace(**without)), raised):
         return None
     return _error(f"this case's settings ({', '.join(names)})", raised)
+
+
+def _has_too_few_states(case: Case, raised: Raised, retry: Retry) -> bool:
+    """Under whole graphs, vLLM wants a block for each. A fit takes no account of that."""
+    spec = case.spec
+    if spec.eager or not spec.is_fitted or not families.describe(spec.model).has_state:
+        return False
+    return not _is_same(retry(case.replace(engine={**spec.engine, "max_num_seqs": 1})), raised)
 
 
 def _is_clean(raised: Raised, has_started: bool) -> bool:
