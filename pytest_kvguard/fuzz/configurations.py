@@ -88,7 +88,7 @@ def varied(settings: Settings, rng: random.Random) -> Settings:
 
 
 def _backends(model: ModelSpec) -> list[str]:
-    if model.has_latent_cache and "index_topk" not in model.config:
+    if model.has_latent_cache and not model.is_sparse:
         return ["TRITON_MLA", "FLASH_ATTN_MLA", "FLASHMLA"]
     is_ordinary = model.is_trusted and not model.has_latent_cache and model.config.get("head_dim", 0) <= 128
     return ["auto", "TRITON_ATTN", "FLASHINFER"] if is_ordinary else ["auto"]

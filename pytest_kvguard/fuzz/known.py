@@ -16,6 +16,11 @@ def _has_state(settings: Settings) -> bool:
     return families.describe(settings["model"]).has_state
 
 
+def _zeroes_blocks(settings: Settings) -> bool:
+    """vLLM does beside states, and beside a cache of another precision, as an indexer's is."""
+    return _has_state(settings) or families.describe(settings["model"]).is_sparse
+
+
 _BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
     (
         lambda settings: (settings["model"], settings["backend"]) == ("tiny-soft-cap", "FLASHINFER"),
@@ -44,7 +49,7 @@ _BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
         ),
     ),
     (
-        lambda settings: _has_state(settings) and _connector(settings) == "OffloadingConnector",
+        lambda settings: _zeroes_blocks(settings) and _connector(settings) == "OffloadingConnector",
         KnownFailure(
             rule="copy-waits-for-source",
             message="in handle_preemptions",

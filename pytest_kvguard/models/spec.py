@@ -92,6 +92,10 @@ class ModelSpec:
         return bool(self.config.get("kv_lora_rank"))
 
     @property
+    def is_sparse(self) -> bool:
+        return bool(self.config.get("index_topk"))
+
+    @property
     def has_chunks(self) -> bool:
         return bool(self.config.get("attention_chunk_size"))
 

@@ -136,7 +136,7 @@ def served_folder(spec: EngineSpec, capability: tuple[int, int] | None = None) -
     `capability` is that of a real GPU, which a case need not name.
     """
     own = own_folder(spec)
-    if not families.describe(spec.model).config.get("index_topk"):
+    if not families.describe(spec.model).is_sparse:
         return own
     is_on_12 = capability[0] == 12 if capability else spec.gpu.startswith("12.")
     if is_on_12:

@@ -113,6 +113,17 @@ def test_a_stall_after_a_failed_load_is_known_only_where_it_is_computed_again(po
     assert cause.is_known == is_known
 
 
+@pytest.mark.parametrize(
+    ("model", "is_known"), [("tiny-mamba2", True), ("tiny-sparse-mla", True), ("tiny-mla", False)]
+)
+def test_a_write_under_a_store_is_known_only_where_vllm_zeroes_blocks(model, is_known):
+    engine = {"kv_transfer_config": {"kv_connector": "OffloadingConnector"}}
+    finding = Finding(check="engine", rule="copy-waits-for-source", message="in handle_preemptions")
+    drawn = {"model": model, "backend": "auto", "engine": engine}
+    (cause,) = Bench(None, RunSettings()).causes_of([finding], drawn)
+    assert cause.is_known == is_known
+
+
 @pytest.mark.parametrize("link", ["/52071", "/flash_attn.py#L1038"], ids=["pipeline-stages", "changed-model"])
 def test_a_bug_of_an_engine_that_no_hunt_draws_excuses_nothing_there(link):
     assert [
