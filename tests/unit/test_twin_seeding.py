@@ -1,9 +1,11 @@
-"""A twin's weights keep one lost write loud, whatever its layers do to their outputs."""
+"""A twin's weights keep one lost write loud, and rounding quiet, whatever its layers do to their outputs."""
 
 import pytest
 import torch
 import transformers
 
+from pytest_kvguard.checks.logprobs import deviations
+from pytest_kvguard.models import families
 from pytest_kvguard.models.twins import build
 
 PROMPT = 63
@@ -51,3 +53,14 @@ def test_a_lost_write_in_either_kind_of_layer_is_far_above_the_noise(name, tmp_p
     noise = errors(last_logprobs(model.bfloat16(), tokens)).max()
     assert min(signals.values()) > 5 * noise, (signals, noise)
     assert (top[..., 0] == tokens[:, PROMPT:]).float().mean() < 0.5
+
+
+@torch.no_grad()
+def test_no_first_token_makes_a_delta_rule_layer_magnify_rounding(tmp_path):
+    build.build(families.describe("tiny-gdn").twin_of, tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    tokens = torch.arange(3, 512)[:, None]
+    exact = model(tokens, use_cache=False).logits.log_softmax(-1)
+    rounded = model.bfloat16()(tokens, use_cache=False).logits.float().log_softmax(-1)
+    errors = (rounded - exact).gather(-1, exact.topk(5).indices).abs()
+    assert errors.max() < deviations.tolerance("bfloat16") / 2

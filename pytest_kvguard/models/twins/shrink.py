@@ -13,6 +13,7 @@ from pytest_kvguard.models.twins.layers import Config
 Complete = Callable[[Config], Config]
 
 TEXT_KEYS = ("text_config", "llm_config", "language_config")
+_DELTA_RULE_EPSILON = 1e-5
 _HIDDEN = 256
 _EXPERTS = 4
 _DENSE_LAYERS = ("first_k_dense_replace", "num_dense_layers")  # before the first that has experts
@@ -118,7 +119,7 @@ def _shrink_text(real: Config, complete: Complete, queries_per_kv_head: int) -> 
     twin = _without_weight_formats(real) | dict(_ceilings(known)) | _SPECIAL_TOKENS
     twin |= _attention(known, queries_per_kv_head)
     twin |= _windows(known) | _value_heads(known) | _experts(known) | _positions(real)
-    twin |= _state_sizes(known | twin)
+    twin |= _state_sizes(known | twin) | _delta_rule_norm(known)
     twin |= exceptions.changes(known | twin)
     return twin | layers.cut(complete(twin) | twin, depth)  # last: a class derives its pattern from the rest
 
@@ -233,6 +234,14 @@ def _rope(rope: Config) -> Config:
         kept = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
         return kept | {"rope_type": "default"}
     return {key: _rope(value) if isinstance(value, dict) else value for key, value in rope.items()}
+
+
+def _delta_rule_norm(real: Config) -> Config:
+    """At a prompt's start a seeded head's output can be near zero, and its norm then magnifies rounding."""
+    has_delta_rule = real.get("linear_num_key_heads") or real.get("linear_attn_config")
+    epsilon = real.get("rms_norm_eps")
+    is_small = isinstance(epsilon, float) and epsilon < _DELTA_RULE_EPSILON
+    return {"rms_norm_eps": _DELTA_RULE_EPSILON} if has_delta_rule and is_small else {}
 
 
 def _state_sizes(twin: Config) -> Config:
