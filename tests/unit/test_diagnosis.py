@@ -241,14 +241,17 @@ def test_a_length_is_the_users_only_while_vllm_reads_its_settings(blame):
     assert outcome(blame(raised(TOO_SMALL, PLANNER), length="reduced:256")) == "failed"
 
 
-def test_a_hybrids_fitted_pool_is_blamed_only_if_one_request_at_once_is_accepted(blame):
-    error, hybrid = raised(TOO_SMALL, PLANNER), {"model": "tiny-lightning", "length": "autofit:256"}
-    ending = blame(error, **hybrid)
+def test_a_hybrids_fitted_pool_is_blamed_only_if_one_request_at_once_is_accepted(blame, diagnosis):
+    hybrid = {"model": "tiny-lightning", "length": "autofit:256"}
+    error = raised("raise ValueError('max_num_seqs (8) exceeds available Mamba cache blocks (6)')", PLANNER)
+    ending = diagnosis(**hybrid).of_exception(
+        error, lambda case: None if case.spec.engine == {"max_num_seqs": 1} else error
+    )
     assert (outcome(ending), "lower engine.max_num_seqs" in str(ending)) == ("error", True)
-    assert outcome(blame(error, again=error, **hybrid)) == "failed"
-    for change in ({"eager": True}, {"length": "reduced:256"}, {"model": "tiny-gqa"}):
-        assert outcome(blame(error, **hybrid | change)) == "failed"
-    assert outcome(blame(raised("assert False", PLANNER), **hybrid)) == "failed"
+    other = raised(TOO_SMALL, CONFIG)
+    assert {outcome(blame(error, again=again, **hybrid)) for again in (error, other)} == {"failed"}
+    assert outcome(blame(error, **hybrid | {"length": "reduced:256"})) == "failed"
+    assert outcome(blame(raised(TOO_SMALL, PLANNER), **hybrid)) == "failed"
 
 
 def test_an_untrusted_model_may_be_rejected_but_not_for_vllms_own_block_size(blame):

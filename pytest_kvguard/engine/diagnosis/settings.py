@@ -19,6 +19,7 @@ _LOADING_THE_MODEL = "load_model"
 _TAKING_A_REQUEST = "add_request"
 _RUNNING_THE_MODEL = ("_dummy_run", "compile_or_warm_up_model", "execute_model")
 _REJECTIONS = ("ValueError", "NotImplementedError", "VLLMClientError")
+_TOO_FEW_STATES = "exceeds available Mamba cache"
 _UNKNOWN_MODEL_TYPE = "Transformers does not recognize this architecture"
 
 
@@ -45,7 +46,7 @@ def rejection(case: Case, raised: Raised, has_started: bool, retry: Retry) -> Se
             "Install the newest that this vLLM allows."
         )
 
-    if is_clean and not is_reading and not has_started and _has_too_few_states(case, raised, retry):
+    if is_clean and _has_too_few_states(case, raised, retry):
         return SetupError(
             "The pool that kvguard fitted to this length cannot hold a state for each request at once. "
             f"Name a longer length, or lower engine.max_num_seqs. vLLM says:\n{raised.message}"
@@ -71,9 +72,9 @@ def rejection(case: Case, raised: Raised, has_started: bool, retry: Retry) -> Se
 def _has_too_few_states(case: Case, raised: Raised, retry: Retry) -> bool:
     """Under whole graphs, vLLM wants a block for each. A fit takes no account of that."""
     spec = case.spec
-    if spec.eager or not spec.is_fitted or not families.describe(spec.model).has_state:
+    if not spec.is_fitted or spec.sizes_own_pool or _TOO_FEW_STATES not in raised.message:
         return False
-    return not _is_same(retry(case.replace(engine={**spec.engine, "max_num_seqs": 1})), raised)
+    return retry(case.replace(engine={**spec.engine, "max_num_seqs": 1})) is None
 
 
 def _is_clean(raised: Raised, has_started: bool) -> bool:

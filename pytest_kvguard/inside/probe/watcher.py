@@ -108,6 +108,7 @@ class StepWatcher:
     def _limits(self, state: State) -> Iterator[str]:
         yield "which numbers a kernel writes, and which slots it really reads"
         yield "which blocks need zeroing, and a used one that is never given to the zeroer"
+        yield "a dummy step's writes through a builder's metadata, or a drafter's own slot mappings"
         if not self._is_generated:
             yield f"the bytes that are read, but after a hit and once in {_STEPS_BETWEEN_SAMPLES} steps"
         if state.graphs and not hasattr(torch.cuda.CUDAGraph, "only_reads"):
@@ -204,7 +205,7 @@ class StepWatcher:
         if forward.has_seen_slot_mappings:
             self._run.idle_steps += 1
         else:
-            self._write(Entry(not_covered="ledger: what a dummy step writes, since it showed no slots"))
+            self._write(Entry(not_covered="ledger: what a dummy step writes, since its slots were not seen"))
 
     def _sample(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         run, ledger = self._run, self._run.ledger

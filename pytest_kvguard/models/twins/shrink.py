@@ -13,6 +13,7 @@ from pytest_kvguard.models.twins.layers import Config
 Complete = Callable[[Config], Config]
 
 TEXT_KEYS = ("text_config", "llm_config", "language_config")
+_DELTA_RULE_KEYS = ("linear_attn_config", "linear_num_heads", "linear_num_key_heads")
 _DELTA_RULE_EPSILON = 1e-5
 _HIDDEN = 256
 _EXPERTS = 4
@@ -238,7 +239,7 @@ def _rope(rope: Config) -> Config:
 
 def _delta_rule_norm(real: Config) -> Config:
     """At a prompt's start a seeded head's output can be near zero, and its norm then magnifies rounding."""
-    has_delta_rule = real.get("linear_num_key_heads") or real.get("linear_attn_config")
+    has_delta_rule = any(real.get(key) for key in _DELTA_RULE_KEYS)
     epsilon = real.get("rms_norm_eps")
     is_small = isinstance(epsilon, float) and epsilon < _DELTA_RULE_EPSILON
     return {"rms_norm_eps": _DELTA_RULE_EPSILON} if has_delta_rule and is_small else {}
