@@ -12,6 +12,10 @@ def _connector(settings: Settings, field: str = "kv_connector") -> object:
     return settings.get("engine", {}).get("kv_transfer_config", {}).get(field)
 
 
+def _is_set(settings: Settings, argument: str) -> bool:
+    return bool(settings.get("engine", {}).get(argument))
+
+
 def _has_state(settings: Settings) -> bool:
     return families.describe(settings["model"]).has_state
 
@@ -48,13 +52,38 @@ _BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
             link="https://github.com/vllm-project/vllm/pull/43569",
         ),
     ),
+    *(
+        (
+            lambda settings: _zeroes_blocks(settings) and _connector(settings) == "OffloadingConnector",
+            KnownFailure(
+                rule=rule,
+                facts=facts,
+                message=message,
+                vllm="==0.35.*",
+                link=f"{VLLM_SOURCE}/v1/worker/gpu/model_runner.py#L1401",
+            ),
+        )
+        for rule, facts, message in (
+            ("copy-waits-for-source", (), "in handle_preemptions"),
+            ("load-holds-chain", ("unknown-bytes",), ""),  # the zeros were stored
+        )
+    ),
     (
-        lambda settings: _zeroes_blocks(settings) and _connector(settings) == "OffloadingConnector",
+        lambda settings: _is_set(settings, "prefix_match_unit") and "autofit" in settings.get("length", ""),
         KnownFailure(
-            rule="copy-waits-for-source",
-            message="in handle_preemptions",
-            vllm="==0.35.*",
-            link=f"{VLLM_SOURCE}/v1/worker/gpu/model_runner.py#L1401",
+            rule="request-finishes",
+            facts=("never-scheduled", "with-states"),
+            vllm=">=0.35,<0.37",
+            link=f"{VLLM_SOURCE}/v1/core/single_type_kv_cache_manager.py#L1883",
+        ),
+    ),
+    (
+        lambda settings: _is_set(settings, "enable_lora") and _is_set(settings, "enable_sleep_mode"),
+        KnownFailure(
+            rule="no-crash",
+            message="param = params_dict[name]",
+            vllm=">=0.24,<0.37",
+            link="https://github.com/vllm-project/vllm/issues/39934",
         ),
     ),
     (

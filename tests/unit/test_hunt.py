@@ -124,6 +124,34 @@ def test_a_write_under_a_store_is_known_only_where_vllm_zeroes_blocks(model, is_
     assert cause.is_known == is_known
 
 
+@pytest.mark.parametrize(
+    ("engine", "found"),
+    [
+        (
+            {"prefix_match_unit": 16},
+            {"rule": "request-finishes", "facts": ("never-scheduled", "with-states")},
+        ),
+        (
+            {"enable_lora": True, "enable_sleep_mode": True},
+            {"rule": "no-crash", "message": "param = params_dict[name]"},
+        ),
+        (
+            {"kv_transfer_config": {"kv_connector": "OffloadingConnector"}},
+            {"rule": "load-holds-chain", "facts": ("unknown-bytes",)},
+        ),
+    ],
+)
+def test_a_bug_that_takes_some_settings_is_new_without_any_one_of_them(engine, found):
+    def is_known(engine):
+        drawn = {"model": "tiny-mamba2", "backend": "auto", "length": "autofit:640", "engine": engine}
+        finding = Finding(**{"check": "workload", "message": ""} | found)
+        (cause,) = Bench(None, RunSettings()).causes_of([finding], drawn)
+        return cause.is_known
+
+    assert is_known(engine)
+    assert not any(is_known(engine | {name: {}}) for name in engine)
+
+
 @pytest.mark.parametrize("link", ["/52071", "/flash_attn.py#L1038"], ids=["pipeline-stages", "changed-model"])
 def test_a_bug_of_an_engine_that_no_hunt_draws_excuses_nothing_there(link):
     assert [
