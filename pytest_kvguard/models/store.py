@@ -127,7 +127,8 @@ def _splits_context(spec: EngineSpec) -> bool:
 
 def own_folder(spec: EngineSpec) -> Path:
     """That of the case's model, as it was fetched or made."""
-    return _folder(spec.model, served_model(spec))
+    model = served_model(spec)
+    return generated.twin_folder(model) if model.is_twin else folder(spec.model)
 
 
 def served_folder(spec: EngineSpec, capability: tuple[int, int] | None = None) -> Path:
@@ -158,10 +159,7 @@ def drafter_folder(spec: EngineSpec) -> Path | None:
 
 def folder(model: str) -> Path:
     """A twin's is there only once it has been built, which takes transformers."""
-    return _folder(model, families.describe(model))
-
-
-def _folder(model: str, spec: ModelSpec) -> Path:
+    spec = families.describe(model)
     if spec.is_twin:
         return generated.twin_folder(spec)
     if spec.is_generated:
