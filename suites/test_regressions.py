@@ -5,6 +5,7 @@ import random
 import pytest
 
 from pytest_kvguard import Adapter, Request, Workload
+from pytest_kvguard.domain.settings import VLLM_SOURCE
 
 case = pytest.mark.kvguard
 pytestmark = case(required=True, narrow=True)
@@ -222,10 +223,7 @@ def test_52520_a_lone_request_is_not_preempted_for_ever(kv_engine):
 
 
 def in_035(path, before="0.37"):
-    return {
-        "vllm": f">=0.35,<{before}",
-        "link": f"https://github.com/vllm-project/vllm/blob/v0.35.0/vllm/{path}",
-    }
+    return {"vllm": f">=0.35,<{before}", "link": f"{VLLM_SOURCE}/{path}"}
 
 
 @case(

@@ -4,30 +4,27 @@ from collections.abc import Callable
 
 from pytest_kvguard.domain.dependencies import IMAGE_OVER_CHUNK, LEFT_BY_PREEMPTION
 from pytest_kvguard.domain.settings import VLLM_SOURCE, KnownFailure
-from pytest_kvguard.fuzz.shrink import Settings
+from pytest_kvguard.domain.spec import EngineSpec
 from pytest_kvguard.models import families
 
 
-def _connector(settings: Settings, field: str = "kv_connector") -> object:
-    return settings.get("engine", {}).get("kv_transfer_config", {}).get(field)
+def _connector(spec: EngineSpec) -> object:
+    return spec.connector.get("kv_connector")
 
 
-def _is_set(settings: Settings, argument: str) -> bool:
-    return bool(settings.get("engine", {}).get(argument))
+def _recomputes_failed_loads(spec: EngineSpec) -> bool:
+    return spec.connector.get("kv_load_failure_policy") == "recompute"
 
 
-def _has_state(settings: Settings) -> bool:
-    return families.describe(settings["model"]).has_state
-
-
-def _zeroes_blocks(settings: Settings) -> bool:
+def _zeroes_blocks(spec: EngineSpec) -> bool:
     """vLLM does beside states, and beside a cache of another precision, as an indexer's is."""
-    return _has_state(settings) or families.describe(settings["model"]).is_sparse
+    model = families.describe(spec.model)
+    return model.has_state or model.is_sparse
 
 
-_BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
+_BUGS: tuple[tuple[Callable[[EngineSpec], object], KnownFailure], ...] = (
     (
-        lambda settings: (settings["model"], settings["backend"]) == ("tiny-soft-cap", "FLASHINFER"),
+        lambda spec: (spec.model, spec.backend) == ("tiny-soft-cap", "FLASHINFER"),
         KnownFailure(
             rule="matches-reference",
             vllm=">=0.35,<0.37",
@@ -35,7 +32,7 @@ _BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
         ),
     ),
     (
-        lambda settings: settings["model"] == "tiny-image-spans",
+        lambda spec: spec.model == "tiny-image-spans",
         KnownFailure(
             rule="request-finishes",
             facts=(IMAGE_OVER_CHUNK,),
@@ -44,7 +41,7 @@ _BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
         ),
     ),
     (
-        lambda settings: settings.get("engine", {}).get("scheduling_policy") == "priority",
+        lambda spec: spec.engine.get("scheduling_policy") == "priority",
         KnownFailure(
             rule="load-holds-chain",
             facts=LEFT_BY_PREEMPTION,
@@ -54,7 +51,7 @@ _BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
     ),
     *(
         (
-            lambda settings: _zeroes_blocks(settings) and _connector(settings) == "OffloadingConnector",
+            lambda spec: _zeroes_blocks(spec) and _connector(spec) == "OffloadingConnector",
             KnownFailure(
                 rule=rule,
                 facts=facts,
@@ -69,7 +66,7 @@ _BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
         )
     ),
     (
-        lambda settings: _is_set(settings, "prefix_match_unit") and "autofit" in settings.get("length", ""),
+        lambda spec: spec.engine.get("prefix_match_unit") and spec.is_fitted,
         KnownFailure(
             rule="request-finishes",
             facts=("never-scheduled", "with-states"),
@@ -78,7 +75,7 @@ _BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
         ),
     ),
     (
-        lambda settings: _is_set(settings, "enable_lora") and _is_set(settings, "enable_sleep_mode"),
+        lambda spec: spec.engine.get("enable_lora") and spec.engine.get("enable_sleep_mode"),
         KnownFailure(
             rule="no-crash",
             message="param = params_dict[name]",
@@ -87,7 +84,7 @@ _BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
         ),
     ),
     (
-        lambda settings: _connector(settings, "kv_load_failure_policy") == "recompute",
+        _recomputes_failed_loads,
         KnownFailure(
             rule="request-finishes",
             facts=("never-scheduled", "load-failed"),
@@ -97,9 +94,7 @@ _BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
     ),
     *(
         (
-            lambda settings: (
-                settings["model"] == "tiny-lightning" and settings.get("speculation", "none") != "none"
-            ),
+            lambda spec: spec.model == "tiny-lightning" and spec.speculation != "none",
             KnownFailure(
                 rule=rule,
                 facts=facts,
@@ -117,10 +112,7 @@ _BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
         )
     ),
     (
-        lambda settings: (
-            _connector(settings) == "ExampleConnector"
-            and _connector(settings, "kv_load_failure_policy") == "recompute"
-        ),
+        lambda spec: _connector(spec) == "ExampleConnector" and _recomputes_failed_loads(spec),
         KnownFailure(  # the runner has not gone back, and so runs off its table before the ledger can say so
             rule="kernel-in-bounds",
             message="_compute_slot_mappings_kernel",
@@ -129,9 +121,7 @@ _BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
         ),
     ),
     (
-        lambda settings: (
-            _connector(settings) == "ExampleConnector" and settings.get("speculation") == "dflash"
-        ),
+        lambda spec: _connector(spec) == "ExampleConnector" and spec.speculation == "dflash",
         KnownFailure(
             rule="no-crash",
             message="FileNotFoundError",
@@ -140,7 +130,7 @@ _BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
         ),
     ),
     (
-        lambda settings: _connector(settings) == "ExampleConnector",
+        lambda spec: _connector(spec) == "ExampleConnector",
         KnownFailure(
             rule="load-holds-chain",
             facts=("other-adapter",),
@@ -151,5 +141,5 @@ _BUGS: tuple[tuple[Callable[[Settings], bool], KnownFailure], ...] = (
 )
 
 
-def on_engine(settings: Settings) -> list[KnownFailure]:
-    return [bug for can_have, bug in _BUGS if can_have(settings)]
+def on_engine(spec: EngineSpec) -> list[KnownFailure]:
+    return [bug for can_have, bug in _BUGS if can_have(spec)]

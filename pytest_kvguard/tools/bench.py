@@ -54,7 +54,8 @@ class Bench:
 
     def causes_of(self, findings: list[Finding], settings: Settings) -> Shown:
         nearest = causes.nearest(findings)
-        bugs = [*self._known, *(bug for bug in known.on_engine(settings) if bug.applies_to(self._release))]
+        own_bugs = known.on_engine(Case(**settings).spec)
+        bugs = [*self._known, *(bug for bug in own_bugs if bug.applies_to(self._release))]
         return {causes.of(each, bugs, settings["backend"]): each for each in reversed(nearest)}
 
     def on_new_engine(self, settings: Settings, workload: Workload) -> Shown:

@@ -87,6 +87,11 @@ def test_crashes_that_differ_only_in_numbers_and_names_have_one_cause():
     assert cause("KeyError: 'r1'") != cause("IndexError: 'r1'")
 
 
+def is_known_on(drawn, finding):
+    (cause,) = Bench(None, RunSettings()).causes_of([finding], drawn)
+    return cause.is_known
+
+
 def test_no_known_bug_of_a_hunt_excuses_a_whole_rule():
     assert known_bugs()
     assert all(bug.facts or bug.message for bug in known_bugs())
@@ -99,8 +104,7 @@ def test_a_bug_of_one_connector_is_new_in_another(connector, is_known):
     engine = {"kv_transfer_config": {"kv_connector": connector}}
     drawn = {"model": "tiny-gqa", "backend": "auto", "engine": engine}
     finding = Finding(check="ledger", rule="load-holds-chain", facts=("other-adapter",), message="")
-    (cause,) = Bench(None, RunSettings()).causes_of([finding], drawn)
-    assert cause.is_known == is_known
+    assert is_known_on(drawn, finding) == is_known
 
 
 @pytest.mark.parametrize(("policy", "is_known"), [("recompute", True), ("fail", False)])
@@ -109,8 +113,7 @@ def test_a_stall_after_a_failed_load_is_known_only_where_it_is_computed_again(po
     drawn = {"model": "tiny-gqa", "backend": "auto", "engine": engine}
     facts = ("never-scheduled", "load-failed")
     finding = Finding(check="workload", rule="request-finishes", facts=facts, message="")
-    (cause,) = Bench(None, RunSettings()).causes_of([finding], drawn)
-    assert cause.is_known == is_known
+    assert is_known_on(drawn, finding) == is_known
 
 
 @pytest.mark.parametrize(
@@ -120,8 +123,7 @@ def test_a_write_under_a_store_is_known_only_where_vllm_zeroes_blocks(model, is_
     engine = {"kv_transfer_config": {"kv_connector": "OffloadingConnector"}}
     finding = Finding(check="engine", rule="copy-waits-for-source", message="in handle_preemptions")
     drawn = {"model": model, "backend": "auto", "engine": engine}
-    (cause,) = Bench(None, RunSettings()).causes_of([finding], drawn)
-    assert cause.is_known == is_known
+    assert is_known_on(drawn, finding) == is_known
 
 
 @pytest.mark.parametrize(
@@ -145,8 +147,7 @@ def test_a_bug_that_takes_some_settings_is_new_without_any_one_of_them(engine, f
     def is_known(engine):
         drawn = {"model": "tiny-mamba2", "backend": "auto", "length": "autofit:640", "engine": engine}
         finding = Finding(**{"check": "workload", "message": ""} | found)
-        (cause,) = Bench(None, RunSettings()).causes_of([finding], drawn)
-        return cause.is_known
+        return is_known_on(drawn, finding)
 
     assert is_known(engine)
     assert not any(is_known(engine | {name: {}}) for name in engine)
@@ -288,5 +289,4 @@ def test_prompts_are_scored_only_where_the_engine_can(can_score):
 def test_a_wrong_state_of_lightning_attention_is_known_only_with_drafts(speculation, is_known):
     drawn = {"model": "tiny-lightning", "backend": "auto", "speculation": speculation}
     finding = Finding(check="ledger", rule="state-holds-chain", facts=("state", "wrong-position"), message="")
-    (cause,) = Bench(None, RunSettings()).causes_of([finding], drawn)
-    assert cause.is_known == is_known
+    assert is_known_on(drawn, finding) == is_known
