@@ -84,7 +84,9 @@ class Workers:
     def _call(self, method: str, *args: str) -> list[Any]:
         try:
             return list(self._llm.collective_rpc(method, args=args))
-        except NotImplementedError:
+        except NotImplementedError as error:
+            if repr(method) not in str(error):  # vLLM names a method that its worker lacks
+                raise
             raise SetupError(
                 "kvguard's probe did not load in vLLM's workers. Install pytest-kvguard beside vLLM."
             ) from None
