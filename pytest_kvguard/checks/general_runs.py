@@ -90,7 +90,8 @@ def run(examination: Examination, workload: Workload, mode: Mode = "ledger") -> 
 
 def workloads(examination: Examination, ask: Ask, result: Result) -> list[Workload]:
     """Those that fit the engine and the budget. Says in `result` why each other one is left out."""
-    budget = ask.token_budget or _default_budget(examination, ask)
+    default_budget = _default_budget(examination, ask)
+    budget = ask.limit("token_budget", default_budget) or default_budget
     spec, sizes, seed = examination.spec, examination.sizes, examination.settings.seed
     fitting, over_budget = [], {}
     if only := examination.settings.workloads:

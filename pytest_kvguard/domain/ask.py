@@ -8,6 +8,7 @@ from pytest_kvguard.domain.settings import Fuzz, Gsm8k, KnownFailure
 
 DEFAULT_CHECKS = ("geometry", "ledger", "logprobs")
 DEFAULT_WORKLOADS = "default"  # among named workloads, it stands for those that would run if none were named
+LIMITS = ("token_budget", "timeout")
 Required = bool | Literal["on-real-gpu", "if-present"]
 
 
@@ -22,6 +23,7 @@ class Ask:
     refused: bool = False
     token_budget: int | None = None
     timeout: float | None = None
+    defaulted_limits: frozenset[str] = frozenset()  # another table of this case left these to the default
     reference: str = "auto"
     gsm8k: Gsm8k = field(default_factory=Gsm8k)
     fuzz: Fuzz = field(default_factory=Fuzz)
@@ -35,6 +37,11 @@ class Ask:
     @property
     def has_default_workloads(self) -> bool:
         return not self.workloads or DEFAULT_WORKLOADS in self.workloads
+
+    def limit(self, name: str, default: float) -> float | None:
+        """The one of `LIMITS` that was asked for, or None where the default holds."""
+        asked: float | None = getattr(self, name)
+        return None if asked and asked < default and name in self.defaulted_limits else asked
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -243,7 +243,7 @@ class LiveEngine:
     def _deadline(self, device: Device) -> Deadline:
         starting = not self._has_started
         has_failed = None if starting else self._journal.first_raised
-        if asked := self._runtime.settings.timeout or self._case.ask.timeout:
+        if asked := self._runtime.settings.timeout or self._case.ask.limit("timeout", _STALL_SECONDS):
             return Deadline(asked, starting, has_failed=has_failed)
         longest = _LONGEST_VIRTUAL_SILENCE if device.virtual else None
         return Deadline(_STALL_SECONDS, starting, longest, has_failed)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pytest_kvguard.domain.ask import DEFAULT_WORKLOADS
+from pytest_kvguard.domain.ask import DEFAULT_WORKLOADS, LIMITS, Ask
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.fuzz import scenarios
 from pytest_kvguard.matrix import axes
@@ -74,15 +74,17 @@ def _merged(earlier: Case, later: Case) -> Case:
         waive=tuple(name for name in first.waive if name in second.waive),
         required=max(first.required, second.required, key=_STRICTNESS.index),
         needs_real_gpu=first.needs_real_gpu and second.needs_real_gpu,
-        token_budget=_larger(first.token_budget, second.token_budget),
-        timeout=max(first.timeout or 0, second.timeout or 0) or None,
         known_failures=first.known_failures + second.known_failures,
+        **_larger_limits(first, second),
     )
 
 
-def _larger(first: float | None, second: float | None) -> float | None:
-    """Of two limits, where None is kvguard's default."""
-    return max(first, second) if first and second else None
+def _larger_limits(first: Ask, second: Ask) -> dict[str, Any]:
+    """A default depends on the engine, so it is compared later."""
+    both = {name: (getattr(first, name), getattr(second, name)) for name in LIMITS}
+    defaulted = {name for name, asked in both.items() if any(asked) and not all(asked)}
+    larger = {name: max(filter(None, asked), default=None) for name, asked in both.items()}
+    return {**larger, "defaulted_limits": first.defaulted_limits | defaulted}
 
 
 def _cases(

@@ -121,19 +121,21 @@ def test_tables_that_meet_under_an_option_keep_all_their_checks():
 @pytest.mark.parametrize("order", [1, -1])
 def test_tables_that_meet_excuse_only_what_both_did(order):
     tables = [
-        MatrixTable(block_size=16, token_budget=9, waive=["feature:lora", "group:0"], workloads="aborts"),
+        MatrixTable(block_size=16, waive=["feature:lora", "group:0"], workloads="aborts"),
         MatrixTable(block_size=64, required=True, waive="group:0"),
     ]
     (case,) = expand(tables[::order], {"block_size": [64]})
-    assert (case.required, case.token_budget, case.waive) == (True, None, ("group:0",))
+    assert (case.required, case.waive) == (True, ("group:0",))
     assert case.workloads == ("default", "aborts")
 
 
-@pytest.mark.parametrize(("other", "kept"), [(None, 3600), (60, 3600), (7200, 7200)])
-def test_tables_that_meet_keep_the_longest_timeout_that_one_names(other, kept):
-    tables = [MatrixTable(block_size=16, timeout=3600), MatrixTable(block_size=64, timeout=other)]
+@pytest.mark.parametrize("name", ["token_budget", "timeout"])
+@pytest.mark.parametrize("asked", list(itertools.product([None, 9, 3600], repeat=3)), ids=str)
+def test_tables_that_meet_keep_the_largest_limit_be_it_the_default(name, asked):
+    default = 300
+    tables = [MatrixTable(block_size=16 << place, **{name: each}) for place, each in enumerate(asked)]
     (case,) = expand(tables, {"block_size": [64]})
-    assert case.ask.timeout == kept
+    assert (case.ask.limit(name, default) or default) == max(each or default for each in asked)
 
 
 @pytest.mark.parametrize("order", [1, -1])
