@@ -42,85 +42,88 @@ def check(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
 
 
 def _check_one(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
-    def finding(rule: str, message: str, facts: tuple[str, ...] = (), **place: Any) -> list[Finding]:
-        return [
-            Finding(
-                check="workload", rule=rule, message=message, facts=facts, workload=workload.name, **place
-            )
-        ]
-
-    asked = {request.name: request for request in workload.samples}
-    due_to_load = {each.name for each in workload.requests if each.handed_over and not each.fails_to_load}
-    scheduled = {share.request for step in trace.steps for share in step.scheduled}
-    preempted = {name for step in trace.steps for name in step.preempted}
-    for done in trace.completions:
-        described = f"Request {done.name!r} ({len(done.prompt)} prompt tokens)"
-        if not (done.finished or done.aborted):
-            progress = f"had {len(done.tokens)} outputs" if done.name in scheduled else "was never scheduled"
-            return finding(
-                "request-finishes",
-                f"{described} {progress} after {trace.step_limit} steps. "
-                f"max_model_len is {sizes.max_model_len}, "
-                f"and the pool has {sizes.usable_blocks} usable blocks of {sizes.block_size}.",
-                _stall_facts(asked[done.name], done, trace, sizes, scheduled),
-                request=done.name,
-            )
-        if done.name in trace.ending.failed_loads and done.name in due_to_load:
-            return finding(
-                "hand-over-succeeds",
-                f"{described} could not be loaded from the prefiller. The decoder's log says why.",
-                request=done.name,
-            )
-        must_fail = done.name in trace.ending.failed_loads and not sizes.recomputes_failed_loads
-        # A preempted request loads again, and keeps what it gave before.
-        has_undue_output = done.tokens and done.name not in preempted
-        if must_fail and not done.aborted and (has_undue_output or not done.failed):
-            return finding(
-                "failed-load-follows-policy",
-                f"{described} should have ended with an error and no output, since its load failed and "
-                f"kv_load_failure_policy is fail. It gave {len(done.tokens)} tokens.",
-                request=done.name,
-            )
-        may_fail = must_fail or (done.failed and done.name in _beside_failed_loads(trace, sizes))
-        if done.failed and not may_fail:
-            return finding("request-finishes", f"{described} was ended with an error.", request=done.name)
-        if (allowed := asked[done.name].allowed_token_ids) and (strays := set(done.tokens) - set(allowed)):
-            return finding(
-                "output-is-allowed",
-                f"{described} gave token {min(strays)}, and its allowed_token_ids are {sorted(allowed)}. "
-                "Look at what moves with a request's row in the batch.",
-                request=done.name,
-            )
-        wanted = min(asked[done.name].outputs, sizes.max_model_len - len(done.prompt))
-        if done.finished and not may_fail and len(done.tokens) != wanted:
-            return finding(
-                "request-finishes",
-                f"{described} ended with {len(done.tokens)} of {wanted} tokens.",
-                request=done.name,
-            )
-        if (grammar := asked[done.name].grammar) and (strays := set(done.tokens) - set(grammar)):
-            return finding(
-                "output-follows-grammar",
-                f"{described} gave token {min(strays)}, and its grammar allows only {sorted(grammar)}.",
-                request=done.name,
-            )
+    if wrong := next(_wrong_endings(workload, trace, sizes), None):
+        return [wrong]
     lapses = [*interruptions.lapses(workload, trace), *trace.ending.lapses]
     if fault := trace.ending.pool_fault:
         message = f"Every request and transfer should be over, but {fault}."
         lapses.insert(0, Lapse("blocks-return-to-pool", message, block=trace.ending.pool_block))
     if lapses:
         return [
-            finding(each.rule, each.message, request=each.request, block=each.block)[0] for each in lapses
+            _finding(workload, each.rule, each.message, request=each.request, block=each.block)
+            for each in lapses
         ]
     owed = {*workload.events, "interruption"} if workload.interruptions else set(workload.events)
     if missing := sorted(owed - observed(trace, sizes, workload)):
-        return finding(
-            "event-happened",
+        message = (
             f"The workload aims at {' and '.join(missing)}, "
-            f"which did not happen in {len(trace.steps)} steps, "
-            "so it tested nothing there.",
+            f"which did not happen in {len(trace.steps)} steps, so it tested nothing there."
         )
+        return [_finding(workload, "event-happened", message)]
     return []
+
+
+def _finding(workload: Workload, rule: str, message: str, **details: Any) -> Finding:
+    return Finding(check="workload", rule=rule, message=message, workload=workload.name, **details)
+
+
+def _wrong_endings(workload: Workload, trace: Trace, sizes: Sizes) -> Iterator[Finding]:
+    """The later ones mostly follow from the first."""
+    asked = {request.name: request for request in workload.samples}
+    due_to_load = {each.name for each in workload.requests if each.handed_over and not each.fails_to_load}
+    scheduled = {share.request for step in trace.steps for share in step.scheduled}
+    preempted = {name for step in trace.steps for name in step.preempted}
+
+    def finding(done: Completion, rule: str, what: str, facts: tuple[str, ...] = ()) -> Finding:
+        message = f"Request {done.name!r} ({len(done.prompt)} prompt tokens) {what}"
+        return _finding(workload, rule, message, facts=facts, request=done.name)
+
+    for done in trace.completions:
+        request = asked[done.name]
+        if not (done.finished or done.aborted):
+            progress = f"had {len(done.tokens)} outputs" if done.name in scheduled else "was never scheduled"
+            yield finding(
+                done,
+                "request-finishes",
+                f"{progress} after {trace.step_limit} steps. max_model_len is {sizes.max_model_len}, "
+                f"and the pool has {sizes.usable_blocks} usable blocks of {sizes.block_size}.",
+                _stall_facts(request, done, trace, sizes, scheduled),
+            )
+        if done.name in trace.ending.failed_loads and done.name in due_to_load:
+            yield finding(
+                done,
+                "hand-over-succeeds",
+                "could not be loaded from the prefiller. The decoder's log says why.",
+            )
+        must_fail = done.name in trace.ending.failed_loads and not sizes.recomputes_failed_loads
+        # A preempted request loads again, and keeps what it gave before.
+        has_undue_output = done.tokens and done.name not in preempted
+        if must_fail and not done.aborted and (has_undue_output or not done.failed):
+            yield finding(
+                done,
+                "failed-load-follows-policy",
+                "should have ended with an error and no output, since its load failed and "
+                f"kv_load_failure_policy is fail. It gave {len(done.tokens)} tokens.",
+            )
+        may_fail = must_fail or (done.failed and done.name in _beside_failed_loads(trace, sizes))
+        if done.failed and not may_fail:
+            yield finding(done, "request-finishes", "was ended with an error.")
+        if (allowed := request.allowed_token_ids) and (strays := set(done.tokens) - set(allowed)):
+            yield finding(
+                done,
+                "output-is-allowed",
+                f"gave token {min(strays)}, and its allowed_token_ids are {sorted(allowed)}. "
+                "Look at what moves with a request's row in the batch.",
+            )
+        wanted = min(request.outputs, sizes.max_model_len - len(done.prompt))
+        if done.finished and not may_fail and len(done.tokens) != wanted:
+            yield finding(done, "request-finishes", f"ended with {len(done.tokens)} of {wanted} tokens.")
+        if (grammar := request.grammar) and (strays := set(done.tokens) - set(grammar)):
+            yield finding(
+                done,
+                "output-follows-grammar",
+                f"gave token {min(strays)}, and its grammar allows only {sorted(grammar)}.",
+            )
 
 
 def _beside_failed_loads(trace: Trace, sizes: Sizes) -> set[str]:

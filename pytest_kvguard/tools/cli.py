@@ -5,6 +5,7 @@ import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 from pytest_kvguard import options
 from pytest_kvguard.checkout import choice
@@ -15,6 +16,8 @@ from pytest_kvguard.report.compare import compare
 from pytest_kvguard.report.merge import merge_into
 from pytest_kvguard.report.text import printable
 from pytest_kvguard.support import installation
+
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def _folder(text: str) -> Path:
@@ -52,20 +55,41 @@ def _pass_on_to_pytest(command: argparse.ArgumentParser, *but: str) -> None:
         )
 
 
+def _take_checkout(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--vllm", "--kvguard-vllm", type=_checkout, metavar="DIR", help="a checkout of vLLM")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kvguard", description="Tools beside `pytest -p kvguard`.")
     commands = parser.add_subparsers(required=True)
+    parser.set_defaults(vllm=None)
+    _add_merge(commands)
+    _add_compare(commands)
+    _add_doctor(commands)
+    _add_reach(commands)
+    _add_faults(commands)
+    _add_hunt(commands)
+    _add_bisect(commands)
+    _add_reproduce(commands)
+    _add_run(commands)
+    return parser
 
+
+def _add_merge(commands: Commands) -> None:
     merge = commands.add_parser("merge", help="merge shards' reports; fails if one is missing or red")
     merge.add_argument("reports", nargs="*", type=Path, help="report folders, or report.json files")
     merge.add_argument("--output", required=True, type=_folder, metavar="DIR")
     merge.set_defaults(run=_merge)
 
+
+def _add_compare(commands: Commands) -> None:
     comparison = commands.add_parser("compare", help="fails on what newly fails or is no longer examined")
     comparison.add_argument("before", type=Path)
     comparison.add_argument("after", type=Path)
     comparison.set_defaults(run=_compare)
 
+
+def _add_doctor(commands: Commands) -> None:
     doctor = commands.add_parser(
         "doctor",
         help="say whether this machine can run a suite, with the remedy for each lack",
@@ -80,7 +104,10 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("--allow-partial", action="store_true", help="exit with 0 if only some cases can run")
     doctor.set_defaults(run=_doctor)
     _pass_on_to_pytest(doctor, "device", "gsm8k_data", "vllm")
+    _take_checkout(doctor)
 
+
+def _add_reach(commands: Commands) -> None:
     reach = commands.add_parser(
         "reach",
         help="say which lines of vLLM's KV code a suite executes",
@@ -107,7 +134,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     reach.set_defaults(run=_reach)
     _pass_on_to_pytest(reach, "report", "vllm")
+    _take_checkout(reach)
 
+
+def _add_faults(commands: Commands) -> None:
     faults = commands.add_parser("faults", help="inject each fault, and show which check catches it")
     faults.add_argument("names", nargs="*", metavar="NAME", help="only these faults")
     faults.add_argument("--device", choices=("auto", "real", "virtual"), default="auto")
@@ -116,7 +146,10 @@ def _parser() -> argparse.ArgumentParser:
         "--quick", action="store_true", help="stop early where the first workloads catch a fault"
     )
     faults.set_defaults(run=_faults)
+    _take_checkout(faults)
 
+
+def _add_hunt(commands: Commands) -> None:
     hunt = commands.add_parser(
         "hunt", help="fuzz engines and schedules; fails on a find that is no known bug"
     )
@@ -126,7 +159,10 @@ def _parser() -> argparse.ArgumentParser:
     hunt.add_argument("--model", action="append", default=[], help="a tiny model or a twin; may be repeated")
     hunt.add_argument("--device", choices=("auto", "real", "virtual"), default="auto")
     hunt.set_defaults(run=_hunt)
+    _take_checkout(hunt)
 
+
+def _add_bisect(commands: Commands) -> None:
     bisect = commands.add_parser(
         "bisect",
         help="find the commit of a vLLM checkout that brought a finding",
@@ -140,7 +176,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     bisect.set_defaults(run=_bisect)
     _pass_on_to_pytest(bisect, "vllm")
+    _take_checkout(bisect)
 
+
+def _add_reproduce(commands: Commands) -> None:
     reproduce = commands.add_parser("reproduce", help="shrink a failure to a script that needs only vLLM")
     reproduce.add_argument("source", type=Path, metavar="REPORT|FIND")
     reproduce.add_argument(
@@ -149,7 +188,10 @@ def _parser() -> argparse.ArgumentParser:
     reproduce.add_argument("--output", type=_folder, default="kvguard-reproducer", metavar="DIR")
     reproduce.add_argument("--device", choices=("auto", "real", "virtual"), default="auto")
     reproduce.set_defaults(run=_reproduce)
+    _take_checkout(reproduce)
 
+
+def _add_run(commands: Commands) -> None:
     script = commands.add_parser("run", help="run a vLLM script on the virtual GPU")
     script.add_argument(
         "--gpu", default="h100", help="h100, b200, b300 or a compute capability (default: h100)"
@@ -157,13 +199,7 @@ def _parser() -> argparse.ArgumentParser:
     script.add_argument("script", type=Path, metavar="SCRIPT")
     script.add_argument("words", nargs=argparse.REMAINDER, metavar="ARGUMENT")
     script.set_defaults(run=_run)
-
-    parser.set_defaults(vllm=None)
-    for command in (doctor, reach, faults, hunt, bisect, reproduce, script):
-        command.add_argument(
-            "--vllm", "--kvguard-vllm", type=_checkout, metavar="DIR", help="a checkout of vLLM"
-        )
-    return parser
+    _take_checkout(script)
 
 
 def _merge(arguments: argparse.Namespace) -> int:
