@@ -36,6 +36,20 @@ class Crashing(FakeEngine):
         self.go_down()
 
 
+class WrongLogprobs(FakeEngine):
+    def reference(self, completions, dtype="float32"):
+        return [[{token: -9.0} for token in done.tokens] for done in completions]
+
+
+class Unseen(FakeEngine):
+    """Its ledger sees no step."""
+
+    def run(self, workload, mode):
+        trace = super().run(workload, mode)
+        trace.activity.checked.clear()
+        return trace
+
+
 class OnRealGpu(FakeEngine):
     """It captures graphs and replays them, unless the case is eager."""
 

@@ -3,7 +3,7 @@
 import os
 import signal
 
-from fakes import StaleLength, WrongSlot
+from fakes import StaleLength, Unseen, WrongSlot
 
 from pytest_kvguard.domain.findings import Finding
 from pytest_kvguard.engine.fake import FakeEngine
@@ -50,13 +50,8 @@ class WrongHits(HitsOnlyByTheBug):
     is_broken = True
 
 
-class Unfollowed(StaleLength):
+class Unfollowed(Unseen, StaleLength):
     """It fails, and its ledger sees nothing."""
-
-    def run(self, workload, mode):
-        trace = super().run(workload, mode)
-        trace.activity.checked.clear()
-        return trace
 
 
 def pytest_configure(config):

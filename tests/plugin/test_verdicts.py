@@ -1,7 +1,7 @@
 """Verdicts through the plugin, on fake engines: what is found or left out must reach the outcome."""
 
 import pytest
-from fakes import Crashing, OnRealGpu, StaleLength, WrongSlot
+from fakes import Crashing, OnRealGpu, StaleLength, WrongLogprobs, WrongSlot
 
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.findings import Finding
@@ -108,9 +108,8 @@ class Blind(FakeEngine):
 
 
 def test_a_narrow_test_answers_for_the_gaps_of_its_own_runs(faked, pytester):
-    class AlsoWrong(Blind):
-        def reference(self, completions, dtype="float32"):
-            return [[{token: -9.0} for token in done.tokens] for done in completions]
+    class AlsoWrong(WrongLogprobs, Blind):
+        pass
 
     pytester.makepyfile("""
         import pytest

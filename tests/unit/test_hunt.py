@@ -7,6 +7,7 @@ import random
 from types import SimpleNamespace
 
 import pytest
+from fakes import Unseen, WrongLogprobs
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -232,12 +233,6 @@ def test_engines_that_are_of_no_use_are_counted_with_their_reason(tmp_path, monk
 
 
 def test_a_schedule_that_the_ledger_missed_does_not_count(tmp_path, monkeypatch):
-    class Unseen(FakeEngine):
-        def run(self, workload, mode):
-            trace = super().run(workload, mode)
-            trace.activity.checked.clear()
-            return trace
-
     hunt = hunted(tmp_path, Unseen, monkeypatch)
     assert hunt.schedules == 0
     assert hunt.given_up
@@ -245,11 +240,8 @@ def test_a_schedule_that_the_ledger_missed_does_not_count(tmp_path, monkeypatch)
 
 
 def test_wrong_logprobs_are_found_with_no_new_sign(tmp_path, monkeypatch):
-    class Wrong(FakeEngine):
-        def reference(self, completions, *how):
-            return [[{token: -9.0} for token in done.tokens] for done in completions]
-
-    assert any("matches-reference" in cause.name for cause in hunted(tmp_path, Wrong, monkeypatch).found)
+    hunt = hunted(tmp_path, WrongLogprobs, monkeypatch)
+    assert any("matches-reference" in cause.name for cause in hunt.found)
 
 
 def test_a_folder_that_cannot_be_written_ends_the_hunt(tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ import itertools
 import types
 
 import pytest
-from fakes import examined, rules
+from fakes import WrongLogprobs, examined, rules
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -63,11 +63,6 @@ def test_noise_may_not_widen_the_tolerance_without_end(tmp_path, noise, gaps):
     assert (record.coverage.gaps, record.logprobs.tolerance) == (gaps, 4 * noise)
 
 
-class Differs(FakeEngine):
-    def reference(self, completions, dtype="float32"):
-        return [[{token: -9.0} for token in done.tokens] for done in completions]
-
-
 @pytest.mark.parametrize(
     ("engine", "cause"),
     [
@@ -79,12 +74,14 @@ class Differs(FakeEngine):
 )
 def test_a_difference_that_the_settings_explain_is_not_blamed_on_vllm(engine, cause):
     with pytest.raises(SetupError, match=f"no evidence against vLLM: with {cause}"):
-        examined(Differs, engine=engine, **BRIEF)
+        examined(WrongLogprobs, engine=engine, **BRIEF)
     assert rules(examined(engine=engine, **BRIEF)) == []
 
 
 def test_any_other_difference_is():
-    assert rules(examined(Differs, engine={"load_format": "safetensors"}, **BRIEF)) == ["matches-reference"]
+    assert rules(examined(WrongLogprobs, engine={"load_format": "safetensors"}, **BRIEF)) == [
+        "matches-reference"
+    ]
 
 
 def calibrated(noise, signal, error=0.0):

@@ -96,8 +96,9 @@ def test_a_workload_that_is_wrong_only_without_the_ledger_is_said_to_be(wrong_in
     class Racing(OnRealGpu):
         def run(self, workload, mode):
             trace = super().run(workload, mode)
-            for done in trace.completions if mode in wrong_in else ():
-                done.logprobs = [{token: -9.0} for token in done.tokens]
+            if mode in wrong_in:
+                for done in trace.completions:
+                    done.logprobs = [{token: -9.0} for token in done.tokens]
             return trace
 
     record = examined(Racing, eager=True, checks=("logprobs",), workloads=("eviction",))
