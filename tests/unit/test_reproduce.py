@@ -1,6 +1,8 @@
 """Which workload `kvguard reproduce` runs and keeps, on fake engines."""
 
+import dataclasses
 import subprocess
+from pathlib import Path
 
 import pytest
 from fakes import WrongSlot, started
@@ -9,15 +11,17 @@ from pytest_kvguard.domain.ask import RunSettings
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.findings import Finding
 from pytest_kvguard.domain.schedule import Request, Workload
+from pytest_kvguard.domain.settings import KnownFailure
 from pytest_kvguard.engine import scripts
 from pytest_kvguard.engine.fake import FakeEngine
 from pytest_kvguard.fuzz import finds
 from pytest_kvguard.matrix.case import Case
-from pytest_kvguard.tools import reproduce
+from pytest_kvguard.tools import bench, reproduce
 from pytest_kvguard.workloads import general
 
 CASE = {"backend": "FLASH_ATTN", "length": "reduced:200"}
 SHORT = Request(name="short", prompt=[3, 4], max_tokens=2)
+KNOWN = Finding(check="ledger", rule="cache-hit-holds-chain", message="An old bug.")
 
 
 @pytest.fixture
@@ -88,3 +92,33 @@ def test_a_shrunk_interruption_still_meets_a_request(reproduced, crashes):
     # After a crash no trace shows what the interruption met.
     assert [each.name for each in find.requests] == (["long", "short"] if crashes else ["long"])
     assert on_healthy_engine(find) == []
+
+
+class BesideAKnownBug(WrongSlot):
+    spoilt = ()  # the requests that show the known one too
+
+    def run(self, workload, mode):
+        if any(request.name in self.spoilt for request in workload.requests):
+            self.ledger_findings.append(KNOWN)
+        return super().run(workload, mode)
+
+
+@pytest.mark.parametrize(
+    ("spoilt", "said"),
+    [
+        ((), "WRONG: differs\n\nWrote"),
+        (("known",), "No script shows it"),
+        (("known", "short"), "may be the cause"),
+    ],
+)
+def test_a_known_bugs_wrong_output_is_no_proof_of_a_new_one(reproduced, monkeypatch, capsys, spoilt, said):
+    def script(command, *_, **__):
+        source = Path(command[0]).read_text()
+        is_wrong = "short" in spoilt or ("add('known'" in source and "add('short'" in source)
+        return subprocess.CompletedProcess([], 0, "WRONG: differs" * is_wrong)
+
+    monkeypatch.setattr(scripts, "on_virtual_gpu", script)
+    monkeypatch.setattr(bench, "known_bugs", lambda: [KnownFailure(rule=KNOWN.rule, vllm=">0", link="here")])
+    monkeypatch.setattr(BesideAKnownBug, "spoilt", spoilt)
+    reproduced(BesideAKnownBug, Workload("mine", [SHORT, dataclasses.replace(SHORT, name="known")]))
+    assert said in capsys.readouterr().out

@@ -7,6 +7,8 @@ from pytest_kvguard.tools.reproduce import sizes
 
 LENGTH = "max_model_len   200   max_model_len of the worker's config"
 AND_LENGTH = {"worker.model_config.max_model_len": 200}
+KV_CACHE = "KV cache   32   layers.0.attn, shape (9, 2, 32, 128)"
+GROUPS_BLOCK_SIZE = "worker.model_runner.kv_cache_config.kv_cache_groups[1].kv_cache_spec.block_size"
 
 
 @pytest.mark.parametrize(
@@ -27,6 +29,18 @@ AND_LENGTH = {"worker.model_config.max_model_len": 200}
             ["buffer   4   runner.tokens rows"],
             {"size(worker.model_runner.tokens, axis=0)": 4},
         ),
+        (
+            "buffers-cover-batch",
+            ["buffer   4   runner.tokens", "max_num_seqs   8   scheduler_config"],
+            {"size(worker.model_runner.tokens)": 4, "worker.scheduler_config.max_num_seqs": 8},
+        ),
+        ("buffers-cover-batch", ["buffer   4   runner.tokens", "another limit   8   elsewhere"], {}),
+        (
+            "block-size-agrees",
+            ["block table   16   runner.size", KV_CACHE, "Slots are computed for 16-token blocks."],
+            {"size(worker.model_runner.size)": 16, GROUPS_BLOCK_SIZE: 32},
+        ),
+        ("block-size-agrees", [KV_CACHE, "KV group   48   groups[1].block_size"], {}),
         ("block-size-agrees", ["block table   32   runner.table.block_size x blocks_per_kv_block"], {}),
         (
             "buffer-matches-table",
@@ -37,6 +51,6 @@ AND_LENGTH = {"worker.model_config.max_model_len": 200}
         ("cache-holds-pool", ["pool blocks   90   runner.kv_cache_config.num_blocks"], {}),
     ],
 )
-def test_a_script_reads_only_sizes_that_are_wrong_and_that_the_runner_keeps(rule, lines, expected):
-    finding = Finding(check="geometry", rule=rule, message="\n".join([*lines, "Why."]))
+def test_a_script_reads_both_sides_of_a_wrong_size_or_neither(rule, lines, expected):
+    finding = Finding(check="geometry", rule=rule, group=1, message="\n".join([*lines, "Why."]))
     assert sizes.in_worker(finding) == expected

@@ -73,6 +73,8 @@ def write(find: finds.Find, output: Path, make_engine: EngineMaker, settings: Ru
     script = files.read_text(output / SCRIPT, _LIMIT) if (output / SCRIPT).exists() else None
     files.write_atomically(output / PAGE, pages.report(failure, script, carries_model, shown, obstacle))
     print(printable(shown or f"No script shows it: {obstacle}."))
+    if shown and failure.doubt:
+        print(printable(failure.doubt))
     print(
         f"\nWrote {', '.join(name for name in (SCRIPT, PAGE, FIND) if (output / name).exists())} in {output}."
     )
@@ -117,7 +119,13 @@ def _failures(bench: Bench, settings: Settings, workload: Workload) -> dict[Caus
             shown = bench.replay(examiner, settings, workload) or bench.causes_of(findings, settings)
         else:  # a script would crash too, before it could read a size
             shown = bench.causes_of([each for each in findings if each.check == "engine"], settings)
-        return {cause: Failure.of(examiner, settings, workload, finding) for cause, finding in shown.items()}
+        return {
+            cause: dataclasses.replace(
+                Failure.of(examiner, settings, workload, finding),
+                known_beside=tuple(other.name for other in shown if other.is_known and other != cause),
+            )
+            for cause, finding in shown.items()
+        }
 
 
 def _shrunk(bench: Bench, cause: Cause, whole: Failure) -> Failure:
@@ -142,7 +150,7 @@ def _attempts(small: Failure, whole: Failure) -> Iterator[tuple[Failure, bool]]:
     if small.makes_own_model:
         yield small.with_more_outputs(), False
     yield small, small.model.is_generated
-    if whole.workload != small.workload and not whole.obstacle:
+    if whole.workload != small.workload and not whole.obstacle and not whole.known_beside:
         yield whole, whole.model.is_generated
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from pytest_kvguard.checks.fuzz import LEAVE_IT_STUCK
 from pytest_kvguard.domain import images
 from pytest_kvguard.domain.engine import Device
 from pytest_kvguard.domain.findings import Finding
@@ -18,6 +19,7 @@ from pytest_kvguard.models.spec import ModelSpec
 from pytest_kvguard.session.examiner import Examiner
 
 WRONG = "WRONG:"  # starts each line in which a script shows the bug
+STALLED = f"{WRONG} a request has not ended"
 _MORE_OUTPUTS = 31
 
 
@@ -30,6 +32,7 @@ class Failure:
     device: Device
     resolved: dict[str, Any]  # empty if the engine never started
     pool_blocks: int | None  # which an engine that crashed as it started may have planned too
+    known_beside: tuple[str, ...] = ()  # links to the other known bugs that show in the same run
 
     @classmethod
     def of(cls, examiner: Examiner, settings: Settings, workload: Workload, finding: Finding) -> Self:
@@ -91,6 +94,14 @@ class Failure:
         lacking = [name for name, is_needed in needs.items() if is_needed]
         return f"it takes {' and '.join(lacking)}, which a short script cannot give" if lacking else None
 
+    @property
+    def doubt(self) -> str | None:
+        if not (self.known_beside and self.is_of_output):
+            return None
+        return (
+            f"A known bug shows in the same run, and may be the cause of that: {', '.join(self.known_beside)}"
+        )
+
     def with_more_outputs(self) -> Self:
         """Of the request that goes wrong. Each is one more chance for that to show."""
         requests = list(self.workload.requests)
@@ -108,6 +119,8 @@ class Failure:
         """The lines of a script's output that show it."""
         starts = (WRONG, f"kvguard: {self.finding.rule}:")  # the second is the virtual GPU's
         lines = [line for line in output.splitlines() if line.startswith(starts)]
+        if self.finding.rule not in LEAVE_IT_STUCK:
+            lines = [line for line in lines if not line.startswith(STALLED)]
         return "\n".join(lines) or self._same_crash_in(output)
 
     def _same_crash_in(self, output: str) -> str | None:

@@ -22,7 +22,7 @@ from pytest_kvguard.report.pages import code_block, markdown_text
 from pytest_kvguard.report.text import printable
 from pytest_kvguard.session import rerun
 from pytest_kvguard.tools.reproduce import sizes
-from pytest_kvguard.tools.reproduce.failure import WRONG, Failure
+from pytest_kvguard.tools.reproduce.failure import STALLED, WRONG, Failure
 
 _DRAINING_STEPS = 1000
 _SPREAD = 1.6  # of a layer's outputs. With transformers' own, attention is flat and hides a wrong key
@@ -64,6 +64,7 @@ def script(failure: Failure, carries_model: bool) -> str:
         hit=int(hit[1]) if hit else 1,
         sizes=sizes.in_worker(finding),
         wrong=WRONG,
+        stalled=STALLED,
         draining_steps=max(_DRAINING_STEPS, 2 * failure.workload.tokens),
     )
 
