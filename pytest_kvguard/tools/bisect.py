@@ -69,15 +69,13 @@ class Target:
     def _unexamined(self, case: CaseRecord) -> list[str]:
         """A failed case may have gaps too. The good commit's are excused, unless they may hide this."""
         finding, usual = self.finding, self.at_good.coverage
-        places = (
-            subjects.workload(finding.workload or ""),
-            *map(subjects.check, (finding.check, "geometry")),
-            *self.features,
-        )
+        own = (subjects.workload(finding.workload or ""), subjects.check(finding.check))
+        places = (*own, subjects.check("geometry"), *self.features)
+        left_out = [each for each in own if each in case.coverage.waived + case.coverage.inapplicable]
         groups = [each for each in usual.gaps if subjects.is_group_under(each, finding.check)]
         excused = set(usual.gaps) - {*places, *groups}
         lost = [each for each in places if each in usual.examined and each not in case.coverage.examined]
-        return lost + [each for each in case.coverage.gaps if each not in excused]
+        return left_out + lost + [each for each in case.coverage.gaps if each not in excused]
 
     def narrowing(self) -> list[str]:
         only = [f"{options.flag('workload')}={self.workload}"] if self.workload else []

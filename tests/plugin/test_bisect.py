@@ -82,6 +82,15 @@ def test_a_commit_that_does_not_exercise_the_bad_ones_feature_is_skipped():
     assert (judged(followed), judged(followed, examined=())) == ("good", "skip")
 
 
+@pytest.mark.parametrize(
+    ("state", "term"), [("examined", "good"), ("waived", "skip"), ("inapplicable", "skip")]
+)
+def test_a_commit_that_left_out_the_findings_workload_is_not_good_even_if_it_is_the_good_end(state, term):
+    followed = Finding(check="ledger", rule="read-holds-chain", message="Wrong.", workload="preemption")
+    at_good = CaseRecord(id="case", outcome="passed", coverage=Coverage(**{state: ["workload:preemption"]}))
+    assert Target("case", followed, at_good, ()).judge(at_good)[0] == term
+
+
 def test_another_wrong_size_under_the_same_rule_is_skipped():
     followed, same, other = (
         Finding(check="geometry", rule="block-size-agrees", message=message)
