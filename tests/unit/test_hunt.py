@@ -18,7 +18,7 @@ from pytest_kvguard.domain.errors import RefusedError, SetupError
 from pytest_kvguard.domain.findings import Finding
 from pytest_kvguard.domain.schedule import Request, Sizes, Workload
 from pytest_kvguard.engine.fake import FakeEngine
-from pytest_kvguard.fuzz import causes, configurations, finds, scenarios, variations
+from pytest_kvguard.fuzz import causes, configurations, finds, known, scenarios, variations
 from pytest_kvguard.fuzz.corpus import Corpus
 from pytest_kvguard.fuzz.search import Search
 from pytest_kvguard.fuzz.shrink import shrink, shrink_settings
@@ -93,9 +93,17 @@ def is_known_on(drawn, finding):
     return cause.is_known
 
 
-def test_no_known_bug_of_a_hunt_excuses_a_whole_rule():
+def test_a_known_bug_excuses_a_whole_rule_only_for_the_logprobs_of_two_models():
     assert known_bugs()
     assert all(bug.facts or bug.message for bug in known_bugs())
+    specs = [Case(**configurations.draw(random.Random(seed))).spec for seed in range(2000)]
+    whole = {
+        (spec.model, bug.rule)
+        for spec in specs
+        for bug in known.on_engine(spec)
+        if not (bug.facts or bug.message)
+    }
+    assert whole == {("tiny-soft-cap", "matches-reference"), ("tiny-lightning", "matches-reference")}
 
 
 @pytest.mark.parametrize(
