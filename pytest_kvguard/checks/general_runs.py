@@ -95,7 +95,7 @@ def workloads(examination: Examination, ask: Ask, result: Result) -> list[Worklo
     spec, sizes, seed = examination.spec, examination.sizes, examination.settings.seed
     fitting, over_budget = [], {}
     if only := examination.settings.workloads:
-        for name in _names(Ask(), spec):
+        for name in (*_names(Ask(), spec), *ask.workloads_left_out):
             if name not in only:
                 result.waived(subjects.workload(name), FOCUSED)
     for name in _names(ask, spec):

@@ -16,6 +16,7 @@ Required = bool | Literal["on-real-gpu", "if-present"]
 class Ask:
     checks: tuple[str, ...] = DEFAULT_CHECKS
     workloads: tuple[str, ...] | None = None  # None is every general workload that applies
+    workloads_left_out: tuple[str, ...] = ()  # named by its table, and replaced by --kvguard-workload
     waive: tuple[str, ...] = ()
     narrow: bool = False  # the test asserts one thing, and leaves the rest of the case to others
     required: Required = False
@@ -23,7 +24,7 @@ class Ask:
     refused: bool = False
     token_budget: int | None = None
     timeout: float | None = None
-    defaulted_limits: frozenset[str] = frozenset()  # another table of this case left these to the default
+    defaulted_limits: tuple[str, ...] = ()  # another table of this case left these to the default
     reference: str = "auto"
     gsm8k: Gsm8k = field(default_factory=Gsm8k)
     fuzz: Fuzz = field(default_factory=Fuzz)

@@ -82,9 +82,9 @@ def _merged(earlier: Case, later: Case) -> Case:
 def _larger_limits(first: Ask, second: Ask) -> dict[str, Any]:
     """A default depends on the engine, so it is compared later."""
     both = {name: (getattr(first, name), getattr(second, name)) for name in LIMITS}
-    defaulted = {name for name, asked in both.items() if any(asked) and not all(asked)}
+    defaulted = [name for name, asked in both.items() if any(asked) and not all(asked)]
     larger = {name: max(filter(None, asked), default=None) for name, asked in both.items()}
-    return {**larger, "defaulted_limits": first.defaulted_limits | defaulted}
+    return {**larger, "defaulted_limits": tuple(sorted({*first.defaulted_limits, *defaulted}))}
 
 
 def _cases(

@@ -53,8 +53,11 @@ class RunRequest:
     def expand(self, tables: tuple[MatrixTable, ...], overrides: dict[str, list[Any]]) -> list[Case]:
         runners = installation.runners() if installation.has_vllm() else ()
         cases = expand.expand(tables, overrides, runners, self.settings.seed)
-        only = self.settings.workloads
-        return [case.replace(workloads=only) for case in cases] if only else cases
+        if only := self.settings.workloads:
+            return [
+                case.replace(workloads=only, workloads_left_out=case.ask.named_workloads) for case in cases
+            ]
+        return cases
 
     def with_suite(self, chosen: Suite) -> "RunRequest":
         cases = self.expand(chosen.tables, self.overrides)

@@ -313,7 +313,8 @@ def _run(arguments: argparse.Namespace) -> int:
 def _dispatch(arguments: argparse.Namespace) -> int:
     with choice.using(None if arguments.run is _bisect else arguments.vllm):
         if arguments.run in (_doctor, _faults, _hunt, _reproduce, _run) and installation.has_vllm():
-            choice.require_one_vllm(arguments.vllm, [Path.cwd()])
+            scripts = [arguments.script.resolve()] if arguments.run is _run else []
+            choice.require_one_vllm(arguments.vllm, [Path.cwd(), *scripts])
         return int(arguments.run(arguments))
 
 

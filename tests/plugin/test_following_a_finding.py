@@ -5,6 +5,7 @@ import json
 import shlex
 import subprocess
 
+import checkouts
 import pytest
 from fakes import HandsOutTwice, WrongSlot
 
@@ -48,6 +49,12 @@ def test_one_workload_runs_alone_and_the_others_show_as_waived(faked):
     assert (unfit["outcome"], "workload:speculation" in unfit["coverage"]["gaps"]) == ("error", True)
 
 
+def test_a_workload_that_only_a_suite_names_shows_as_waived_too(faked, pytester):
+    suite = pytester.makefile(".toml", '[[matrix]]\nworkloads = ["default", "cache-salts"]')
+    (case,) = faked(*CASE, f"--kvguard-suite={suite}", "--kvguard-workload=eviction").cases.values()
+    assert (case["outcome"], "workload:cache-salts" in case["coverage"]["waived"]) == ("passed", True)
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [(["--kvguard-workload=evict"], "there is no 'evict'"), (["--kvguard-pdb", "-n2"], "Leave out -n")],
@@ -88,7 +95,10 @@ def test_a_comparison_shows_changed_counts_and_does_not_fail_on_them(faked, caps
     assert changes.count("\n") == 1
 
 
-@pytest.mark.parametrize(("printed", "is_shown"), [("WRONG: output 0 differs", True), ("", False)])
+@pytest.mark.parametrize(
+    ("printed", "is_shown"),
+    [("WRONG: output 0 differs", True), ("", False), ("WRONG: a request has not ended after 9 steps", False)],
+)
 def test_a_reproducer_is_shrunk_and_claims_only_what_its_script_printed(
     faked, monkeypatch, printed, is_shown
 ):
@@ -144,3 +154,13 @@ def test_a_reproducer_says_when_its_vllm_or_its_bug_is_not_the_reports(
 def test_a_tool_says_what_is_wrong_with_its_input(faked, capsys, words, complaint):
     faked(*CASE, "-k", "geometry")
     assert (cli.main(words), complaint in capsys.readouterr().err) == (2, True)
+
+
+@pytest.mark.parametrize(("folder", "status"), [("fork/examples", 2), ("elsewhere", 0)])
+def test_a_script_in_a_checkout_is_not_run_on_another_vllm(pytester, monkeypatch, capsys, folder, status):
+    monkeypatch.setattr(scripts, "on_virtual_gpu", lambda *_: subprocess.CompletedProcess([], 0))
+    checkouts.outline(pytester.path / "fork")
+    script = pytester.mkdir(folder) / "bug.py"
+    script.touch()
+    assert cli.main(["run", f"{folder}/bug.py"]) == status
+    assert ("This is a checkout of vLLM" in capsys.readouterr().err) == bool(status)
