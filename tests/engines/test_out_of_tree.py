@@ -5,15 +5,18 @@ import sys
 from pathlib import Path
 
 EXAMPLE = Path(__file__).parents[2] / "examples/acme-backend"
-NARROW, STALE_PAGE, STALE_LENGTH, MISDECLARED = range(1, 5)
+NARROW, STALE_PAGE, STALE_LENGTH, MISDECLARED, UNDECLARED = range(1, 6)
 # The engine's seed chooses a mistake, so that one run has them all.
 MISTAKES = f"""
 
-_healthy = AcmeBuilder.__init__
+_healthy, _declared = AcmeBuilder.__init__, AcmeBuilder.kvguard_geometry
+del AcmeBuilder.kvguard_geometry
 
 def _mistaken(self, spec, names, config, device):
     _healthy(self, spec, names, config, device)
     mistake, pages = config.model_config.seed, self.pages
+    if mistake != {UNDECLARED}:
+        self.kvguard_geometry = _declared
     if mistake == {NARROW}:
         pages.ids = pages.ids[:-1]
     elif mistake == {STALE_PAGE}:
@@ -50,15 +53,19 @@ def test_a_plugins_backend_is_taken_by_name_and_held_to_what_it_declares(kvguard
     with (site / "acme_attention/backend.py").open("a") as file:
         file.write(MISTAKES)
     monkeypatch.setenv("PYTHONPATH", str(site), prepend=":")
-    pytester.makefile(".toml", suite=SUITE + "".join(map(BROKEN.format, range(NARROW, MISDECLARED + 1))))
+    pytester.makefile(".toml", suite=SUITE + "".join(map(BROKEN.format, range(NARROW, UNDECLARED + 1))))
 
     ran = kvguard("--kvguard-suite=suite.toml")
-    healthy, misspelt, *broken, misdeclared = ran.cases.values()
+    healthy, misspelt, *broken, misdeclared, undeclared = ran.cases.values()
     assert (healthy["outcome"], healthy["resolved"]["backend"]) == ("passed", "ACME_PAGE"), ran.text
     assert (healthy["findings"], healthy["coverage"]["waived"]) == ([], [])
     assert misspelt["outcome"] == misdeclared["outcome"] == "error"
     assert "or ACME_PAGE" in misspelt["reason"]
     assert "names 'pages.renamed', which the builder does not have" in misdeclared["reason"]
+    is_noted = [
+        any("does not know AcmeBuilder" in note for note in each["notes"]) for each in (healthy, undeclared)
+    ]
+    assert is_noted == [False, True]
 
     expected = [
         ("buffers-cover-batch", "builder.pages.ids"),

@@ -53,7 +53,7 @@ def read(where: str, attention: Any, builder: Any, config: Any) -> tuple[Builder
             for path, size in {"kv_cache_spec.block_size": kernel_block_size, **sizes}.items()
         ],
         buffers=buffers + kernel_block_tables(where, attention),
-        is_known=listed is not None or declared.are_made,
+        is_known=declared.are_made or (listed is not None and type(builder).__module__.startswith("vllm.")),
         decode_threshold=getattr(builder, "reorder_batch_threshold", None) or 0,
         context_workspace=getattr(builder, "chunked_prefill_workspace_size", 0),
     )

@@ -34,9 +34,8 @@ class Declarations:
         return {path: self._read(path, int) for path, own in self.meanings.items() if own == meaning}
 
     def buffers(self) -> dict[str, tuple[Holds, int]]:
-        """Each with its size along its last axis."""
         return {
-            path: (holds, self._read(path, torch.Tensor).shape[-1])
+            path: (holds, _size(self._read(path, torch.Tensor), holds))
             for path, meaning in self.meanings.items()
             for holds in _BUFFERS
             if meaning == holds
@@ -50,3 +49,9 @@ class Declarations:
         if not isinstance(value, kind) or getattr(value, "ndim", 1) == 0:
             raise SetupError(f"{self._name} names {path!r}, which is {value!r:.60}, and no {kind.__name__}.")
         return value
+
+
+def _size(tensor: torch.Tensor, holds: Holds) -> int:
+    if holds == "pages":
+        return tensor.numel()
+    return tensor.shape[0 if holds == "rows" else -1]
