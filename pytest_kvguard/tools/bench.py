@@ -8,7 +8,7 @@ from pytest_kvguard.checks.examination import Examination, Run
 from pytest_kvguard.checks.logprobs import comparison
 from pytest_kvguard.domain.ask import Ask, RunSettings
 from pytest_kvguard.domain.errors import NO_FAULT_OF_VLLM
-from pytest_kvguard.domain.findings import EngineDownError, Finding
+from pytest_kvguard.domain.findings import EngineDownError, Finding, errors
 from pytest_kvguard.domain.result import Result
 from pytest_kvguard.domain.schedule import Workload
 from pytest_kvguard.domain.settings import KnownFailure
@@ -53,10 +53,25 @@ class Bench:
             yield examiner
 
     def causes_of(self, findings: list[Finding], settings: Settings) -> Shown:
-        nearest = causes.nearest(findings)
-        own_bugs = known.on_engine(Case(**settings).spec)
-        bugs = [*self._known, *(bug for bug in own_bugs if bug.applies_to(self._release))]
+        nearest, bugs = causes.nearest(findings), self._bugs_on(settings)
         return {causes.of(each, bugs, settings["backend"]): each for each in reversed(nearest)}
+
+    def _bugs_on(self, settings: Settings) -> list[KnownFailure]:
+        own = known.on_engine(Case(**settings).spec)
+        return [*self._known, *(bug for bug in own if bug.applies_to(self._release))]
+
+    def known_in(self, settings: Settings, workload: Workload) -> set[str]:
+        """The links of the known bugs that any check shows, on a new engine."""
+        result = Result()
+        with self.examiner(settings) as examiner:
+            result.findings += examiner.record.findings
+            if examiner.has_started:
+                tried = examiner.examination.run(workload)
+                result.findings += tried.findings
+                if tried.trace:
+                    compare(examiner.examination, tried, result)
+        found = errors(result.findings)
+        return {bug.link for bug in self._bugs_on(settings) if any(map(bug.explains, found))}
 
     def on_new_engine(self, settings: Settings, workload: Workload) -> Shown:
         with contextlib.suppress(*NO_FAULT_OF_VLLM), self.examiner(settings) as examiner:

@@ -21,7 +21,7 @@ from pytest_kvguard.workloads import general
 
 CASE = {"backend": "FLASH_ATTN", "length": "reduced:200"}
 SHORT = Request(name="short", prompt=[3, 4], max_tokens=2)
-KNOWN = Finding(check="ledger", rule="cache-hit-holds-chain", message="An old bug.")
+KNOWN = Finding(check="workload", rule="no-hit-across-weights", message="An old bug, of a later check.")
 
 
 @pytest.fixture

@@ -66,7 +66,7 @@ def write(find: finds.Find, output: Path, make_engine: EngineMaker, settings: Ru
         output / FIND
     )
     failure, carries_model, shown, obstacle = small, False, None, small.obstacle
-    for failure, carries_model in _attempts(small, whole):
+    for failure, carries_model in _attempts(bench, cause, small, whole):
         shown, obstacle = _try_script(failure, output, carries_model)
         if shown:
             break
@@ -119,13 +119,7 @@ def _failures(bench: Bench, settings: Settings, workload: Workload) -> dict[Caus
             shown = bench.replay(examiner, settings, workload) or bench.causes_of(findings, settings)
         else:  # a script would crash too, before it could read a size
             shown = bench.causes_of([each for each in findings if each.check == "engine"], settings)
-        return {
-            cause: dataclasses.replace(
-                Failure.of(examiner, settings, workload, finding),
-                known_beside=tuple(other.name for other in shown if other.is_known and other != cause),
-            )
-            for cause, finding in shown.items()
-        }
+        return {cause: Failure.of(examiner, settings, workload, finding) for cause, finding in shown.items()}
 
 
 def _shrunk(bench: Bench, cause: Cause, whole: Failure) -> Failure:
@@ -143,14 +137,21 @@ def _up_to_finding(workload: Workload, finding: Finding) -> Workload:
     return workload.up_to(max(waves))
 
 
-def _attempts(small: Failure, whole: Failure) -> Iterator[tuple[Failure, bool]]:
+def _attempts(bench: Bench, cause: Cause, small: Failure, whole: Failure) -> Iterator[tuple[Failure, bool]]:
     """kvguard's own weights show a smaller error than random ones do, and a longer run may show more."""
+
+    def known_beside(failure: Failure) -> tuple[str, ...]:
+        """A script cannot tell whose wrong output it sees."""
+        if not failure.is_of_output:
+            return ()
+        return tuple(sorted(bench.known_in(failure.settings, failure.workload) - {cause.name}))
+
     if small.obstacle:
         return
-    if small.makes_own_model:
-        yield small.with_more_outputs(), False
-    yield small, small.model.is_generated
-    if whole.workload != small.workload and not whole.obstacle and not whole.known_beside:
+    if small.makes_own_model and not known_beside(longer := small.with_more_outputs()):
+        yield longer, False
+    yield dataclasses.replace(small, known_beside=known_beside(small)), small.model.is_generated
+    if whole.workload != small.workload and not whole.obstacle and not known_beside(whole):
         yield whole, whole.model.is_generated
 
 

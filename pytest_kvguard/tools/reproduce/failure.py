@@ -96,7 +96,7 @@ class Failure:
 
     @property
     def doubt(self) -> str | None:
-        if not (self.known_beside and self.is_of_output):
+        if not self.known_beside:
             return None
         return (
             f"A known bug shows in the same run, and may be the cause of that: {', '.join(self.known_beside)}"
