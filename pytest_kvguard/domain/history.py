@@ -38,3 +38,4 @@ class BlockMap(BaseModel):
     steps: list[int]
     holders: list[list[list[str]]]  # by block, and then by step
     events: list[Event]
+    cut_blocks: list[int] = []  # whose earlier events are left out

@@ -52,6 +52,15 @@ def test_a_map_is_bounded_and_always_holds_the_bad_access(events, step, block):
     assert [len(row) for row in drawn.holders] == [len(drawn.steps)] * len(drawn.blocks)
 
 
+def test_a_map_says_whose_events_it_cut_and_keeps_those_of_both_blocks_of_a_finding():
+    early = [Event(1, SCHEDULING, "allocated", "a", (block,)) for block in (1, 2, 3)]
+    busy = [Event(2, RUNNING, "written", "a", (4,))] * 200
+    about = finding(step=2, block=1, source_block=2)
+    drawn = block_map.around(about, early + busy)
+    assert (drawn.cut_blocks, drawn.events[:3]) == ([3], [*early[:2], busy[0]])
+    assert block_map.around(about, early + busy[1:]).cut_blocks == []
+
+
 def test_a_block_is_held_from_its_allocation_through_the_step_after_which_it_is_freed():
     events = [
         Event(1, SCHEDULING, "allocated", "a", (5,)),

@@ -22,7 +22,8 @@ def around(finding: Finding, history: Sequence[Event]) -> BlockMap | None:
         for event in events
         if (own := tuple(block for block in event.blocks if block in blocks))
     ]
-    others = [index for index, event in enumerate(shown) if finding.block not in event.blocks]
+    involved = {finding.block, finding.source_block}
+    others = [index for index, event in enumerate(shown) if involved.isdisjoint(event.blocks)]
     left_out = set(others[:-_MOST_EVENTS])
     return BlockMap(
         workload=finding.workload or "",
@@ -32,6 +33,7 @@ def around(finding: Finding, history: Sequence[Event]) -> BlockMap | None:
         steps=steps,
         holders=[_holders(block, shown, steps) for block in blocks],
         events=[event for index, event in enumerate(shown) if index not in left_out],
+        cut_blocks=sorted({block for index in left_out for block in shown[index].blocks}),
     )
 
 

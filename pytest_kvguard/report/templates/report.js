@@ -14,13 +14,15 @@ function tell(panel, map, block, step) {
   panel.replaceChildren();
   const isBad = block === map.block && step === map.step;
   add(panel, "b", `Block ${block} up to step ${step}${isBad ? ": the bad access" : ""}`);
+  const isCut = map.cut_blocks.includes(block);
+  if (isCut) add(panel, "p", "Its earlier events are left out.");
   const list = add(panel, "ol");
   for (const event of map.events.filter((each) => each.blocks.includes(block) && each.step <= step)) {
     const what = [event.action, event.request && `'${event.request}'`, event.detail].filter(Boolean).join(", ");
     const item = add(list, "li", `Step ${event.step}: ${what}`);
     event.lines.forEach((line) => add(item, "code", line));
   }
-  if (!list.children.length) add(panel, "p", "Nothing has happened to it.");
+  if (!isCut && !list.children.length) add(panel, "p", "Nothing has happened to it.");
 }
 
 function paint(names, colourOf) {
