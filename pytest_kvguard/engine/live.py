@@ -38,7 +38,8 @@ Call = Callable[[EngineCalls], Answer]
 _STOP_SECONDS = 20
 _STALL_SECONDS = 300
 _LONGEST_VIRTUAL_SILENCE = 900  # its kernels are quick to build
-_WHILE_DEBUGGING = {logs.PDB_VARIABLE: "1", "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "86400"}
+# vLLM's own limit would run on at a breakpoint, or while a worker builds a kernel.
+_NO_LIMIT_ON_STEPS = {"VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "86400"}
 
 
 class LiveEngine:
@@ -109,14 +110,14 @@ class LiveEngine:
         replica = self._seat if spec.replicas > 1 else None
         meeting_folder = replica.meeting_folder if replica else None
         folder = self._folder_alias()
-        environment = launch.environment(
+        environment = _NO_LIMIT_ON_STEPS | launch.environment(
             spec, folder, virtual, settings.fault, settings.fault_rank, meeting_folder
         )
         console = Console(folder / "console", self._log, self._runtime.terminal)
         self._resources.callback(console.close)
         environment[logs.CONSOLE_VARIABLE] = str(console.address)
         if settings.pdb:
-            environment |= _WHILE_DEBUGGING
+            environment |= {logs.PDB_VARIABLE: "1", **_NO_LIMIT_ON_STEPS}
         if replica:
             environment |= seats.replica_variables(replica.replica, spec.replicas)
         environment["KVGUARD_THREADS"] = str(max(len(os.sched_getaffinity(0)) // settings.workers, 1))

@@ -50,5 +50,5 @@ def _table(path: Path) -> dict[str, Any]:
         return gsm8k_eval_config.as_block(path)
     raise SetupError(
         f"{path} is not one of vLLM's GSM8K configs: it needs model_name, and either tasks or "
-        "accuracy_threshold. See docs/accuracy.md."
+        "accuracy_threshold. See docs/accuracy.md. A config of `vllm serve` goes to --kvguard-serve."
     )

@@ -10,14 +10,15 @@ from pytest_kvguard.matrix.deployment import line
 # These change what is imported, built or chosen. Where caches lie, and which GPUs are free, is the machine's.
 # kvguard's own go by name, since those of ci/ may hold a command with a token in it.
 _CHANGES_A_RUN = re.compile(
-    r"(VLLM|FLASHINFER|TRITON|TORCH|TORCHDYNAMO|TORCHINDUCTOR|PYTORCH|NCCL|UCX)_\w+"
-    r"|KVGUARD_(KERNELS|REHEARSAL)|PYTHONHASHSEED|PYTEST_PLUGINS|HF_HUB_OFFLINE|CC|CUDA_LAUNCH_BLOCKING"
+    r"(VLLM|FLASHINFER|TRITON|TORCH|TORCHDYNAMO|TORCHINDUCTOR|PYTORCH|NCCL|UCX|CUBLAS)_\w+"
+    r"|KVGUARD_(KERNELS|REHEARSAL)|PYTHONHASHSEED|PYTEST_PLUGINS|HF_HUB_OFFLINE|CC|LD_PRELOAD"
+    r"|CUDA_LAUNCH_BLOCKING"
 )
 _OF_THIS_HOST = re.compile(
     r"\w+_(CACHE_(DIR|ROOT|PATH)|ASSETS_CACHE|HOME|WORKSPACE_BASE)"
     r"|[A-Z]+_(BUILD_)?VERSION"  # as a container's image sets them
 )
-_NOT_OF_VLLM = re.compile(r"KVGUARD_\w+|PYTHONHASHSEED|PYTEST_PLUGINS|HF_HUB_OFFLINE|CC")
+_NOT_OF_VLLM = re.compile(r"KVGUARD_\w+|PYTHONHASHSEED|PYTEST_PLUGINS|HF_HUB_OFFLINE|CC|LD_PRELOAD")
 
 
 def _variables() -> dict[str, str]:

@@ -66,7 +66,11 @@ def test_a_bad_debugging_option_is_refused(faked, options, words):
 
 def test_a_rerun_has_the_environment_that_matters_and_no_secret(faked, monkeypatch):
     variables = {"KVGUARD_KERNELS": "acme:register", "VLLM_MODE": "a b; $(c)", "PYTHONPATH": "/my plugins"}
-    variables |= {"VLLM_KV_CACHE_LAYOUT": "HND", "VLLM_FLASH_ATTN_VERSION": "2"}
+    variables |= {
+        "VLLM_KV_CACHE_LAYOUT": "HND",
+        "VLLM_FLASH_ATTN_VERSION": "2",
+        "CUBLAS_WORKSPACE_CONFIG": ":16:8",
+    }
     others = {"VLLM_API_KEY": "hunter2", "EDITOR": "vi", "VLLM_CACHE_ROOT": "/cache", "NCCL_VERSION": "2.27"}
     others |= {"KVGUARD_INSTALL": "fetch --token hunter2", "KVGUARD_SUITE": "smoke", "KVGUARD_LOCKS": "locks"}
     others |= {"TRITON_HOME": "/triton", "FLASHINFER_WORKSPACE_BASE": "/flashinfer"}
