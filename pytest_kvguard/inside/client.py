@@ -25,6 +25,7 @@ class Client:
         self._adapters: dict[str, tuple[Adapter, Any]] = {}  # by name, with vLLM's request for it
         self._adapter_ids = itertools.count(1)
         self._streams: dict[str, str] = {}  # the id that the scheduler knows, by the one that outputs have
+        self.has_sent_images = False
 
     def add(self, name: str, prompt: list[int], adapter: Adapter | None = None, **sampling: Any) -> str:
         """A plain greedy request."""
@@ -110,6 +111,7 @@ class Client:
     def _with_images(self, tokens: list[int]) -> dict[str, Any]:
         if not self._image or not images.are_in(tokens):
             return {"prompt_token_ids": list(tokens)}
+        self.has_sent_images = True
         return {
             "prompt_token_ids": self._image.as_sent(tokens),
             "multi_modal_data": {"image": pictures.of_prompt(self._image, tokens)},

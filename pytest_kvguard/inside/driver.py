@@ -54,9 +54,10 @@ class Driver:
         self._config = self._engine.vllm_config
         self._core = Core(llm)
         self._lockstep = Lockstep(llm, beat)
-        self._upkeep = Upkeep(llm, self._core, workers, beat, store, self._lockstep)
-        self._races_with_loads = self._upkeep.has_connector and not self._core.is_shared
         self._client = Client(llm, workers, folder)
+        self._upkeep = Upkeep(llm, self._core, workers, self._client, beat, store, self._lockstep)
+        self._races_with_loads = self._upkeep.has_connector and not self._core.is_shared
+        self._has_begun = False
         self._ids: dict[str, str] = {}  # of the workload's requests, by name
         self._polls_left = 0.0
         self._free_activity = Activity()
@@ -177,7 +178,10 @@ class Driver:
     def _begin(self, mode: Mode, weights: int = 0) -> None:
         self._upkeep.drain()
         self._upkeep.use_weights(weights)
-        self._upkeep.reset()
+        # A reset would mend what start-up left wrong. But a connector's store may be older than its engine.
+        if self._has_begun or self._upkeep.has_connector:
+            self._upkeep.reset()
+        self._has_begun = True
         self._core.begin(mode)
         self._workers.begin(mode, self._upkeep.is_store_kept)
         self._ids, self._polls_left = {}, PATIENCE_SECONDS / POLL_SECONDS

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from pytest_kvguard.domain.spec import NIXL_CONNECTORS
+from pytest_kvguard.inside.client import Client
 from pytest_kvguard.inside.core import Core
 from pytest_kvguard.inside.lockstep import Lockstep
 from pytest_kvguard.inside.workers import Workers
-from pytest_kvguard.models.twins import manifest
 
 PATIENCE_SECONDS = 20  # for transfers, which take time and not steps
 POLL_SECONDS = 0.002
@@ -27,18 +27,17 @@ class Upkeep:
         llm: Any,
         core: Core,
         workers: Workers,
+        client: Client,
         beat: Callable[[], None],
         store: Path | None,
         lockstep: Lockstep,
     ) -> None:
         """`store` is a connector's folder, if it is kvguard's own."""
         self._engine, self._core, self._workers, self._beat = llm.llm_engine, core, workers, beat
-        self._store, self._lockstep = store, lockstep
+        self._client, self._store, self._lockstep = client, store, lockstep
         connector = self._engine.vllm_config.kv_transfer_config
         self.has_connector = connector is not None
         self._has_store = self.has_connector and connector.kv_connector not in NIXL_CONNECTORS
-        model = self._engine.vllm_config.model_config
-        self._is_sent_images = not model.skip_tokenizer_init and manifest.image_layout(Path(model.model))
         self._pool_blocks: int | None = None
         self._weights = 0
 
@@ -68,7 +67,7 @@ class Upkeep:
                     "The prefix cache cannot be reset: blocks are still held, with no request running."
                 )
             self._let_it_work()
-        if self._is_sent_images:  # or a cold prefill would be given the embeddings that it is to check
+        if self._client.has_sent_images:  # or a cold prefill would be given the embeddings that it checks
             self._engine.reset_encoder_cache()
             self._engine.reset_mm_cache()
         self._lockstep.wait_for_others()

@@ -7,7 +7,7 @@ UNDERESTIMATES, LOSES_A_LINK, KEEPS_REQUESTS, LOSES_ENCODER_SLOT, HIDES_EVICTION
     204, 210
 )
 ZEROES_NOTHING, CACHES_NO_LAST_STEP, MASKS_NOTHING, NEVER_PAUSES, RESTARTS_NOTHING = range(210, 215)
-TELLS_NO_SALT = 215
+TELLS_NO_SALT, MISSES_UNTIL_RESET = 215, 216
 
 
 def register(_kernels):
@@ -26,6 +26,9 @@ def register(_kernels):
         pool, seed = scheduler.kv_cache_manager.block_pool, scheduler.vllm_config.model_config.seed
         if seed == NEVER_HITS:
             pool.get_cached_block = lambda *_: None
+        elif seed == MISSES_UNTIL_RESET:
+            pool.get_cached_block = lambda *_: None
+            after(pool, "reset_prefix_cache", lambda *_: vars(pool).pop("get_cached_block", None))
         elif seed == IGNORES_RESETS:
             pool.reset_prefix_cache = lambda: True
         elif seed == ZEROES_NOTHING:

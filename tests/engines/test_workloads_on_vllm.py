@@ -12,6 +12,7 @@ SALTS = TURNS.replace("conversation", "cache-salts")
 IN_FLIGHT = TURNS.replace("conversation", "interruptions")
 STATES = 'model = "tiny-mamba2"\nlength = "reduced"\neager = true\nworkloads = "eviction"\n'
 WORDS = 'block_size = 16\nlength = "reduced:99"\neager = true\nworkloads = "structured-output"\n'
+IMAGES = 'model = "tiny-vision"\nlength = "reduced:300"\neager = true\nworkloads = ["aborts", "images"]\n'
 GRAMMARS = 'structured_outputs_config = { backend = "xgrammar" }'
 EVENTS = 'kv_events_config = { enable_kv_cache_events = true, publisher = "null" }'
 # Each case's own table, its engine arguments, and the workload rules that it must break.
@@ -26,6 +27,7 @@ CASES = [
     ('block_size = 1024\nlength = "autofit"\nworkloads = "one-token-prompts"\n', "", set()),
     (HITS, "enable_prefix_caching = false", set()),
     (HITS, f"seed = {cache_breaker.NEVER_HITS}", {"cached-prefix-hits"}),
+    (HITS, f"seed = {cache_breaker.MISSES_UNTIL_RESET}", {"cached-prefix-hits"}),
     (HITS, f"seed = {cache_breaker.IGNORES_RESETS}", {"no-hit-after-reset"}),
     (HITS, f"seed = {cache_breaker.TURNS_CACHING_OFF}", {"cached-prefix-hits"}),
     (TURNS, "", set()),
@@ -43,6 +45,7 @@ CASES = [
     (RECORDS.replace(', "eviction"', ""), f"seed = {cache_breaker.LOSES_A_LINK}", {"free-queue-intact"}),
     (RECORDS, f"seed = {cache_breaker.KEEPS_REQUESTS}", {"request-is-forgotten"}),
     (RECORDS, f"seed = {cache_breaker.LOSES_ENCODER_SLOT}", {"encoder-cache-balances"}),
+    (IMAGES, f"seed = {cache_breaker.LOSES_ENCODER_SLOT}", {"encoder-cache-balances"}),
     (RECORDS, f"seed = {cache_breaker.HIDES_EVICTIONS}, {EVENTS}", {"events-mirror-cache"}),
     (RECORDS, f"seed = {cache_breaker.TELLS_NO_PARENT}, {EVENTS}", {"events-mirror-cache"}),
     (SALTS, f"seed = 3, {EVENTS}", set()),
