@@ -19,6 +19,8 @@ def owed_groups(examination: Examination) -> list[str]:
 def run(examination: Examination, ask: Ask, result: Result) -> None:
     for each in general_runs.runs(examination, ask, result):
         take(examination, each, result)
+    if queries := examination.activity.quantised_queries:
+        result.metrics["quantised_queries"] = queries
 
 
 def take(examination: Examination, run: Run, result: Result) -> None:

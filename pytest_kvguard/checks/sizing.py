@@ -86,6 +86,7 @@ def sizes(spec: EngineSpec, model: ModelSpec, built: Built) -> Sizes:
         replays_states=bool(asked.get("use_replayssm")),
         can_be_interrupted=not (resolved.has_separate_core or has_transfers or spec.replicas > 1),
         can_score_prompts=_can_score_prompts(spec),
+        retention_interval=asked.get("prefix_cache_retention_interval") or 0,
     )
 
 

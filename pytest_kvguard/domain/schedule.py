@@ -156,6 +156,7 @@ class Completion:
     adapter: Adapter | None = None
     weights: int = 0
     is_masked: bool = False  # by a grammar, after which vLLM takes its logprobs
+    reasons: tuple[str, int | str | None] | None = None  # vLLM's finish_reason and stop_reason
 
     def scored_prompt(self) -> "Completion":
         """Its prompt, as if that were the completion of its own first token."""
@@ -245,6 +246,7 @@ class Sizes:
     # A core of its own runs ahead of its client, and vLLM cannot reset a request that a transfer holds.
     can_be_interrupted: bool = True
     can_score_prompts: bool = True
+    retention_interval: int = 0  # a window or a state is kept at each multiple of it
 
     @property
     def chunk_alignment(self) -> int:

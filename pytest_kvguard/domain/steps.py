@@ -80,6 +80,7 @@ class Activity:
     idle_steps: int = 0  # dummy steps whose writes the ledger saw, on the rank with the fewest
     events: collections.Counter[str] = field(default_factory=collections.Counter)  # the runs that had each
     situations: set[str] = field(default_factory=set)  # the kinds of state that the ledger saw requests in
+    quantised_queries: int = 0  # whose attention was worked out again, on all ranks
 
     def __add__(self, other: "Activity") -> "Activity":
         return Activity(
@@ -104,6 +105,7 @@ class Activity:
             idle_steps=self.idle_steps + other.idle_steps,
             events=self.events + other.events,
             situations=self.situations | other.situations,
+            quantised_queries=self.quantised_queries + other.quantised_queries,
         )
 
     @classmethod

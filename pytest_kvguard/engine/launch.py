@@ -174,6 +174,7 @@ def environment(
         spare_tokens=_spare_tokens(spec, virtual) if sizes_pool else None,
         spare_blocks=_spare_blocks(spec),
         is_generated=families.describe(spec.model).is_generated,
+        is_exact=virtual and spec.model in families.TINY,
         meeting_folder=meeting_folder,
     )
     variables = {**spec.variables, PROBE_VARIABLE: config.model_dump_json()}

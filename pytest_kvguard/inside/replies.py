@@ -47,6 +47,7 @@ class Replies:
                 done.tokens, done.text = list(latest.token_ids), latest.text
                 self._logprobs[done.name] = latest.logprobs or []
             done.finished, done.failed = latest.finish_reason is not None, latest.finish_reason == "error"
+            done.reasons = (latest.finish_reason, latest.stop_reason) if done.finished else None
             done.cached_tokens = output.num_cached_tokens or 0
             if output.prompt_logprobs:
                 self._prompt_logprobs[done.name] = output.prompt_logprobs

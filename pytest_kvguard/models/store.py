@@ -16,7 +16,8 @@ from pytest_kvguard.support import files, hub
 _SMALL_FILES = ("*.json", "*.model", "*.txt", "*.py", "*.tiktoken", "*.jinja")
 # vLLM loads the first of these that a model has.
 _WEIGHT_FORMATS = ("*.safetensors", "*.bin", "*.pt")
-_PRODUCTION_TOP_K = 256  # past the longest query that a backend takes for a decode, as a real one is
+# Past the longest query that a backend takes for a decode, as a real one is, and no power of two.
+_PRODUCTION_TOP_K = 384
 _ONLY_TOP_K_OF_12 = 2048  # the only top-k that vLLM takes on compute capability 12
 _LEAST_SPLIT_TOP_K = 512  # that vLLM can merge from context-parallel ranks
 _TOKENIZER_FILES = ("tokenizer.*", "vocab.*", "tekken.json", "*.model", "*.tiktoken")

@@ -19,7 +19,7 @@ _YIELD_SECONDS = 0.0005
 
 _DO_NOTHING = (
     "empty_cache", "empty_host_cache", "manual_seed_all", "reset_peak_memory_stats", "set_device",
-    "set_device_index", "set_per_process_memory_fraction",
+    "set_device_index",
 )  # fmt: skip
 _ALWAYS_ZERO = (
     "current_device", "current_device_index", "max_memory_allocated", "max_memory_reserved",
@@ -68,6 +68,8 @@ def install(capability: tuple[int, int]) -> None:
         get_device_capability=returns(capability),
         get_device_name=returns(name),
         get_device_properties=returns(properties),
+        set_per_process_memory_fraction=DRIVER.set_allocators_share,
+        get_per_process_memory_fraction=lambda _device=None: DRIVER.allocators_share,
         _is_in_bad_fork=returns(False),
         _exchange_device=returns(0),
         _maybe_exchange_device=returns(0),

@@ -28,8 +28,21 @@ def _linear(original: Callable[..., Any], input: Any, weight: Any, bias: Any = N
 def _bmm(original: Callable[..., Any], left: Any, right: Any, *, out: Any = None) -> Any:
     if left.dtype != right.dtype or (out is not None and out.dtype != left.dtype):
         return original(left, right, out=out)  # which refuses them, as on a GPU
-    product = original(left.float(), right.float())
+    if isinstance(right, torch.nn.Parameter):
+        product = _by_weight(original, left, right)
+    else:
+        product = original(left.float(), right.float())
     return product.to(left.dtype) if out is None else out.copy_(product)
+
+
+def _by_weight(original: Callable[..., Any], left: Tensor, weight: Tensor) -> Any:
+    with torch._C.DisableTorchFunction():
+        copies = widened.copies_in(weight.untyped_storage())
+
+    def bmm(left: Tensor, weight: Tensor) -> Any:
+        return original(left.float(), copies.of(weight))
+
+    return launches.launch(bmm, left, weight)
 
 
 def install() -> None:

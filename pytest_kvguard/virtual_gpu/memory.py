@@ -28,6 +28,14 @@ class MemoryDriver:
         self._reservations: dict[int, mmap.mmap] = {}
         self._committed = 0
         self._discarded: set[int] = set()  # the addresses of granules
+        self.allocators_share = 1.0  # of the device, that torch's own allocator may take
+
+    def set_allocators_share(self, fraction: float, device: Any = None) -> None:
+        if not isinstance(fraction, float):
+            raise TypeError(f"A memory fraction must be a float, not {fraction!r}")
+        if not 0 <= fraction <= 1:
+            raise ValueError(f"A memory fraction must be from 0 to 1, not {fraction}")
+        self.allocators_share = fraction
 
     def memory_info(self, *_device: Any, **_named: Any) -> tuple[int, int]:
         return DEVICE_BYTES - self._committed, DEVICE_BYTES

@@ -8,7 +8,7 @@ from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.schedule import Interruption, Request, Sizes, Workload
 from pytest_kvguard.workloads import interruptions
 
-_NOT_IN_STREAMS = "n, embeddings, image, grammar, prompt_logprobs, hand-over, stop or abort"
+_NOT_IN_STREAMS = "n, embeddings, image, grammar, prompt_logprobs, hand-over or abort"
 
 
 def require_valid(workload: Workload, sizes: Sizes, events: Collection[str]) -> None:
@@ -119,7 +119,7 @@ def _problems_with_others(
 def _can_stream(request: Request) -> bool:
     is_text = not (request.embedded or images.are_in(request.prompt))
     is_plain = request.n == 1 and not (request.handed_over or request.prompt_logprobs or request.grammar)
-    return is_text and is_plain and request.abort_after is None and request.stop_after is None
+    return is_text and is_plain and request.abort_after is None
 
 
 def require_possible(workload: Workload, sizes: Sizes, may_be_refused: bool = True) -> None:

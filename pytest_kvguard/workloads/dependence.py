@@ -32,6 +32,15 @@ def adapters(builder: WorkloadBuilder) -> None:
     builder.events += ["adapter"]
 
 
+def many_adapters(builder: WorkloadBuilder) -> None:
+    """Three adapters come at once, and again a step later. With room for two, one must wait its turn."""
+    builder.needs_feature("lora", "enable_lora")
+    for index in range(6):
+        adapter = Adapter(f"one-of-three-{index % 3}", 4 + index % 3, builder.sizes.adapter_rank)
+        builder.add(f"request-{index}", builder.tokens(3), 3 + index % 3, adapter=adapter, step=index // 3)
+    builder.events += ["adapter"]
+
+
 def adapter_reload(builder: WorkloadBuilder) -> None:
     builder.needs_feature("lora", "enable_lora")
     prompt = cacheable_prompt(builder)
@@ -97,6 +106,23 @@ def streaming_input(builder: WorkloadBuilder) -> None:
         builder.add("short-opening", builder.tokens(3), 1, wave=5)
         rest = builder.tokens(sizes.max_model_len - 4)
         builder.add("to-the-last-position", rest, 1, continues="short-opening", wave=6)
+
+
+def stream_stops(builder: WorkloadBuilder) -> None:
+    """Each turn ends unforeseen, with a step in flight or inside accepted drafts. The next has other limits."""
+    sizes = builder.sizes
+    builder.needs_two_requests()
+    first, second, third = ([each] for each in builder.random.sample(builder.tokens(9), 3))
+    if sizes.drafted_token is not None:
+        second = [sizes.drafted_token]
+    room = sizes.drafts + 6
+    builder.needs_length(length := 2 * sizes.block_size + 3 * room + 12)
+    builder.needs_blocks(2 * builder.blocks_to_finish(length))
+    builder.add("opening", builder.tokens(sizes.block_size - 1), room, allowed_token_ids=first, stop_after=1)
+    middle = builder.tokens(sizes.block_size - 1)
+    builder.add("middle", middle, room, allowed_token_ids=second, stop_after=3, continues="opening", wave=1)
+    builder.add("ending", builder.tokens(3), 3, allowed_token_ids=third, continues="middle", wave=2)
+    builder.add("as-streamed", builder.tokens(1), follows="ending", wave=3)
 
 
 def stream_past_length(builder: WorkloadBuilder) -> None:

@@ -1,15 +1,14 @@
-"""A workload of images, which all have the same token ids. Some hits are due, and some forbidden."""
+"""Workloads of images, which all have the same token ids. Some hits are due, and some forbidden."""
 
 import math
 
+from pytest_kvguard.domain.images import ImageLayout
 from pytest_kvguard.workloads.builder import Lack, MisfitError, WorkloadBuilder
 from pytest_kvguard.workloads.reuse import due_hit, spare_blocks
 
 
 def images(builder: WorkloadBuilder) -> None:
-    sizes, layout = builder.sizes, builder.sizes.image
-    if layout is None:
-        raise MisfitError(Lack.FEATURE, "a multimodal twin, with language_model_only = false")
+    sizes, layout = builder.sizes, _layout(builder)
     first, second, third = map(layout.tokens, builder.random.sample(range(1000), 3))
 
     head = builder.tokens(3)
@@ -41,6 +40,38 @@ def images(builder: WorkloadBuilder) -> None:
     if sizes.can_score_prompts:  # which alone shows what a last layer attends to inside an image
         builder.add("scored", head + second + head, 1, wave=10, prompt_logprobs=True)
     builder.events += ["image"]
+
+
+def crowded_images(builder: WorkloadBuilder) -> None:
+    """Images that share a step, a prompt or a small encoder cache, or that meet the end of a step."""
+    sizes, layout = builder.sizes, _layout(builder)
+    fresh = map(layout.tokens, builder.random.sample(range(1000), 9))
+    head, step = builder.tokens(3), sizes.chunk_tokens // sizes.chunk_alignment * sizes.chunk_alignment
+    builder.needs_two_requests()
+
+    twice, scored = next(fresh), sizes.can_score_prompts
+    builder.add("beside", builder.tokens(5), 5)
+    builder.add("one", builder.tokens(7) + next(fresh) + head, step=1, prompt_logprobs=scored)
+    builder.add("same-twice", builder.tokens(2) + twice + head + twice + head, step=1, prompt_logprobs=scored)
+    builder.add("two-new", builder.tokens(4) + next(fresh) + next(fresh) + head, wave=1)
+    builder.reset_before.append(2)
+    builder.add("after-reset", builder.tokens(5) + twice + head, wave=2, prompt_logprobs=scored)
+
+    size = len(twice)
+    if sizes.chunked_prefill and step > size:
+        starts = {"to-the-step": step - size, "past-the-step": step - size + 1, "in-next-step": step + 1}
+        for wave, (name, start) in enumerate(starts.items(), start=3):
+            builder.add(name, builder.tokens(start) + next(fresh) + head, wave=wave)
+        aborted = builder.tokens(step - size // 2) + next(fresh) + head
+        builder.add("aborted-inside", aborted, abort_after=0, wave=6)
+        builder.add("after-the-abort", aborted, wave=7)
+    builder.events += ["image"]
+
+
+def _layout(builder: WorkloadBuilder) -> ImageLayout:
+    if builder.sizes.image is None:
+        raise MisfitError(Lack.FEATURE, "a multimodal twin, with language_model_only = false")
+    return builder.sizes.image
 
 
 def _ending(builder: WorkloadBuilder, length: int) -> list[int]:

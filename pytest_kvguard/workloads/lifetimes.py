@@ -80,6 +80,20 @@ def preemption(builder: WorkloadBuilder) -> None:
     builder.events += ["preemption"]
 
 
+def priorities(builder: WorkloadBuilder) -> None:
+    """The victim comes first, so it already has its part of the step in which it is preempted."""
+    sizes = builder.sizes
+    builder.needs(sizes.priorities, Lack.FEATURE, "scheduling_policy = priority")
+    builder.needs_two_requests()
+    length, slack = rival_and_slack(sizes)
+    builder.limit_pool(2 * sizes.blocks_for(length + slack))
+    builder.needs(length > 3, Lack.ROOM, "fewer drafts than a block")
+    builder.add("victim", builder.tokens(length - 3), slack + 6, priority=1)
+    builder.add("rival", builder.tokens(length), slack + 3, step=1)
+    builder.add("after-victim", builder.tokens(1), wave=1, follows="victim")
+    builder.events += ["preemption"]
+
+
 def rival_and_slack(sizes: Sizes) -> tuple[int, int]:
     """A prompt's length, and the room left in its last block. Two are let in before either needs another."""
     slack = 3 + 2 * sizes.drafts

@@ -68,6 +68,22 @@ def store_and_load(builder: WorkloadBuilder) -> None:
     builder.events += ["load"]
 
 
+def competing_loads(builder: WorkloadBuilder) -> None:
+    """The pool holds what both load, and then no more. To start both would stall them."""
+    sizes, block = builder.sizes, builder.sizes.block_size
+    builder.needs(sizes.has_connector, Lack.FEATURE, "a connector")
+    builder.needs_two_requests()
+    stems = [builder.tokens((2 + spare_blocks(sizes)) * block + 1) for _ in range(2)]
+    length = len(stems[0]) + block
+    builder.limit_pool(builder.blocks_to_finish(length + 2) + load_reserve(sizes))
+    for wave, stem in enumerate(stems):
+        builder.add(f"stored-{wave}", stem, 1, wave=wave)
+    _overwrite_pool(builder, length, wave=2)
+    for index, stem in enumerate(stems):
+        builder.add(f"loading-{index}", stem + builder.tokens(block), wave=4, min_load=2 * block)
+    builder.events += ["load"]
+
+
 def failed_load(builder: WorkloadBuilder) -> None:
     """By the engine's policy the request fails, or is computed after all. No junk may stay in the cache."""
     step = 0

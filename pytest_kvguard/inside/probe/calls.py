@@ -16,6 +16,7 @@ EMBED = "kvguard_embed"
 RELOAD = "kvguard_reload"
 RUN_FUNCTION = "kvguard_run_function"
 STOP = "kvguard_stop"
+SHUT_DOWN = "kvguard_shut_down"
 GIVE_BOOK = "kvguard_give_book"
 TAKE_BOOKS = "kvguard_take_books"
 SPOIL_BLOCKS = "kvguard_spoil_blocks"
@@ -57,6 +58,7 @@ class WorkerReport(BaseModel):
     idle_steps: int = 0
     drafter_steps: int = 0
     unfollowed_drafter: str | None = None
+    quantised_queries: int = 0
     layers: list[str] = []  # those with a cache
     has_some_experts: bool = False  # and leaves the rest to other ranks
     situations: set[str] = set()

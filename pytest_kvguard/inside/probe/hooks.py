@@ -19,6 +19,8 @@ from pytest_kvguard.inside.probe import (
     weights,
 )
 from pytest_kvguard.inside.probe.hand_overs import HandOvers
+from pytest_kvguard.inside.probe.memory import Memory
+from pytest_kvguard.inside.probe.runner_records import RunnerRecords
 from pytest_kvguard.inside.probe.watcher import StepWatcher
 from pytest_kvguard.support import functions, journal, tracing
 from pytest_kvguard.support.journal import Entry, ProbeConfig
@@ -79,6 +81,8 @@ class WorkerProbe:
         self._worker, self._config = worker, config
         self._stages: list[str] = []
         self.watcher = StepWatcher(worker, self._write, config)
+        self._records = RunnerRecords(worker, self._write, config)
+        self._memory = Memory(worker)
         for method, stage in _STAGES.items():
             self._watch(method, after=stage)
         for method in _SPEC_QUERIES:
@@ -86,7 +90,7 @@ class WorkerProbe:
                 self._watch(method, before=snapshot.BLOCK_SIZE_CHOSEN)
         self._watch("determine_available_memory")
         after(worker, "load_model", lambda _result: self._on_model())
-        after(worker, "initialize_from_config", lambda _result: self.watcher.follow_builders())
+        after(worker, "initialize_from_config", lambda _result: self._on_cache())
         setattr(worker, calls.DUMMY_STEP, self._dummy_step)
         setattr(worker, calls.READY, self._ready)
         setattr(worker, calls.KERNELS, libraries.available)
@@ -96,6 +100,7 @@ class WorkerProbe:
         setattr(worker, calls.EMBED, functools.partial(weights.embed, worker))
         setattr(worker, calls.RELOAD, self._reload)
         setattr(worker, calls.RUN_FUNCTION, functools.partial(functions.run, worker))
+        setattr(worker, calls.SHUT_DOWN, self._memory.shut_down)
         setattr(worker, calls.STOP, self._stop)
         self._hand_overs = HandOvers(self.watcher)
         setattr(worker, calls.GIVE_BOOK, self._hand_overs.give_book)
@@ -108,6 +113,12 @@ class WorkerProbe:
             if self._config.is_generated:
                 generated_models.set_cache_scales(self._worker.vllm_config)
             self.watcher.follow_captures()
+            self._records.follow_layers()
+            self._memory.follow()
+
+    def _on_cache(self) -> None:
+        self._records.follow_builders()
+        self.watcher.follow_builders()
 
     def _stop(self, rank: str, why: str) -> None:
         if int(rank) == self._worker.rank:
@@ -119,6 +130,7 @@ class WorkerProbe:
 
     def _ready(self) -> None:
         with self._journalling_errors():
+            self._records.follow_steps()
             self.watcher.attach(self._record(snapshot.READY))
             self._hand_overs.follow_handshakes()
             if self._config.meeting_folder:
@@ -135,7 +147,9 @@ class WorkerProbe:
 
     def _begin(self, beginning_json: str) -> None:
         with self._journalling_errors():
-            self.watcher.begin(calls.Beginning.model_validate_json(beginning_json))
+            beginning = calls.Beginning.model_validate_json(beginning_json)
+            self._records.begin(is_on=beginning.mode == "ledger")
+            self.watcher.begin(beginning)
 
     def _describe(self, described_json: str) -> None:
         self.watcher.describe(calls.Described.model_validate_json(described_json))
@@ -149,6 +163,7 @@ class WorkerProbe:
     def _end(self, outputs_json: str) -> str:
         with self._journalling_errors():
             report = self.watcher.end(calls.Outputs.model_validate_json(outputs_json))
+            report.quantised_queries = self._records.end()
             tracing.save()
             return report.model_dump_json()
 

@@ -8,6 +8,8 @@ from pytest_kvguard.domain.result import Skip
 from pytest_kvguard.domain.spec import EngineSpec
 from pytest_kvguard.matrix.axes.axis import LEFT_TO_VLLM, Axis
 
+_KINDS = {"full_attention": "full", "sliding_window": "sliding"}  # by vLLM's names for them
+
 
 def _parse(value: Any) -> str:
     name = str(value).strip().upper()
@@ -16,7 +18,19 @@ def _parse(value: Any) -> str:
     return "auto" if name == "AUTO" else name
 
 
+def _verify_by_kind(asked: dict[str, Any], built: Built) -> str | None:
+    by_kind = {_KINDS[kind]: _parse(name) for kind, name in asked.items() if kind in _KINDS}
+    for group in (group for state in built.snapshot.ranks for group in state.groups):
+        ran = {builder.backend for builder in group.builders if builder.is_selectable and not builder.drafts}
+        if (due := by_kind.get(group.kind)) and ran and due not in ran:
+            return f"{due} was asked for group {group.index}'s kind of cache, but {' and '.join(sorted(ran))} ran."
+    return None
+
+
 def _verify(spec: EngineSpec, built: Built) -> str | Skip | None:
+    attention = spec.engine.get("attention_config")
+    if spec.backend == "auto" and isinstance(attention, dict) and attention.get("backend_per_kind"):
+        return _verify_by_kind(attention["backend_per_kind"], built)
     if spec.backend == "auto":
         return LEFT_TO_VLLM
     for state in built.snapshot.ranks:

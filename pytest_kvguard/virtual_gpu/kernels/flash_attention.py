@@ -282,10 +282,8 @@ def flash_attn_varlen_func(
         )
     else:  # vLLM's wrapper drops the argument
         rules.require(cp_world_size <= 1, KERNEL, "only version 3 takes cp_world_size")
+    is_masked = _is_masked(causal, window, max_seqlen_q, max_seqlen_k, q.shape[-1], block_table is not None)
     if fa_version == 3 and scheduler_metadata is not None:  # the other versions do not read it
-        is_masked = _is_masked(
-            causal, window, max_seqlen_q, max_seqlen_k, q.shape[-1], block_table is not None
-        )
         # vLLM's dummy steps replay such a call under context parallelism.
         is_idle = return_softmax_lse and not causal and not any(lengths)
         may_be_stale = is_idle or work.STATE.is_rehearsing
@@ -325,7 +323,7 @@ def flash_attn_varlen_func(
         q = torch.cat([q.float(), q_v.float()], dim=-1)
         contexts = ((torch.cat([keys, values], dim=-1), values) for keys, values in contexts)
     variant, has_right_edge = paged.Variant(softcap, s_aux), right >= 0 and not causal
-    if cp_world_size > 1 and causal:
+    if cp_world_size > 1 and causal and is_masked:
         assert cp_tot_seqused_k is not None
         shards = context_shards.Shards(cp_world_size, cp_rank, cp_tot_seqused_k.tolist())
         log_totals = shards.attend(q, rows, contexts, out, scale, variant)

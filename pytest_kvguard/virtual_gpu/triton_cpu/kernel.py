@@ -43,6 +43,11 @@ class Description(BaseModel, frozen=True):
     written: list[int]
     lines: dict[str, list[int]]  # of its Python, by file
 
+    @functools.cached_property
+    def has_atomics(self) -> bool:
+        """Its programs may then wait for earlier ones, or sum in their order."""
+        return any(site.op.startswith("tt.atomic") for site in self.sites)
+
 
 @dataclass(frozen=True)
 class Kernel:

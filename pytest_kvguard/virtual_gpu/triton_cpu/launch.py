@@ -35,6 +35,8 @@ class Launch:
         self.name = name
         self.tensors: dict[str, torch.Tensor] = {}
         self._kernel, self._grid = built, _pack_grid(name, grid)
+        # A program that writes a neighbour's place is covered up if the neighbour always runs later.
+        self._is_backwards = sum(grid) % 2 == 0 and not built.description.has_atomics
         self._names = [argument for argument, _kind, _value in arguments]
         self._layouts: list[faults.Layout] = []
         codes, words = "", []
@@ -55,8 +57,8 @@ class Launch:
 
     def run(self) -> None:
         """Touches no Python tensor, so no torch mode sees it."""
-        is_biased = self.name in _LOAD_BIASED_ADDRESSES
-        if fault := runtime.run(self._kernel.program, self._arguments, self._grid, self._extents, is_biased):
+        how = (self.name in _LOAD_BIASED_ADDRESSES, self._is_backwards)
+        if fault := runtime.run(self._kernel.program, self._arguments, self._grid, self._extents, *how):
             site = self._kernel.description.sites[fault.site]
             raise faults.explain(self.name, fault, site, self._layouts, self._names)
 

@@ -21,7 +21,7 @@ static jmp_buf stopping;
 /* Gives 1 if the kernel stopped, and then `report` says where. */
 i32 kvguard_launch(program_function *program, const union argument *arguments, const i32 *grid,
                    const struct extent *argument_extents, u64 count, find_function *finder,
-                   i32 has_biased_addresses, struct fault *report) {
+                   i32 has_biased_addresses, i32 is_backwards, struct fault *report) {
   memcpy(extents + FIRST_ARGUMENT, argument_extents, count * sizeof(struct extent));
   first_found = extent_count = FIRST_ARGUMENT + count;
   find = finder;
@@ -29,9 +29,14 @@ i32 kvguard_launch(program_function *program, const union argument *arguments, c
   fault = report;
   if (setjmp(stopping)) return 1;
   i32 *id = report->id;
-  for (id[2] = 0; id[2] < grid[2]; id[2]++)
-    for (id[1] = 0; id[1] < grid[1]; id[1]++)
-      for (id[0] = 0; id[0] < grid[0]; id[0]++) program(arguments, id, grid);
+  i64 programs = (i64)grid[0] * grid[1] * grid[2];
+  for (i64 turn = 0; turn < programs; turn++) {
+    i64 number = is_backwards ? programs - 1 - turn : turn;
+    id[0] = number % grid[0];
+    id[1] = number / grid[0] % grid[1];
+    id[2] = number / grid[0] / grid[1];
+    program(arguments, id, grid);
+  }
   return 0;
 }
 

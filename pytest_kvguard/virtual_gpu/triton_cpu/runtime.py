@@ -43,8 +43,8 @@ _FINDER = ctypes.CFUNCTYPE(None, ctypes.c_uint64, ctypes.POINTER(Extent))(_find_
 def _launcher() -> Any:
     source = compiler.own_file("memory.c") + compiler.own_file("numbers.c")
     launcher = compiler.load(compiler.build(source, _FLAGS), os.RTLD_GLOBAL).kvguard_launch
-    pointer = ctypes.c_void_p
-    launcher.argtypes = (*[pointer] * 4, ctypes.c_uint64, pointer, ctypes.c_int32, ctypes.POINTER(Fault))
+    pointer, flag = ctypes.c_void_p, ctypes.c_int32
+    launcher.argtypes = (*[pointer] * 4, ctypes.c_uint64, pointer, flag, flag, ctypes.POINTER(Fault))
     return launcher
 
 
@@ -53,8 +53,17 @@ def load_program(library: str) -> Any:
     return compiler.load(library).program
 
 
-def run(program: Any, arguments: bytes, grid: bytes, extents: bytes, is_biased: bool = False) -> Fault | None:
+def run(
+    program: Any,
+    arguments: bytes,
+    grid: bytes,
+    extents: bytes,
+    is_biased: bool = False,
+    is_backwards: bool = False,
+) -> Fault | None:
     fault, count = Fault(), len(extents) // ctypes.sizeof(Extent)
     with _ONE_AT_A_TIME:
-        has_stopped = _launcher()(program, arguments, grid, extents, count, _FINDER, is_biased, fault)
+        has_stopped = _launcher()(
+            program, arguments, grid, extents, count, _FINDER, is_biased, is_backwards, fault
+        )
     return fault if has_stopped else None

@@ -12,7 +12,9 @@ from pytest_kvguard.inside.probe.bookkeeping import (
     cache_events,
     encoder_cache,
     free_queue,
+    hash_index,
     leftovers,
+    publishing,
     stale_states,
     steps_in_flight,
 )
@@ -29,9 +31,11 @@ def attach(scheduler: Any) -> list[Auditor]:
     return [
         allocations.Allocations(scheduler),
         free_queue.FreeQueue(scheduler),
+        hash_index.HashIndex(scheduler),
         encoder_cache.EncoderCache(scheduler),
         leftovers.Leftovers(scheduler),
         cache_events.CacheEvents(scheduler),
+        publishing.Publishing(scheduler),
         steps_in_flight.StepsInFlight(scheduler),
         stale_states.StaleStates(scheduler),
     ]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pytest_kvguard.domain.steps import Lapse
+from pytest_kvguard.inside.probe.bookkeeping.hash_index import keys_by_block
 from pytest_kvguard.inside.request_ids import request_name
 from pytest_kvguard.support.patching import after, around, has
 
@@ -55,11 +56,9 @@ class CacheEvents:
             yield Lapse(_RULE, f"By the events {len(gone)} hashes are cached, that are not.")
 
     def _cached(self) -> Iterator[tuple[Told, int]]:
-        further = getattr(self._pool, "cached_block_hashes_by_block", {})
-        for block in self._pool.blocks:
-            for key in filter(None, (block.block_hash, *further.get(block.block_id, ()))):
-                group = self._hashing.get_group_id(key) if self._names_groups else None
-                yield (group, self._as_told(self._hashing.get_block_hash(key))), block.block_id
+        for key, block_id in keys_by_block(self._pool):
+            group = self._hashing.get_group_id(key) if self._names_groups else None
+            yield (group, self._as_told(self._hashing.get_block_hash(key))), block_id
 
     def _as_told(self, block_hash: Any) -> Any:
         return self._hashing.maybe_convert_block_hash(block_hash)
@@ -101,23 +100,42 @@ class CacheEvents:
         earlier = len(self._pool.kv_event_queue)
         result = original(request, *args, **kwargs)
         for event in self._pool.kv_event_queue[earlier:]:
-            if type(event).__name__ == "BlockStored" and not (
-                self._lapses or self._describes(event, request)
-            ):
+            if type(event).__name__ != "BlockStored" or self._lapses:
+                continue
+            if wrong := self._misdescribed(event, request):
                 name = request_name(request.request_id)
-                message = (
-                    f"An event gives blocks of {name!r} another parent, or other tokens, than they have."
-                )
+                message = f"An event gives blocks of {name!r} {wrong} than they have."
                 self._lapses.append(Lapse(_RULE, message, request=name))
         return result
 
-    def _describes(self, event: Any, request: Any) -> bool:
+    def _misdescribed(self, event: Any, request: Any) -> str | None:
         unit = getattr(self._pool, "hash_block_size", event.block_size)
         ends = {self._as_told(each): (index + 1) * unit for index, each in enumerate(request.block_hashes)}
         if not event.block_hashes or not ends.keys() >= set(event.block_hashes):
-            return True  # older releases join several hashes for a larger block
+            return None  # older releases join several hashes for a larger block
         start = 0 if event.parent_block_hash is None else ends.get(event.parent_block_hash, -1)
         end = start + len(event.token_ids)
         edges = range(start + event.block_size, end + 1, event.block_size)
         are_at_edges = end in edges and all(ends[each] in edges for each in event.block_hashes)
-        return start >= 0 and are_at_edges and list(event.token_ids) == list(request.all_token_ids[start:end])
+        if start < 0 or not are_at_edges or list(event.token_ids) != list(request.all_token_ids[start:end]):
+            return "another parent, or other tokens,"
+        spans = [range(ends[each] - event.block_size, ends[each]) for each in event.block_hashes]
+        return None if _has_due_keys(event, request, spans) else "other extra keys"
+
+
+def _has_due_keys(event: Any, request: Any, spans: list[range]) -> bool:
+    """One entry for each block, which names each image in it, and for the first block the salt."""
+    if not hasattr(event, "extra_keys"):
+        return True
+    entries = event.extra_keys or [None] * len(spans)
+    if len(entries) != len(spans):
+        return False
+    for span, entry in zip(spans, entries, strict=True):
+        due = [request.cache_salt] if request.cache_salt and not span.start else []
+        for image in request.mm_features or ():
+            place = image.mm_position
+            if place.offset < span.stop and span.start < place.offset + place.length:
+                due.append(image.identifier)
+        if not all(repr(each) in repr(entry) for each in due):
+            return False
+    return True

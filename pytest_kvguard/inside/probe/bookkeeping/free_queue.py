@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pytest_kvguard.domain.steps import Lapse
-from pytest_kvguard.support.patching import after, has
+from pytest_kvguard.support.patching import after, attributes, has
 
 _WALKED_AT_EACH_STEP = 8  # links. Blocks leave at the head, and a later step may mend a link by chance
 
@@ -31,6 +31,14 @@ class FreeQueue:
     def _walk(self, links: int) -> None:
         if not self._is_linked or self._first:
             return
+        for name, marked in attributes(self._queue).items():  # such as where its cached blocks begin
+            if (
+                has(marked, "block_id", "next_free_block")
+                and marked.block_id >= 0
+                and not marked.next_free_block
+            ):
+                self._report(f"keeps a place in {name}, at a block that has left it", marked)
+                return
         block, counted = self._queue.fake_free_list_head, self._queue.num_free_blocks
         for listed in range(links):
             following = block.next_free_block

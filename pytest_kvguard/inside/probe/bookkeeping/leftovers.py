@@ -8,7 +8,7 @@ from pytest_kvguard.domain.steps import Lapse
 from pytest_kvguard.inside.request_ids import request_name
 from pytest_kvguard.support.patching import after, attributes
 
-_GRACE_STEPS = 3  # the workers have yet to hear of an ending, and steps may be in flight
+GRACE_STEPS = 3  # the workers have yet to hear of an ending, and steps may be in flight
 
 
 class Leftovers:
@@ -22,10 +22,10 @@ class Leftovers:
         self._last_seen = {}
 
     def lapses(self) -> Iterator[Lapse]:
-        ended = {each for each, step in self._last_seen.items() if step + _GRACE_STEPS <= self._step}
+        ended = {each for each, step in self._last_seen.items() if step + GRACE_STEPS <= self._step}
         for owner in self._owners():
             for name, container in attributes(owner).items():
-                if kept := sorted(ended.intersection(_ids_in(container))):
+                if kept := sorted(ended.intersection(ids_in(container))):
                     request = request_name(kept[0])
                     message = f"{type(owner).__name__}.{name} still holds {request!r}, which ended long ago."
                     yield Lapse("request-is-forgotten", message, request=request)
@@ -43,7 +43,7 @@ class Leftovers:
         return [scheduler, manager, manager.coordinator, *manager.coordinator.single_type_managers, encoder]
 
 
-def _ids_in(container: Any) -> Iterator[str]:
+def ids_in(container: Any) -> Iterator[str]:
     """One that is kept in order may be a log of recent requests."""
     if isinstance(container, dict | set) and not isinstance(container, OrderedDict):
         ids = (getattr(each, "request_id", each) for each in container)

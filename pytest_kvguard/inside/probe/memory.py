@@ -1,0 +1,123 @@
+"""Whether a worker lets go of its caches and graphs: those made for profiling, and all at a shutdown."""
+
+import collections
+import traceback
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from pytest_kvguard.domain.steps import Lapse
+from pytest_kvguard.inside.probe import groups
+from pytest_kvguard.support.patching import after, around, attributes, need
+from pytest_kvguard.virtual_gpu.memory import DRIVER
+
+_NO_HOLDERS = (type, types.ModuleType, types.FunctionType, types.MethodType, str, int, float, type(None))
+_LEAST_SHARE = 0.5  # of the free memory, that a cap must leave to torch's allocator
+
+
+class Memory:
+    """It only takes notes, until the check `memory` calls `shut_down`."""
+
+    def __init__(self, worker: Any) -> None:
+        self._worker = worker
+        self._caches: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._lapses: list[Lapse] = []
+        self._is_profiling = self._has_profiled_with_cache = False
+
+    def follow(self) -> None:
+        if hasattr(runner := self._worker.model_runner, "initialize_kv_cache"):
+            after(runner, "initialize_kv_cache", lambda _result: self._note_caches())
+        around(self._worker, "determine_available_memory", self._profile)
+
+    def shut_down(self) -> tuple[list[Lapse], bool]:
+        """The worker is of no use afterwards. Also gives whether its profiling made a cache."""
+        runner = self._worker.model_runner
+        model, is_unmapped = (
+            need(runner, "get_model")(),
+            getattr(runner, "extensible_kv_cache", None) is not None,
+        )
+        self._lapses += _wrong_cap()
+        try:
+            self._worker.shutdown()
+        except Exception as error:
+            told = "".join(traceback.format_exception(error)[-3:])
+            return [*self._lapses, Lapse("shutdown-frees-memory", f"Its shutdown raised:\n{told}")], False
+        if is_unmapped:  # its views then keep no memory
+            self._caches.clear()
+        held = self._held(runner, "runner", with_weights=True) or self._held(
+            model, "model", with_graphs=False
+        )
+        if what := held or _left_behind():
+            self._lapses.append(Lapse("shutdown-frees-memory", f"After its shutdown, {what}."))
+        return self._lapses, self._has_profiled_with_cache
+
+    def _note_caches(self) -> None:
+        for layer in groups.layers(self._worker.vllm_config).values():
+            for _, part in _reachable(getattr(layer, "kv_cache", None), ""):
+                if isinstance(part, torch.Tensor) and part.numel():
+                    self._caches.add(part.untyped_storage())
+                    self._has_profiled_with_cache |= self._is_profiling
+
+    def _profile(self, original: Callable[..., Any]) -> Any:
+        self._is_profiling = True
+        try:
+            return original()
+        finally:
+            self._is_profiling = False
+            if self._has_profiled_with_cache and (held := self._held(self._worker.model_runner, "runner")):
+                self._lapses.append(Lapse("profiling-frees-memory", f"After profiling, {held}."))
+
+    def _held(self, root: Any, name: str, with_weights: bool = False, with_graphs: bool = True) -> str | None:
+        caches = {each.data_ptr() for each in self._caches}
+        for where, value in _reachable(root, name):
+            if isinstance(value, torch.nn.Parameter) and with_weights and value.numel() > 1:
+                return f"{where} still holds weights"
+            if isinstance(value, torch.Tensor) and torch._C._has_storage(value):
+                if value.untyped_storage().data_ptr() in caches:
+                    return f"{where} still holds the KV cache"
+            elif isinstance(value, torch.cuda.CUDAGraph) and with_graphs:
+                return f"{where} still holds a graph"
+        return None
+
+
+def _reachable(root: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """Nearest first, by attributes and containers. What kvguard's own objects hold is left out."""
+    waiting, seen = collections.deque([(name, root)]), {id(root)}
+    while waiting:
+        where, value = waiting.popleft()
+        yield where, value
+        for step, part in _parts(value):
+            if id(part) not in seen and not isinstance(part, _NO_HOLDERS):
+                seen.add(id(part))
+                waiting.append((where + step, part))
+
+
+def _parts(value: Any) -> list[tuple[str, Any]]:
+    if isinstance(value, torch.Tensor) or type(value).__module__.startswith("pytest_kvguard."):
+        return []
+    if isinstance(value, dict):
+        return [(f"[{str(key)[:40]}]", part) for key, part in value.items()]
+    if isinstance(value, list | tuple | set | collections.deque):
+        return [(f"[{index}]", part) for index, part in enumerate(value)]
+    return [(f".{name}", part) for name, part in attributes(value).items()]
+
+
+def _wrong_cap() -> list[Lapse]:
+    free, total = torch.cuda.mem_get_info()
+    cap = torch.cuda.get_per_process_memory_fraction() * total - torch.cuda.memory_reserved()
+    if cap >= _LEAST_SHARE * free - (1 << 30):
+        return []
+    message = f"torch's allocator may take {cap / 2**30:.1f} GiB more, where {free / 2**30:.1f} are free."
+    return [Lapse("allocator-has-room", message)]
+
+
+def _left_behind() -> str | None:
+    if (share := torch.cuda.get_per_process_memory_fraction()) < 1:
+        return f"torch's allocator is still held to {share:.0%} of the device"
+    free, total = DRIVER.memory_info()  # a real GPU's own count has all else that runs on it
+    if free < total:
+        return f"{(total - free) >> 20} MiB of the KV cache are still mapped"
+    return None
