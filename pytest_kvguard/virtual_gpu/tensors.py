@@ -21,6 +21,7 @@ from pytest_kvguard.virtual_gpu import (
     widened,
     work,
 )
+from pytest_kvguard.virtual_gpu.kernels import rules
 from pytest_kvguard.virtual_gpu.placement import (
     DEVICE,
     HOST,
@@ -40,6 +41,8 @@ _OVER_HOST_MEMORY = ("from_numpy", "frombuffer")
 # torch hands on `+=` as `add_`, but these under their own names.
 _IN_PLACE_OPERATORS = ("__setitem__", "__ior__", "__iand__", "__ixor__", "__ilshift__", "__irshift__")
 _PICKS = ("__getitem__", "gather", "index_select", "take")
+_BARE = ("empty", "empty_like", "empty_strided", "new_empty")
+_LARGEST_FILLED = 4 << 20  # bytes
 _GET_DEVICE = Tensor.device.__get__
 
 
@@ -71,6 +74,7 @@ def _make(make: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         made = make(*args, **kwargs)
         if in_flight.is_watching():
             with torch._C.DisableTorchFunction():
+                _fill_if_bare(make, made)
                 streams.writes(*made_in(made, args))
         return made
     with work.Unseen():
@@ -78,6 +82,13 @@ def _make(make: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         for tensor in tensors_in(result):
             mark(tensor, Place.PINNED if is_pinned else Place.PAGEABLE)
         return result
+
+
+def _fill_if_bare(make: Any, made: Any) -> None:
+    """The host's allocator often hands back the last step's right values, and so hides a lost store."""
+    if getattr(make, "__name__", "") in _BARE and made.nbytes <= _LARGEST_FILLED and not work.is_capturing():
+        with work.Unseen():
+            made.detach().fill_(rules.POISON if made.is_floating_point() else 1)
 
 
 def _would_be_huge(args: Any, kwargs: Any) -> bool:
@@ -112,6 +123,7 @@ def _on_device(func: Any, args: Any, kwargs: Any) -> Any:
     elif kwargs.get("out") is not None:
         streams.writes(*tensors_in(kwargs["out"]))
     elif in_flight.is_watching() and isinstance(result, Tensor | tuple | list):
+        _fill_if_bare(func, result)
         streams.writes(*made_in(result, args))
     return result
 

@@ -109,7 +109,7 @@ def streaming_input(builder: WorkloadBuilder) -> None:
 
 
 def stream_stops(builder: WorkloadBuilder) -> None:
-    """Each turn ends unforeseen, with a step in flight or inside accepted drafts. The next has other limits."""
+    """Each turn ends unforeseen, with a step in flight or inside accepted drafts."""
     sizes = builder.sizes
     builder.needs_two_requests()
     first, second, third = ([each] for each in builder.random.sample(builder.tokens(9), 3))

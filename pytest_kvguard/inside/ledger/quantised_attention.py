@@ -83,7 +83,8 @@ class Shadow:
             query, head = np.unravel_index(least.argmax(), least.shape)
             yield (
                 f"the query at position {length - count + chosen[query]}, in head {head}, is "
-                f"{least.max():.3g} times as far from attention over its quantised keys and values as rounding explains"
+                f"{least.max():.3g} times as far from attention over its quantised keys and values "
+                "as rounding explains"
             )
 
 

@@ -16,7 +16,7 @@ from pytest_kvguard.inside.probe.zeroing import Zeroing
 
 _LOST_FROM_END = 3
 # Their kernels mask each load. Others multiply what lies past a request's end by zero, and so spread a NaN.
-_TOLERATE_NAN = {"TRITON_ATTN", "TRITON_MLA"}
+_TOLERATE_NAN = {"TRITON_ATTN", "TRITON_ATTN_DIFFKV", "TRITON_MLA"}
 _TOKENS_IN_REACH = 1 << 16  # of a large pool, from its top
 
 

@@ -23,7 +23,7 @@ def _verify_by_kind(asked: dict[str, Any], built: Built) -> str | None:
     for group in (group for state in built.snapshot.ranks for group in state.groups):
         ran = {builder.backend for builder in group.builders if builder.is_selectable and not builder.drafts}
         if (due := by_kind.get(group.kind)) and ran and due not in ran:
-            return f"{due} was asked for group {group.index}'s kind of cache, but {' and '.join(sorted(ran))} ran."
+            return f"{due} was asked for group {group.index}, but {' and '.join(sorted(ran))} ran."
     return None
 
 

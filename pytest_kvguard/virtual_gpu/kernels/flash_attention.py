@@ -211,6 +211,8 @@ def _follows_schedule(
     choices = [num_splits > 1] if num_splits else [False, True]  # 0 leaves it to a heuristic
     shapes = [(_schedule_size(len(rows), is_split, is_masked),) for is_split in choices]
     rules.require_one_of(KERNEL, "the shape of scheduler_metadata", tuple(schedule.shape), shapes)
+    if not may_be_stale:
+        schedules.require_whole(KERNEL, schedule)
     return schedules.is_fresh(schedule, lengths, queries)
 
 
@@ -284,6 +286,8 @@ def flash_attn_varlen_func(
         rules.require(cp_world_size <= 1, KERNEL, "only version 3 takes cp_world_size")
     is_masked = _is_masked(causal, window, max_seqlen_q, max_seqlen_k, q.shape[-1], block_table is not None)
     if fa_version == 3 and scheduler_metadata is not None:  # the other versions do not read it
+        # Its heuristic would choose anew at each step, and the graph keeps the layout of its capture.
+        rules.require(num_splits or not work.is_capturing(), KERNEL, "a captured schedule needs num_splits")
         # vLLM's dummy steps replay such a call under context parallelism.
         is_idle = return_softmax_lse and not causal and not any(lengths)
         may_be_stale = is_idle or work.STATE.is_rehearsing

@@ -56,6 +56,8 @@ class _Wrapper:
             raise MissingKernelError(f"{self.kernel} with the backend {backend}")
         settings = {name: value for name, value in others.items() if not name.endswith(("_buf", "_buffer"))}
         rules.refuse_unknown(self.kernel, settings)
+        has_workspace = isinstance(float_workspace_buffer, Tensor) and float_workspace_buffer.numel()
+        rules.require(has_workspace, self.kernel, "it needs a float_workspace_buffer")
         rules.require_one_of(self.kernel, "kv_layout", kv_layout, ("NHD", "HND"))
         self._layout, self._backend, self._is_planned = kv_layout, backend, False
         self.is_cuda_graph_enabled = use_cuda_graph

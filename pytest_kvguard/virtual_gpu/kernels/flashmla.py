@@ -56,8 +56,11 @@ def _require_schedule(
 ) -> None:
     schedules.require_fresh(kernel, tiles, lengths.tolist())
     rules.require_shape(kernel, _schedule_shape(*heads), tile_scheduler_metadata=tiles)
+    schedules.require_whole(kernel, tiles)
     rules.require_indices(kernel, num_splits=splits)
     rules.require_shape(kernel, [len(lengths) + 1], num_splits=splits)
+    is_as_made = splits.tolist() == list(range(len(splits)))
+    rules.require(is_as_made, kernel, "num_splits is not the one that was made with the schedule")
 
 
 @launches.on_host
@@ -147,6 +150,9 @@ def _sparse_decode(
     log_totals = paged.attend_chosen(
         kernel, tokens, k_cache[:, :, 0], slots, counts, flat_out, scale, decode=fp8.unpack_latents
     )
+    is_empty = log_totals == -torch.inf  # what a query with no slot gets is not defined
+    flat_out.masked_fill_(is_empty[..., None], rules.POISON)
+    log_totals.masked_fill_(is_empty, rules.POISON)
     return out, log_totals.unflatten(0, q.shape[:2]).transpose(1, 2)
 
 

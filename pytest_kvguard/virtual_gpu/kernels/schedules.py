@@ -14,6 +14,7 @@ from pytest_kvguard.domain.errors import KernelRuleError
 from pytest_kvguard.virtual_gpu.kernels import rules
 
 _MARK = 0x4B56_4744  # tells a schedule from a buffer that never held one
+_STAMP_SIZE = 4  # the rest repeats the checksum
 
 
 def _stamp(lengths: list[int], queries: object) -> list[int]:
@@ -24,7 +25,7 @@ def _stamp(lengths: list[int], queries: object) -> list[int]:
 def make(shape: Sequence[int], lengths: list[int], queries: object = None) -> Tensor:
     """`queries` is whatever else the real schedule is made from: plain data on the rows' query tokens."""
     stamp = _stamp(lengths, queries)
-    schedule = torch.zeros(tuple(shape), dtype=torch.int32)
+    schedule = torch.full(tuple(shape), stamp[1], dtype=torch.int32)
     schedule.view(-1)[: len(stamp)] = torch.tensor(stamp)
     return schedule
 
@@ -32,6 +33,14 @@ def make(shape: Sequence[int], lengths: list[int], queries: object = None) -> Te
 def is_fresh(schedule: Tensor, lengths: list[int], queries: object = None) -> bool:
     needed = _stamp(lengths, queries)
     return schedule.flatten()[: len(needed)].tolist() == needed
+
+
+def require_whole(kernel: str, schedule: Tensor) -> None:
+    """Of a fresh one, all of which the kernel reads."""
+    numbers = schedule.flatten()
+    rules.require(
+        bool((numbers[_STAMP_SIZE:] == numbers[1]).all()), kernel, "only a part of the schedule was copied"
+    )
 
 
 def require_fresh(kernel: str, schedule: Tensor, lengths: list[int], queries: object = None) -> None:

@@ -1,4 +1,4 @@
-"""`history-matches-inputs`. Penalties, bad words and ngram read the second runner's record of each request."""
+"""`history-matches-inputs`. Penalties, bad words and ngram read the runner's record of each request."""
 
 import itertools
 from collections.abc import Iterator
@@ -48,5 +48,5 @@ class TokenHistory:
                 kept = host_copy(states.all_token_ids.gpu[states.req_id_to_index[request_id], : first + 1])
             for at in np.flatnonzero((run[: first + 1] != kept) & (run[: first + 1] != _NOT_RUN))[:1]:
                 name = request_name(request_id)
-                message = f"Request {name!r} ran token {run[at]} at position {at}, and all_token_ids has {kept[at]}."
-                yield Lapse("history-matches-inputs", message, name)
+                what = f"ran token {run[at]} at position {at}, and all_token_ids has {kept[at]}"
+                yield Lapse("history-matches-inputs", f"Request {name!r} {what}.", name)
