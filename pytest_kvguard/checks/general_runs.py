@@ -90,8 +90,7 @@ def run(examination: Examination, workload: Workload, mode: Mode = "ledger") -> 
 
 def workloads(examination: Examination, ask: Ask, result: Result) -> list[Workload]:
     """Those that fit the engine and the budget. Says in `result` why each other one is left out."""
-    default_budget = _default_budget(examination, ask)
-    budget = ask.limit("token_budget", default_budget) or default_budget
+    budget = ask.budget(_default_budget(examination, ask))
     spec, sizes, seed = examination.spec, examination.sizes, examination.settings.seed
     fitting, over_budget = [], {}
     if only := examination.settings.workloads:

@@ -44,6 +44,9 @@ class Ask:
         asked: float | None = getattr(self, name)
         return None if asked and asked < default and name in self.defaulted_limits else asked
 
+    def budget(self, default: int) -> float:
+        return self.limit("token_budget", default) or default
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunSettings:

@@ -35,6 +35,8 @@ _LARGE_MODEL_CAPTURE_SIZES = [1, 4, 8, 16, 32, 64]  # on the virtual GPU, where 
 _BREAKABLE_GRAPHS_CRASH = SpecifierSet(">=0.25,<0.29", prereleases=True)
 _BREAKS_GRAPHS_AT_STATES = "0.33"  # before it, a state layer is captured with one step's metadata
 _CACHES_STATES_UNASKED = "0.29"
+# vLLM's own limit would run on at a breakpoint, or while a worker builds a kernel.
+NO_LIMIT_ON_STEPS = {"VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "86400"}
 
 
 def launch(
@@ -177,7 +179,7 @@ def environment(
         is_exact=virtual and spec.model in families.TINY,
         meeting_folder=meeting_folder,
     )
-    variables = {**spec.variables, PROBE_VARIABLE: config.model_dump_json()}
+    variables = {**NO_LIMIT_ON_STEPS, **spec.variables, PROBE_VARIABLE: config.model_dump_json()}
     if (allowed := spec.env.get("VLLM_PLUGINS", os.environ.get("VLLM_PLUGINS"))) is not None:
         variables["VLLM_PLUGINS"] = f"{allowed},kvguard"
     return variables

@@ -38,8 +38,6 @@ Call = Callable[[EngineCalls], Answer]
 _STOP_SECONDS = 20
 _STALL_SECONDS = 300
 _LONGEST_VIRTUAL_SILENCE = 900  # its kernels are quick to build
-# vLLM's own limit would run on at a breakpoint, or while a worker builds a kernel.
-_NO_LIMIT_ON_STEPS = {"VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "86400"}
 
 
 class LiveEngine:
@@ -110,14 +108,14 @@ class LiveEngine:
         replica = self._seat if spec.replicas > 1 else None
         meeting_folder = replica.meeting_folder if replica else None
         folder = self._folder_alias()
-        environment = _NO_LIMIT_ON_STEPS | launch.environment(
+        environment = launch.environment(
             spec, folder, virtual, settings.fault, settings.fault_rank, meeting_folder
         )
         console = Console(folder / "console", self._log, self._runtime.terminal)
         self._resources.callback(console.close)
         environment[logs.CONSOLE_VARIABLE] = str(console.address)
         if settings.pdb:
-            environment |= {logs.PDB_VARIABLE: "1", **_NO_LIMIT_ON_STEPS}
+            environment |= {logs.PDB_VARIABLE: "1", **launch.NO_LIMIT_ON_STEPS}  # whatever the suite sets
         if replica:
             environment |= seats.replica_variables(replica.replica, spec.replicas)
         environment["KVGUARD_THREADS"] = str(max(len(os.sched_getaffinity(0)) // settings.workers, 1))

@@ -66,7 +66,7 @@ _BUGS: tuple[tuple[Callable[[EngineSpec], object], KnownFailure], ...] = (
         )
     ),
     (
-        lambda spec: spec.engine.get("prefix_match_unit") and spec.is_fitted,
+        lambda spec: spec.engine.get("prefix_match_unit") and spec.length_kind == "autofit",
         KnownFailure(
             rule="request-finishes",
             facts=("never-scheduled", "with-states"),

@@ -53,6 +53,8 @@ class Bench:
             yield examiner
 
     def causes_of(self, findings: list[Finding], settings: Settings) -> Shown:
+        if not findings:
+            return {}
         nearest, bugs = causes.nearest(findings), self._bugs_on(settings)
         return {causes.of(each, bugs, settings["backend"]): each for each in reversed(nearest)}
 
@@ -62,16 +64,12 @@ class Bench:
 
     def known_in(self, settings: Settings, workload: Workload) -> set[str]:
         """The links of the known bugs that any check shows, on a new engine."""
-        result = Result()
         with self.examiner(settings) as examiner:
-            result.findings += examiner.record.findings
+            found = list(examiner.record.findings)
             if examiner.has_started:
                 tried = examiner.examination.run(workload)
-                result.findings += tried.findings
-                if tried.trace:
-                    compare(examiner.examination, tried, result)
-        found = errors(result.findings)
-        return {bug.link for bug in self._bugs_on(settings) if any(map(bug.explains, found))}
+                found += _findings(examiner.examination, tried, compares=bool(tried.trace))
+        return {bug.link for bug in self._bugs_on(settings) if any(map(bug.explains, errors(found)))}
 
     def on_new_engine(self, settings: Settings, workload: Workload) -> Shown:
         with contextlib.suppress(*NO_FAULT_OF_VLLM), self.examiner(settings) as examiner:
@@ -100,10 +98,7 @@ class Bench:
         return self._shown_by(tried, examination, settings, compares)
 
     def _shown_by(self, tried: Run, examination: Examination, settings: Settings, compares: bool) -> Shown:
-        result = Result()
-        if compares and not tried.findings:
-            compare(examination, tried, result)
-        return self.causes_of(tried.findings + result.findings, settings)
+        return self.causes_of(_findings(examination, tried, compares and not tried.findings), settings)
 
     def shrunk(self, settings: Settings, workload: Workload, cause: Cause, finding: Finding) -> Workload:
         compares = finding.check == "logprobs"
@@ -118,6 +113,13 @@ class Bench:
                 block_size=examiner.examination.sizes.block_size,
             )
         return workload
+
+
+def _findings(examination: Examination, tried: Run, compares: bool) -> list[Finding]:
+    result = Result()
+    if compares:
+        compare(examination, tried, result)
+    return tried.findings + result.findings
 
 
 def compare(examination: Examination, tried: Run, result: Result) -> None:

@@ -55,6 +55,10 @@ def _pass_on_to_pytest(command: argparse.ArgumentParser, *but: str) -> None:
         )
 
 
+def _here(_arguments: argparse.Namespace) -> list[Path]:
+    return [Path.cwd()]
+
+
 def _take_checkout(command: argparse.ArgumentParser) -> None:
     command.add_argument("--vllm", "--kvguard-vllm", type=_checkout, metavar="DIR", help="a checkout of vLLM")
 
@@ -62,7 +66,7 @@ def _take_checkout(command: argparse.ArgumentParser) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kvguard", description="Tools beside `pytest -p kvguard`.")
     commands = parser.add_subparsers(required=True)
-    parser.set_defaults(vllm=None)
+    parser.set_defaults(vllm=None, imports_from=None)  # the folders whose vLLM its engines might import
     _add_merge(commands)
     _add_compare(commands)
     _add_doctor(commands)
@@ -102,7 +106,7 @@ def _add_doctor(commands: Commands) -> None:
     doctor.add_argument("--device", "--kvguard-device", choices=("auto", "real", "virtual"), default="auto")
     doctor.add_argument("--gsm8k-data", "--kvguard-gsm8k-data", type=Path, metavar="DIR")
     doctor.add_argument("--allow-partial", action="store_true", help="exit with 0 if only some cases can run")
-    doctor.set_defaults(run=_doctor)
+    doctor.set_defaults(run=_doctor, imports_from=_here)
     _pass_on_to_pytest(doctor, "device", "gsm8k_data", "vllm")
     _take_checkout(doctor)
 
@@ -145,7 +149,7 @@ def _add_faults(commands: Commands) -> None:
     faults.add_argument(
         "--quick", action="store_true", help="stop early where the first workloads catch a fault"
     )
-    faults.set_defaults(run=_faults)
+    faults.set_defaults(run=_faults, imports_from=_here)
     _take_checkout(faults)
 
 
@@ -158,7 +162,7 @@ def _add_hunt(commands: Commands) -> None:
     hunt.add_argument("--seed", type=int, default=0)
     hunt.add_argument("--model", action="append", default=[], help="a tiny model or a twin; may be repeated")
     hunt.add_argument("--device", choices=("auto", "real", "virtual"), default="auto")
-    hunt.set_defaults(run=_hunt)
+    hunt.set_defaults(run=_hunt, imports_from=_here)
     _take_checkout(hunt)
 
 
@@ -187,7 +191,7 @@ def _add_reproduce(commands: Commands) -> None:
     )
     reproduce.add_argument("--output", type=_folder, default="kvguard-reproducer", metavar="DIR")
     reproduce.add_argument("--device", choices=("auto", "real", "virtual"), default="auto")
-    reproduce.set_defaults(run=_reproduce)
+    reproduce.set_defaults(run=_reproduce, imports_from=_here)
     _take_checkout(reproduce)
 
 
@@ -198,7 +202,7 @@ def _add_run(commands: Commands) -> None:
     )
     script.add_argument("script", type=Path, metavar="SCRIPT")
     script.add_argument("words", nargs=argparse.REMAINDER, metavar="ARGUMENT")
-    script.set_defaults(run=_run)
+    script.set_defaults(run=_run, imports_from=lambda given: [Path.cwd(), given.script.resolve()])
     _take_checkout(script)
 
 
@@ -312,9 +316,8 @@ def _run(arguments: argparse.Namespace) -> int:
 
 def _dispatch(arguments: argparse.Namespace) -> int:
     with choice.using(None if arguments.run is _bisect else arguments.vllm):
-        if arguments.run in (_doctor, _faults, _hunt, _reproduce, _run) and installation.has_vllm():
-            scripts = [arguments.script.resolve()] if arguments.run is _run else []
-            choice.require_one_vllm(arguments.vllm, [Path.cwd(), *scripts])
+        if arguments.imports_from and installation.has_vllm():
+            choice.require_one_vllm(arguments.vllm, arguments.imports_from(arguments))
         return int(arguments.run(arguments))
 
 
