@@ -118,27 +118,12 @@ def _wrong_endings(workload: Workload, trace: Trace, sizes: Sizes) -> Iterator[F
         wanted = min(request.outputs, sizes.max_model_len - len(done.prompt))
         if done.finished and not may_fail and len(done.tokens) != wanted:
             yield finding(done, "request-finishes", f"ended with {len(done.tokens)} of {wanted} tokens.")
-        if done.reasons and not may_fail and done.reasons not in (due := _due_reasons(request, done, sizes)):
-            yield finding(done, "ends-for-its-reason", f"ended for {done.reasons}, where {due[0]} is due.")
         if (grammar := request.grammar) and (strays := set(done.tokens) - set(grammar)):
             yield finding(
                 done,
                 "output-follows-grammar",
                 f"gave token {min(strays)}, and its grammar allows only {sorted(grammar)}.",
             )
-
-
-def _due_reasons(request: Request, done: Completion, sizes: Sizes) -> list[object]:
-    """Its finish_reason and stop_reason. Where a stop falls on the last token, either will do."""
-    room = min(request.max_tokens, sizes.max_model_len - len(done.prompt))
-    if room <= 0 or request.grammar:
-        return [done.reasons]
-    due: list[object] = [("length", None)] if (request.stop_after or room) >= room else []
-    if request.stop_after == 1:
-        due.append(("stop", (request.allowed_token_ids or [None])[0]))
-    elif request.stop_after and request.stop_after <= room:
-        due.append(("repetition", "repetition_detected"))
-    return due
 
 
 def _beside_failed_loads(trace: Trace, sizes: Sizes) -> set[str]:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from pytest_kvguard.checks import events, hits, sizing, story
+from pytest_kvguard.checks import events, hits, reasons, sizing, story
 from pytest_kvguard.checks.story import block_map
 from pytest_kvguard.domain.ask import Ask, RunSettings
 from pytest_kvguard.domain.dependencies import with_cause_of_stall, with_causes
@@ -117,4 +117,5 @@ class Examination:
         findings = self.ledger_findings(workload.name)
         endings = [with_cause_of_stall(each, findings) for each in events.check(workload, trace, self.sizes)]
         findings += self.told(endings + hits.check(workload, trace, self.sizes))
+        findings += reasons.check(workload, trace, self.sizes)
         return self._ended(Run(workload, trace.completions, findings, trace, mode=mode))

@@ -8,6 +8,7 @@ from pytest_kvguard.checks import events
 from pytest_kvguard.domain.dependencies import (
     AFTER_FAILED_LOAD,
     DRAFTS_AT_FIRST_TOKEN,
+    EARLIER_TURNS_REASON,
     LAST_TOKEN_AFTER_CHUNK,
     ONE_TOKEN_PROMPT,
     PAST_THE_LENGTH,
@@ -50,6 +51,13 @@ _BUGS = (
             link="https://github.com/vllm-project/vllm/issues/49250",
         )
         for rule in ("inputs-match-request", "matches-reference", "no-crash", "request-finishes")
+    ),
+    # A stream's next input does not clear the stop_reason of the turn before.
+    KnownFailure(
+        rule="ends-for-its-reason",
+        facts=(EARLIER_TURNS_REASON,),
+        vllm=">=0.24,<0.37",
+        link="https://github.com/vllm-project/vllm/pull/57584",
     ),
     # After a chunk, the first runner gives a drafter the prompt's last token in place of its next.
     KnownFailure(

@@ -10,6 +10,7 @@ RELOADED_ADAPTER, AFTER_FAILED_LOAD = "reloaded-adapter", "after-failed-load"
 LAST_TOKEN_AFTER_CHUNK, DRAFTS_AT_FIRST_TOKEN = "last-token-after-chunk", "drafts-at-first-token"
 ONE_TOKEN_PROMPT, IMAGE_OVER_CHUNK = "one-token-prompt", "image-over-chunk"
 PAST_THE_LENGTH, LOAD_FAILED = "past-the-length", "load-failed"
+EARLIER_TURNS_REASON = "earlier-turns-reason"
 LEFT_BY_PREEMPTION = ("never-written", "after-preemption")
 DIFFERENCES = {
     "other-weights": "ran before the model's weights were changed",

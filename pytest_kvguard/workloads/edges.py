@@ -40,6 +40,28 @@ def drafts_at_boundary(builder: WorkloadBuilder) -> None:
     builder.events += ["draft-accepted"]
 
 
+def tails_inside_blocks(builder: WorkloadBuilder) -> None:
+    """Prompts end at several places in a block. Each comes again, goes on, and is cut at each boundary."""
+    sizes, block, unit = builder.sizes, builder.sizes.block_size, builder.sizes.match_unit
+    builder.needs(0 < unit < block, Lack.MATCH_UNIT, "a prefix_match_unit that is less than a block")
+    builder.needs(sizes.prefix_caching, Lack.PREFIX_CACHING, "prefix caching")
+    builder.needs_blocks(6 * builder.blocks_to_finish(4 * block + unit))  # so that nothing need be evicted
+    is_due = not (sizes.has_model_drafter or sizes.sliding_window)
+    for turn, (length, further) in enumerate(
+        [(2 * block - unit + 1, 0), (block + unit, 1), (block - 1, unit + 1)]
+    ):
+        wave, prompt = 4 * turn, builder.tokens(length)
+        builder.reset_before += [wave] if wave else []
+        builder.add(f"first-{length}", prompt, 1, wave=wave)
+        due = (length - 1) // unit * unit if is_due else 0
+        builder.add(f"again-{length}", prompt, 1, wave=wave + 1, min_hit=due)
+        longer = prompt + builder.tokens(3 * block + further - length)
+        builder.add(f"longer-{length}", longer, 1, wave=wave + 2, min_hit=due)
+        for end in range(block, len(longer) + 1, block):
+            builder.add(f"cut-{length}-{end}", longer[:end] + builder.tokens(2), 1, wave=wave + 3)
+    builder.events += ["hit-inside-block"]
+
+
 def length_limit(builder: WorkloadBuilder) -> None:
     """It asks for more outputs than the length has room for, so only the length can end it."""
     builder.needs_length(4)

@@ -68,6 +68,7 @@ ON_DEMAND: dict[str, Callable[[WorkloadBuilder], None]] = {
     "short-extensions": edges.short_extensions,
     "drafts-at-boundary": edges.drafts_at_boundary,
     "chunks-at-boundary": edges.chunks_at_boundary,
+    "tails-inside-blocks": edges.tails_inside_blocks,
     "length-limit": edges.length_limit,
     "crowded-images": images.crowded_images,
     "stream-stops": dependence.stream_stops,

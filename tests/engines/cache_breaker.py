@@ -8,6 +8,7 @@ UNDERESTIMATES, LOSES_A_LINK, KEEPS_REQUESTS, LOSES_ENCODER_SLOT, HIDES_EVICTION
 )
 ZEROES_NOTHING, CACHES_NO_LAST_STEP, MASKS_NOTHING, NEVER_PAUSES, RESTARTS_NOTHING = range(210, 215)
 TELLS_NO_SALT, MISSES_UNTIL_RESET = 215, 216
+KEEPS_HASHES, KEEPS_A_PLACE, PUBLISHES_NOTHING, TELLS_NO_IMAGE, TELLS_NO_KIND = range(217, 222)
 
 
 def register(_kernels):
@@ -69,7 +70,15 @@ def _break_records(scheduler, seed):
         scheduler.encoder_cache_manager.num_freeable_slots -= 1
     elif seed == HIDES_EVICTIONS:
         pool._emit_block_removed_events = lambda _hashes: None
-    elif seed == TELLS_NO_SALT:
+    elif seed == KEEPS_HASHES:
+        pool.cached_block_hash_to_block.pop = lambda _key, block_id: pool.blocks[block_id]
+    elif seed == KEEPS_A_PLACE:
+        after(queue, "popleft_n", lambda blocks: vars(queue).update(_cached_head=next(iter(blocks), None)))
+    elif seed == PUBLISHES_NOTHING:
+        after(scheduler, "schedule", lambda _output: manager.take_events())
+    elif seed == TELLS_NO_KIND:
+        manager.kv_cache_event_metadata = [(None, None)]
+    elif seed in (TELLS_NO_SALT, TELLS_NO_IMAGE):
         after(pool, "_build_block_stored_event", lambda event: setattr(event, "extra_keys", None))
     elif seed == TELLS_NO_PARENT:
         after(pool, "_build_block_stored_event", lambda event: setattr(event, "parent_block_hash", None))

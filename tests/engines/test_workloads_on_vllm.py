@@ -8,6 +8,7 @@ RECORDS = (
     'block_size = 16\nlength = "reduced:99"\neager = true\nworkloads = ["chunked-prefill", "eviction"]\n'
 )
 TURNS = 'block_size = 16\nlength = "reduced:99"\neager = true\nworkloads = "conversation"\n'
+FILLED = TURNS.replace("conversation", "preemption")
 SALTS = TURNS.replace("conversation", "cache-salts")
 IN_FLIGHT = TURNS.replace("conversation", "interruptions")
 STATES = 'model = "tiny-mamba2"\nlength = "reduced"\neager = true\nworkloads = "eviction"\n'
@@ -48,6 +49,11 @@ CASES = [
     (IMAGES, f"seed = {cache_breaker.LOSES_ENCODER_SLOT}", {"encoder-cache-balances"}),
     (RECORDS, f"seed = {cache_breaker.HIDES_EVICTIONS}, {EVENTS}", {"events-mirror-cache"}),
     (RECORDS, f"seed = {cache_breaker.TELLS_NO_PARENT}, {EVENTS}", {"events-mirror-cache"}),
+    (RECORDS, f"seed = {cache_breaker.PUBLISHES_NOTHING}, {EVENTS}", {"events-mirror-cache"}),
+    (RECORDS, f"seed = {cache_breaker.TELLS_NO_KIND}, {EVENTS}", {"events-mirror-cache"}),
+    (IMAGES, f"seed = {cache_breaker.TELLS_NO_IMAGE}, {EVENTS}", {"events-mirror-cache"}),
+    (FILLED, f"seed = {cache_breaker.KEEPS_HASHES}", {"hash-index-intact"}),
+    (FILLED.replace("preemption", "aborts"), f"seed = {cache_breaker.KEEPS_A_PLACE}", {"free-queue-intact"}),
     (SALTS, f"seed = 3, {EVENTS}", set()),
     (SALTS, f"seed = {cache_breaker.TELLS_NO_SALT}, {EVENTS}", {"events-mirror-cache"}),
 ]

@@ -327,3 +327,20 @@ def test_triton_prints_the_generic_form_for_a_module_that_does_not_verify(monkey
     assert re.search(r'= "math\.floor"\(%[\w.]+\).* : \(tensor<4xf32>\) -> tensor<4xf32> loc\(', texts[0])
     with pytest.raises(ValueError, match="generic form"):
         ir.read("module {\n  tt.func public @kernel() {\n    tt.return\n  }\n}")
+
+
+@triton.jit
+def write_one_too_many(out, counter, COUNTS: tl.constexpr):
+    own = tl.program_id(0)
+    tl.store(out + own + tl.arange(0, 2), own)
+    if COUNTS:
+        tl.atomic_add(counter, 1)
+
+
+@pytest.mark.parametrize(
+    ("programs", "counts", "expected"), [(3, False, [0, 1, 2]), (4, False, [0, 0, 1]), (4, True, [0, 1, 2])]
+)
+def test_some_grids_run_backwards_unless_they_have_atomics(programs, counts, expected):
+    out = ints(*[-1] * 5)
+    write_one_too_many[(programs,)](out, ints(0), counts)
+    assert out.tolist()[:3] == expected

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from kernel_calls import FP8, LENGTHS, cumulative, ints, on
 
 from pytest_kvguard.domain.errors import KernelRuleError
+from pytest_kvguard.virtual_gpu import work
 from pytest_kvguard.virtual_gpu.kernels import deep_gemm, flash_attention, flashmla, schedules
 
 BATCHES = st.lists(st.integers(0, 1 << 20), min_size=1, max_size=300)
@@ -115,3 +116,17 @@ def test_deep_gemm_takes_only_its_own_schedule(gpu):
         call(schedule=schedule(128))
     with pytest.raises(KernelRuleError, match="shape of schedule_metadata"):
         call(schedule=schedule(129, processors=148))
+
+
+def test_a_schedule_must_be_copied_whole():
+    schedule = persisted(flash_schedule())
+    schedule[-1] = 0
+    with pytest.raises(KernelRuleError, match="only a part of the schedule"):
+        calls.flash3()(scheduler_metadata=schedule)
+
+
+def test_a_captured_schedule_needs_a_fixed_number_of_splits(monkeypatch):
+    monkeypatch.setattr(work, "is_capturing", lambda: True)
+    assert calls.flash3()(scheduler_metadata=flash_schedule(num_splits=32), num_splits=32).isfinite().all()
+    with pytest.raises(KernelRuleError, match="needs num_splits"):
+        calls.flash3()(scheduler_metadata=flash_schedule())

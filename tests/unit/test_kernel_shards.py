@@ -164,3 +164,10 @@ def test_each_large_top_k_has_limits_of_its_own():
         pick(indexer.cooperative_top_k, torch.zeros(2, 6), [1, 1])
     with pytest.raises(KernelRuleError, match="max_seq_len is 4"):
         pick(indexer.persistent_top_k, torch.zeros(1, 8), [5], longest=4)
+
+
+def test_a_decode_of_one_token_reads_all_of_its_share_however_positions_were_dealt():
+    paged = calls.latents(queries=[1, 1, 1])
+    whole, _ = flash_share(paged, 0, max_seqlen_q=1, cp_world_size=1)
+    out, _ = flash_share(paged, 0, max_seqlen_q=1, cp_tot_seqused_k=paged.lengths - 2)
+    assert torch.equal(out, whole)

@@ -272,3 +272,21 @@ def test_a_mask_past_the_length_is_named_only_if_it_wraps_into_the_last_block(sl
     for written in range(4, 12):
         memory.write(written, [written])
     assert [(rule, *facts) for rule, _, *facts in broken(ledger.draft([operation]))] == expected
+
+
+@pytest.mark.parametrize(
+    ("following", "expected"),
+    [(TOKENS[4], []), (TOKENS[4] + 1, [("cache-hit-holds-chain", "other-next-token")])],
+)
+def test_a_hit_suits_only_a_request_with_the_same_next_token(following, expected):
+    ledger, memory, found = Ledger(), Memory(), []
+    for name, prompt, start in (("a", TOKENS[:6], 0), ("b", [*TOKENS[:4], following, 9], 4)):
+        ledger.admit(name, prompt)
+        batch, operations = step((name, prompt[start:], start, BLOCKS))
+        found += ledger.step(dataclasses.replace(batch, owned={name: [BLOCKS]}), operations)
+        operation = honest_pass(memory, 0, range(start, 6), [*prompt[start + 1 :], 0])
+        for slot in operation.slot_mapping:
+            memory.write(slot, [start, slot])
+        found += ledger.draft([operation])
+        ledger.finish(name)
+    assert of_drafter(found) == expected

@@ -111,16 +111,22 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("replays", [False, True])
-def test_a_product_follows_its_weight(change, replays):
+@pytest.mark.parametrize("is_batched", [False, True])
+def test_a_product_follows_its_weight(change, replays, is_batched):
     with in_a_pool() as handles:
         weight = torch.nn.Parameter(torch.ones(2, 2, dtype=torch.float16, device="cuda"), False)
+    by_head = torch.nn.Parameter(weight.T[None], False)
+
+    def multiply(tokens):
+        return torch.bmm(tokens[None], by_head)[0] if is_batched else linear(tokens, weight)
+
     identity, graph = torch.eye(2, dtype=torch.float16, device="cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        replayed = linear(identity, weight)
-    before = linear(identity, weight).tolist()
+        replayed = multiply(identity)
+    before = multiply(identity).tolist()
     CHANGES[change](weight, handles[0])
     graph.replay()
-    assert before != (replayed if replays else linear(identity, weight)).tolist() == weight.T.tolist()
+    assert before != (replayed if replays else multiply(identity)).tolist() == weight.T.tolist()
 
 
 def test_a_graph_does_not_keep_a_weight_that_has_been_replaced():

@@ -13,6 +13,7 @@ from pytest_kvguard.domain.dependencies import PAST_THE_LENGTH
 from pytest_kvguard.inside.ledger import draft_attention
 from pytest_kvguard.inside.ledger.cache import Cache
 from pytest_kvguard.inside.ledger.contents import Contents
+from pytest_kvguard.inside.ledger.draft_hits import DraftHits
 from pytest_kvguard.inside.ledger.draft_runs import DraftRuns
 from pytest_kvguard.inside.ledger.operations import (
     AttentionGroup,
@@ -37,7 +38,7 @@ class Drafts:
     def __init__(self, cache: Cache, writes: Writes, reads: Reads, contents: Contents) -> None:
         self._cache, self._writes, self._reads, self._contents = cache, writes, reads, contents
         self._breach = cache.breach
-        self.runs = DraftRuns(cache)
+        self.runs, self._hits = DraftRuns(cache), DraftHits(cache)
 
     def judge(self, operation: DraftPass, rows: list[Row]) -> list[Context]:
         """Gives the parts of the requests' contexts that are settled, and that the pass has read."""
@@ -69,7 +70,10 @@ class Drafts:
         if operation.number == 0:
             self._check_bytes(operation.bytes_left, rows, *written)
         contexts = [self._context(operation, index, row, reaches[index]) for index, row in enumerate(rows)]
-        return [context for context in contexts if context and operation.number == 0]
+        settled = [context for context in contexts if context and operation.number == 0]
+        for context in settled:
+            self._hits.judge(operation, context)
+        return settled
 
     def judge_context(self, operation: DraftContext, rows: list[Row]) -> None:
         slots, entries = [], []
@@ -145,6 +149,7 @@ class Drafts:
     def _check_first_pass(self, operation: DraftPass, index: int, row: Row, positions: Ints) -> range:
         request, first = row.request, row.positions.start
         self.runs.begin(operation, index, row, positions)
+        self._hits.note(operation, index, row)
         self._check_settled(operation, row, positions)
         length = int(operation.seq_lens[index])
         if length != min(first + len(positions), operation.max_model_len):

@@ -1,0 +1,118 @@
+"""A kernel hook that breaks what a runner keeps or derives, in the way that the engine's seed picks."""
+
+from pytest_kvguard.support.patching import after, around
+
+LOW_BOUND, KEEPS_REQUESTS, LOSES_HISTORY, SHORT_INDEX, SHIFTS_VALUES, HASHES_NO_NEXT_TOKEN = range(301, 307)
+KEEPS_GRAPHS, KEEPS_CACHE, KEEPS_PROFILED_CACHE, CAPS_TOO_LOW, STAYS_MAPPED, ONE_BACKEND = range(307, 313)
+
+
+def register(_kernels):
+    from vllm.v1.worker.gpu_worker import Worker
+
+    def load(original, worker, *args, **kwargs):
+        if prepare := _BREAKERS.get(worker.model_config.seed):
+            prepare(worker)
+        return original(worker, *args, **kwargs)
+
+    around(Worker, "load_model", load)
+
+
+def _low_bound(worker):
+    def lower(batch):
+        batch.seq_lens_cpu_upper_bound = batch.seq_lens_cpu_upper_bound - 1
+
+    after(worker.model_runner, "prepare_inputs", lower)
+
+
+def _keeps_requests(worker):
+    runner = worker.model_runner
+    runner.ever_run = set()
+    after(runner, "prepare_inputs", lambda batch: runner.ever_run.update(batch.req_ids))
+
+
+def _loses_history(worker):
+    runner = worker.model_runner
+
+    def lose(batch):
+        for request_id in batch.req_ids:
+            runner.req_states.all_token_ids.gpu[runner.req_states.req_id_to_index[request_id], :1].fill_(0)
+
+    after(runner, "prepare_inputs", lose)
+
+
+def _short_index(_worker):
+    from vllm.v1.attention.backends.mla import indexer
+
+    after(indexer, "build_prefill_chunk_metadata", lambda chunk: chunk.cu_seqlen_ke[-1:].sub_(1))
+
+
+def _shifts_values(_worker):
+    from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
+
+    def store(original, impl, layer, key, value, *rest):
+        return original(impl, layer, key, value + 0.1, *rest)
+
+    around(TritonAttentionImpl, "do_kv_cache_update", store)
+
+
+def _hashes_no_next_token(_worker):
+    from vllm.v1.core import kv_cache_utils
+
+    around(kv_cache_utils, "hash_block_tokens", lambda original, *args: original(*args[:3]))
+
+
+def _keeps_graphs(worker):
+    runner = worker.model_runner
+    after(runner, "capture_model", lambda _: vars(runner).update(spare=runner.cudagraph_manager))
+
+
+def _keeps_cache(_worker):
+    from vllm.v1.worker.gpu import model_runner
+
+    model_runner.clear_layer_kv_caches = lambda _layers: None
+
+
+def _keeps_profiled_cache(_worker):
+    from vllm.v1.worker.gpu import cudagraph_utils
+
+    cudagraph_utils.clear_layer_kv_caches = lambda _layers: None
+
+
+def _caps_too_low(_worker):
+    from vllm.v1.worker.extensible_kv_cache import ExtensibleKVCache
+
+    around(
+        ExtensibleKVCache, "set_torch_memory_limit", lambda original, cache, size: original(cache, size and 1)
+    )
+
+
+def _stays_mapped(_worker):
+    from vllm.v1.worker.extensible_kv_cache import ExtensibleKVCache
+
+    kept = []
+
+    def free(cache):
+        kept.append(cache)
+        cache.set_torch_memory_limit(None)
+
+    ExtensibleKVCache.free = free
+
+
+def _one_backend(worker):
+    worker.vllm_config.attention_config.backend_per_kind = {}
+
+
+_BREAKERS = {
+    LOW_BOUND: _low_bound,
+    KEEPS_REQUESTS: _keeps_requests,
+    LOSES_HISTORY: _loses_history,
+    SHORT_INDEX: _short_index,
+    SHIFTS_VALUES: _shifts_values,
+    HASHES_NO_NEXT_TOKEN: _hashes_no_next_token,
+    KEEPS_GRAPHS: _keeps_graphs,
+    KEEPS_CACHE: _keeps_cache,
+    KEEPS_PROFILED_CACHE: _keeps_profiled_cache,
+    CAPS_TOO_LOW: _caps_too_low,
+    STAYS_MAPPED: _stays_mapped,
+    ONE_BACKEND: _one_backend,
+}

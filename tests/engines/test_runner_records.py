@@ -1,0 +1,48 @@
+"""The audits of a runner's records and memory, in one run, since each run pays for importing vLLM."""
+
+import record_breaker as breaker
+
+SMALL = 'length = "reduced:200"\nchecks = "ledger"\n'
+PLAIN = f'{SMALL}backend = "FLASH_ATTN"\nblock_size = 16\neager = true\nworkloads = "aborts"\n'
+SPARSE = f'{SMALL}model = "tiny-sparse-mla"\neager = true\nworkloads = "chunked-prefill"\n'
+QUANTISED = PLAIN.replace("FLASH_ATTN", "TRITON_ATTN") + 'kv_cache_dtype = "int8_per_token_head"\n'
+DRAFTER = PLAIN.replace("aborts", "shared-blocks") + 'speculation = "eagle"\n'
+KINDS = f'{SMALL}model = "tiny-sliding"\neager = true\nworkloads = "aborts"\n'
+MEMORY = 'length = "reduced:200"\nchecks = ["ledger", "memory"]\nworkloads = "aborts"\n'
+FIXED = ", enable_extensible_kv_cache = false"
+BY_KIND = ', attention_config = { backend_per_kind = { sliding_window = "TRITON_ATTN" } }'
+# Each case's own table, its seed, its other engine arguments, and the rules that it must break.
+CASES = [
+    (PLAIN, 1, "", set()),
+    (PLAIN, breaker.LOW_BOUND, "", {"metadata-agrees"}),
+    (PLAIN, breaker.KEEPS_REQUESTS, "", {"request-is-forgotten"}),
+    (PLAIN, breaker.LOSES_HISTORY, "", {"history-matches-inputs"}),
+    (SPARSE, 1, "", set()),
+    (SPARSE, breaker.SHORT_INDEX, "", {"indexer-sees-context"}),
+    (QUANTISED, 1, "", set()),
+    (QUANTISED, breaker.SHIFTS_VALUES, "", {"attention-matches-inputs"}),
+    (DRAFTER, 1, "", set()),
+    (DRAFTER, breaker.HASHES_NO_NEXT_TOKEN, "", {"cache-hit-holds-chain"}),
+    (KINDS, 1, BY_KIND, set()),
+    (KINDS, breaker.ONE_BACKEND, BY_KIND, {"backend-as-asked"}),
+    (MEMORY, 1, "", set()),
+    (MEMORY, breaker.KEEPS_GRAPHS, "", {"shutdown-frees-memory"}),
+    (MEMORY, breaker.STAYS_MAPPED, "", {"shutdown-frees-memory"}),
+    (MEMORY, breaker.CAPS_TOO_LOW, "", {"allocator-has-room"}),
+    (MEMORY, 1, FIXED, set()),
+    (MEMORY, breaker.KEEPS_CACHE, FIXED, {"shutdown-frees-memory"}),
+    (MEMORY, breaker.KEEPS_PROFILED_CACHE, FIXED, {"profiling-frees-memory"}),
+]
+
+
+def test_a_healthy_runner_passes_and_each_broken_record_is_named(kvguard, pytester, in_engines):
+    in_engines("record_breaker")
+    tables = [f"[[matrix]]\n{table}engine = {{ seed = {seed}{more} }}\n" for table, seed, more, _ in CASES]
+    pytester.makefile(".toml", suite="".join(tables))
+    cases = kvguard("--kvguard-suite", "suite.toml").cases.values()
+
+    found = [(case["outcome"], {finding["rule"] for finding in case["findings"]}) for case in cases]
+    assert found == [("failed" if rules else "passed", rules) for *_, rules in CASES]
+    for case, (table, _, more, _) in zip(cases, CASES, strict=True):
+        assert (case["metrics"].get("quantised_queries", 0) > 0) == (table == QUANTISED)
+        assert case["metrics"].get("profiled_with_cache", 0) == (more == FIXED)
