@@ -49,6 +49,7 @@ class Request:
     # Output tokens, after which it ends as at an end-of-text token: the scheduler cannot see that coming.
     stop_after: int | None = None
     grammar: Sequence[int] | None = None  # the tokens that its structured output allows
+    may_outrun_length: bool = False  # max_tokens need not fit, so that max_model_len has to end it
 
     @property
     def earlier(self) -> str | None:

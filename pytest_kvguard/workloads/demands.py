@@ -53,11 +53,12 @@ def _problems(request: Request, sizes: Sizes) -> dict[str, object]:
         [*text, *(request.allowed_token_ids or ()), *(request.grammar or ())],
         sizes.max_model_len,
     )
+    least_outputs = 1 if request.may_outrun_length else request.max_tokens
     return {
         "has an empty prompt": not request.prompt and request.follows is None,
         "needs max_tokens of 1 or more, and a step of 0 or more": request.max_tokens < 1 or request.step < 0,
         "needs an n of 1 or more": request.n < 1,
-        f"does not fit max_model_len {length}": len(request.prompt) + request.max_tokens > length,
+        f"does not fit max_model_len {length}": len(request.prompt) + least_outputs > length,
         f"has a token outside 0 to {sizes.vocabulary - 1}": any(
             not 0 <= token < sizes.vocabulary for token in tokens
         ),

@@ -43,7 +43,7 @@ def drafts_at_boundary(builder: WorkloadBuilder) -> None:
 def tails_inside_blocks(builder: WorkloadBuilder) -> None:
     """Prompts end at several places in a block. Each comes again, goes on, and is cut at each boundary."""
     sizes, block, unit = builder.sizes, builder.sizes.block_size, builder.sizes.match_unit
-    builder.needs(0 < unit < block, Lack.MATCH_UNIT, "a prefix_match_unit that is less than a block")
+    builder.needs(0 < unit <= block, Lack.MATCH_UNIT, "a prefix_match_unit of a block or less")
     builder.needs(sizes.prefix_caching, Lack.PREFIX_CACHING, "prefix caching")
     builder.needs_blocks(6 * builder.blocks_to_finish(4 * block + unit))  # so that nothing need be evicted
     is_due = not (sizes.has_model_drafter or sizes.sliding_window)
@@ -59,14 +59,16 @@ def tails_inside_blocks(builder: WorkloadBuilder) -> None:
         builder.add(f"longer-{length}", longer, 1, wave=wave + 2, min_hit=due)
         for end in range(block, len(longer) + 1, block):
             builder.add(f"cut-{length}-{end}", longer[:end] + builder.tokens(2), 1, wave=wave + 3)
-    builder.events += ["hit-inside-block"]
+    builder.events += ["hit-inside-block" if unit < block else "whole-hit"]
 
 
 def length_limit(builder: WorkloadBuilder) -> None:
     """It asks for more outputs than the length has room for, so only the length can end it."""
     builder.needs_length(4)
     prompt = builder.tokens(builder.sizes.max_model_len - 3)
-    builder.requests.append(Request(name="past-the-length", prompt=prompt, max_tokens=9))
+    builder.requests.append(
+        Request(name="past-the-length", prompt=prompt, max_tokens=9, may_outrun_length=True)
+    )
     builder.events += ["last-position"]
 
 

@@ -12,7 +12,6 @@ from pytest_kvguard.workloads.builder import Lack, WorkloadBuilder
 def retention(builder: WorkloadBuilder) -> None:
     sizes = builder.sizes
     builder.needs(sizes.prefix_caching, Lack.PREFIX_CACHING, "prefix caching")
-    builder.needs(sizes.sliding_window or sizes.state_groups, Lack.WINDOW, "a window or states")
     builder.needs(not sizes.drafts, Lack.FEATURE, "an engine with no drafter")
     _meet_at_a_junction(builder)
     chunk = sizes.step_tokens // sizes.chunk_alignment * sizes.chunk_alignment

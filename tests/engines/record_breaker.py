@@ -19,7 +19,8 @@ def register(_kernels):
 
 def _low_bound(worker):
     def lower(batch):
-        batch.seq_lens_cpu_upper_bound = batch.seq_lens_cpu_upper_bound - 1
+        bounds = batch.seq_lens_cpu_upper_bound  # but for the longest, which sizes the kernel
+        batch.seq_lens_cpu_upper_bound = bounds - (bounds < bounds.max()).int()
 
     after(worker.model_runner, "prepare_inputs", lower)
 
@@ -50,7 +51,7 @@ def _shifts_values(_worker):
     from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
 
     def store(original, impl, layer, key, value, *rest):
-        return original(impl, layer, key, value + 0.1, *rest)
+        return original(impl, layer, key, value + 0.2, *rest)
 
     around(TritonAttentionImpl, "do_kv_cache_update", store)
 

@@ -27,6 +27,7 @@ from pytest_kvguard.virtual_gpu.kernels import (
 torch.set_num_threads(1)  # on tensors this small, more threads only wait for each other
 
 FP32, FP16, BF16, FP8 = torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn
+WORKSPACE = torch.zeros(16, dtype=torch.uint8)
 LENGTHS = [70, 5, 129]
 SCALE = 0.07
 
@@ -226,7 +227,7 @@ def ragged(size=128, **options):
 def _planned(wrapper, paged, plan, run, layout):
     def plan_and_run(**arguments):
         running = {name: arguments.pop(name) for name in [*run, "out"]}
-        instance = wrapper(None, layout)
+        instance = wrapper(WORKSPACE, layout)
         instance.plan(**arguments)
         return instance.run(**running)
 

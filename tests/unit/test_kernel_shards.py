@@ -110,7 +110,7 @@ def test_trtllm_gives_its_totals_in_base_two_and_skips_an_empty_request():
 
 
 def test_a_planned_run_fills_the_totals_that_it_is_given():
-    paged, lse, wrapper = calls.Paged(), torch.zeros(3, 4), flashinfer.PagedDecode(None, "HND")
+    paged, lse, wrapper = calls.Paged(), torch.zeros(3, 4), flashinfer.PagedDecode(calls.WORKSPACE, "HND")
     wrapper.plan(*calls.page_lists(paged), 4, 2, 64, 16, q_data_type=BF16, sm_scale=SCALE)
     wrapper.run(paged.query, paged.halves, lse=lse, return_lse=True)
     torch.testing.assert_close(lse, base_two_totals(paged))

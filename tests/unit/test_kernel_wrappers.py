@@ -169,7 +169,7 @@ def test_a_span_of_keys_is_seen_from_both_sides():
     ]
     masks[0][2:6, 63:67] = True
     spans = ints([[-1, -1]] * 2 + [[63, 66]] * 4 + [[-1, -1]] * 9)
-    wrapper = flashinfer.SpanPrefill(None, "HND", head_dim_qk=64, head_dim_vo=64)
+    wrapper = flashinfer.SpanPrefill(calls.WORKSPACE, "HND", head_dim_qk=64, head_dim_vo=64)
     on(9, wrapper.plan, requests.starts, *calls.page_lists(requests), 4, 2, 64, 16, sm_scale=SCALE)
     assert_close(wrapper.run(requests.query, requests.halves, spans), masked_attention(requests, masks))
     assert not torch.allclose(masked_attention(requests, masks), requests.dense(), atol=0.02)

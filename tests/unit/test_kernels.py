@@ -10,7 +10,7 @@ import pytest
 import torch
 from kernel_calls import BF16, FP8, FP16, assert_right, ints
 
-from pytest_kvguard.domain.errors import MissingKernelError
+from pytest_kvguard.domain.errors import KernelRuleError, MissingKernelError
 from pytest_kvguard.virtual_gpu import matmul
 from pytest_kvguard.virtual_gpu.kernels import (
     flash_attention,
@@ -150,11 +150,13 @@ def test_xqa_follows_each_bit_of_its_mask(queries, window, share):
     "wrapper", [flashinfer.PagedPrefill, flashinfer.PagedDecode, flashinfer.RaggedPrefill]
 )
 def test_a_wrapper_refuses_a_backend_or_a_variant_that_it_does_not_stand_for(wrapper):
-    wrapper(None, backend="fa2", paged_kv_indptr_buffer=ints([1]), jit_args=None)
+    wrapper(calls.WORKSPACE, backend="fa2", paged_kv_indptr_buffer=ints([1]), jit_args=None)
     with pytest.raises(MissingKernelError, match="backend cudnn"):
-        wrapper(None, backend="cudnn")
+        wrapper(calls.WORKSPACE, backend="cudnn")
     with pytest.raises(MissingKernelError, match="jit_args"):
-        wrapper(None, jit_args=["a variant"])
+        wrapper(calls.WORKSPACE, jit_args=["a variant"])
+    with pytest.raises(KernelRuleError, match="float_workspace_buffer"):
+        wrapper(None)
 
 
 def test_trtllm_mla_gives_bfloat16_whatever_it_is_given():
@@ -169,7 +171,7 @@ def test_absorbed_attentions_log_sum_exp_has_each_versions_layout(version, shape
 def test_a_plan_keeps_its_own_copy_of_the_pages():
     arguments = calls.planned_decode().arguments
     run = {name: arguments.pop(name) for name in ("q", "paged_kv_cache", "out")}
-    wrapper = flashinfer.PagedDecode(None)
+    wrapper = flashinfer.PagedDecode(calls.WORKSPACE)
     wrapper.plan(**arguments)
     arguments["indices"].zero_()
     assert torch.equal(wrapper.run(**run), calls.planned_decode()())

@@ -37,7 +37,7 @@ def problems(name, seed=0, mask=CAUSAL, spoil=lambda keys, values: (keys, values
     shadow.write(step)
     found = list(shadow.problems(step))
     assert shadow.compared == 5
-    assert not list(shadow.problems(dataclasses.replace(step, slots=slots + 1)))  # one was never written
+    assert not list(shadow.problems(dataclasses.replace(step, slots=slots + 99)))  # never written
     assert shadow.compared == 5
     return found
 

@@ -210,7 +210,7 @@ class Scheduler:
             self._stored.update(hashes)
             if self.sizes.prefix_caching:
                 self._cached.update(zip(hashes, running.blocks[first:], strict=False))
-        done.finished = len(done.tokens) == request.outputs
+        done.finished = len(done.tokens) == min(request.outputs, self.sizes.max_model_len - len(done.prompt))
         if not done.finished and request.abort_after is not None:
             done.aborted = len(done.tokens) >= request.abort_after
         if done.finished or done.aborted:
