@@ -20,7 +20,11 @@ def run(examination: Examination, ask: Ask, result: Result) -> None:
     for each in general_runs.runs(examination, ask, result):
         take(examination, each, result)
     if queries := examination.activity.quantised_queries:
-        result.metrics["quantised_queries"] = queries
+        result.metrics["quantised_queries"] = sum(queries.values())
+    for layer in (layer for layer, count in queries.items() if not count):
+        result.gap(
+            subjects.check("ledger"), f"no query of {layer}, whose cache is quantised, was worked out again"
+        )
 
 
 def take(examination: Examination, run: Run, result: Result) -> None:

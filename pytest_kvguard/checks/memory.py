@@ -18,10 +18,17 @@ def _shut_down(worker: Any) -> Any:
 
 
 def run(examination: Examination, _ask: Ask, result: Result) -> None:
-    answers = examination.engine.run_function("workers", _shut_down)
-    for rank, (lapses, has_profiled_with_cache) in enumerate(answers):
+    subject, resolved = subjects.check("memory"), examination.built.resolved
+    if resolved.capability is None or resolved.peers:
+        result.gap(subject, "it needs one engine, on an NVIDIA or virtual GPU")
+        return
+    for rank, answer in enumerate(examination.engine.run_function("workers", _shut_down)):
+        if answer is None:
+            result.gap(subject, "the probe saw no cache being made; the case must list it under `checks`")
+            continue
+        lapses, has_profiled_with_cache = answer
         result.findings += [
             Finding(check="memory", rule=each.rule, message=each.message, rank=rank) for each in lapses
         ]
-        result.saw(subjects.check("memory"))
+        result.saw(subject)
         result.metrics["profiled_with_cache"] = int(has_profiled_with_cache)

@@ -6,6 +6,7 @@ from pytest_kvguard.domain.dependencies import EARLIER_TURNS_REASON
 from pytest_kvguard.domain.findings import Finding
 from pytest_kvguard.domain.schedule import Completion, Request, Sizes, Trace, Workload
 
+RULES = ("ends-for-its-reason", "hit-is-reported")  # which leave the outputs worth comparing
 _FOR_LENGTH, _FOR_REPETITION = ("length", None), ("repetition", "repetition_detected")
 _Broken = tuple[str, tuple[str, ...], str]  # a rule, its facts, and what the request did
 
@@ -35,7 +36,10 @@ def check(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
                     request=done.name,
                 ),
             )
-    return list(first.values())
+    findings = list(first.values())
+    if peer := trace.peer:
+        findings += [each.in_engine(peer.name) for each in check(peer.workload, peer.trace, sizes)]
+    return findings
 
 
 def _of_ending(

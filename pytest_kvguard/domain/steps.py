@@ -53,6 +53,11 @@ class Ending:
     lapses: list[Lapse] = field(default_factory=list)
 
 
+def summed(*counts: dict[str, int]) -> dict[str, int]:
+    """Unlike a Counter's sum, it keeps the zeros."""
+    return {name: sum(each.get(name, 0) for each in counts) for count in counts for name in count}
+
+
 @dataclass
 class Activity:
     """What the engine did while it served, counted in its workers."""
@@ -80,7 +85,8 @@ class Activity:
     idle_steps: int = 0  # dummy steps whose writes the ledger saw, on the rank with the fewest
     events: collections.Counter[str] = field(default_factory=collections.Counter)  # the runs that had each
     situations: set[str] = field(default_factory=set)  # the kinds of state that the ledger saw requests in
-    quantised_queries: int = 0  # whose attention was worked out again, on all ranks
+    # By layer with a quantised cache: the queries whose attention was worked out again, on all ranks.
+    quantised_queries: dict[str, int] = field(default_factory=dict)
 
     def __add__(self, other: "Activity") -> "Activity":
         return Activity(
@@ -105,7 +111,7 @@ class Activity:
             idle_steps=self.idle_steps + other.idle_steps,
             events=self.events + other.events,
             situations=self.situations | other.situations,
-            quantised_queries=self.quantised_queries + other.quantised_queries,
+            quantised_queries=summed(self.quantised_queries, other.quantised_queries),
         )
 
     @classmethod

@@ -164,6 +164,7 @@ def environment(
     fault: str | None,
     fault_rank: int | None,
     meeting_folder: Path | None = None,
+    audits_memory: bool = False,
 ) -> dict[str, str]:
     sizes_pool = not spec.sizes_own_pool
     config = ProbeConfig(
@@ -176,6 +177,7 @@ def environment(
         spare_tokens=_spare_tokens(spec, virtual) if sizes_pool else None,
         spare_blocks=_spare_blocks(spec),
         is_generated=families.describe(spec.model).is_generated,
+        audits_memory=audits_memory,
         is_exact=virtual and spec.model in families.TINY,
         meeting_folder=meeting_folder,
     )

@@ -109,7 +109,13 @@ class LiveEngine:
         meeting_folder = replica.meeting_folder if replica else None
         folder = self._folder_alias()
         environment = launch.environment(
-            spec, folder, virtual, settings.fault, settings.fault_rank, meeting_folder
+            spec,
+            folder,
+            virtual,
+            settings.fault,
+            settings.fault_rank,
+            meeting_folder,
+            "memory" in self._case.ask.checks,
         )
         console = Console(folder / "console", self._log, self._runtime.terminal)
         self._resources.callback(console.close)

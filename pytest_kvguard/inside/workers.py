@@ -8,7 +8,7 @@ from typing import Any
 from pytest_kvguard.domain.dependencies import Dependencies
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.schedule import Mode
-from pytest_kvguard.domain.steps import Activity, Step
+from pytest_kvguard.domain.steps import Activity, Step, summed
 from pytest_kvguard.inside import request_ids
 from pytest_kvguard.inside.probe import calls
 from pytest_kvguard.inside.probe.calls import Beginning, Described, Outputs, WorkerReport
@@ -110,7 +110,7 @@ def combine(reports: Sequence[WorkerReport], replicas: int = 1) -> tuple[list[St
     activity.cascade_steps = min(report.cascade_steps for report in reports)
     activity.split_steps = min(report.split_steps for report in reports)
     activity.idle_steps = min(report.idle_steps for report in reports)
-    activity.quantised_queries = sum(report.quantised_queries for report in reports)
+    activity.quantised_queries = summed(*(report.quantised_queries for report in reports))
     activity.drafter_steps = max(report.drafter_steps for report in reports)  # only the last stage drafts
     activity.unfollowed_drafter = max(report.unfollowed_drafter or "" for report in reports) or None
     stages = {frozenset(report.layers) for report in reports}

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from pytest_kvguard.checks import general_runs, ledger, sizing
+from pytest_kvguard.checks import general_runs, ledger, reasons, sizing
 from pytest_kvguard.checks.events import EVENTS
 from pytest_kvguard.checks.examination import Run
 from pytest_kvguard.checks.logprobs import comparison, power
@@ -137,7 +137,7 @@ class KvEngine:
         examination = self._examiner.examination
         demands.require_valid(workload, examination.sizes, EVENTS)
         run = general_runs.run(examination, workload) if is_general else examination.run(workload)
-        went_wrong = any(finding.check != "ledger" for finding in run.findings)
+        went_wrong = any(each.check != "ledger" and each.rule not in reasons.RULES for each in run.findings)
 
         def judge(result: Result) -> None:
             ledger.take(examination, run, result)

@@ -27,6 +27,7 @@ class ProbeConfig(BaseModel, frozen=True):
     spare_tokens: int | None = None  # caps the pool at one full-length request and this many more
     spare_blocks: int = 0  # and as many blocks more
     is_generated: bool = False  # the model is kvguard's own, so the probe gives it what its files cannot
+    audits_memory: bool = False
     is_exact: bool = False  # a tiny model on the virtual GPU, whose kernels' rounding is known
     meeting_folder: Path | None = None  # where data-parallel replicas find each other
 

@@ -53,7 +53,8 @@ def tails_inside_blocks(builder: WorkloadBuilder) -> None:
         wave, prompt = 4 * turn, builder.tokens(length)
         builder.reset_before += [wave] if wave else []
         builder.add(f"first-{length}", prompt, 1, wave=wave)
-        due = (length - 1) // unit * unit if is_due else 0
+        # Releases differ in where they keep the state of a prompt that ends at a unit.
+        due = length // unit * unit if is_due and length % unit else 0
         builder.add(f"again-{length}", prompt, 1, wave=wave + 1, min_hit=due)
         longer = prompt + builder.tokens(3 * block + further - length)
         builder.add(f"longer-{length}", longer, 1, wave=wave + 2, min_hit=due)

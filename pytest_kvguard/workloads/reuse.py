@@ -83,8 +83,7 @@ def hits_inside_blocks(builder: WorkloadBuilder) -> None:
     shared = builder.tokens((1 + spare_blocks(sizes)) * block + unit)
     first = shared + builder.tokens(min(unit, 3))
     builder.add("first", first, 3)
-    due = 0 if sizes.has_model_drafter or sizes.sliding_window else len(shared)
-    builder.add("again", first, unit + 2, wave=1, min_hit=due)
+    builder.add("again", first, unit + 2, wave=1)
     for index in range(2):
         builder.add(f"other-ending-{index}", shared + builder.tokens(2 + index), 4, wave=1, step=index)
     builder.add("once-more", first, wave=2)

@@ -58,7 +58,7 @@ class WorkerReport(BaseModel):
     idle_steps: int = 0
     drafter_steps: int = 0
     unfollowed_drafter: str | None = None
-    quantised_queries: int = 0
+    quantised_queries: dict[str, int] = {}  # by layer
     layers: list[str] = []  # those with a cache
     has_some_experts: bool = False  # and leaves the rest to other ranks
     situations: set[str] = set()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pytest_kvguard.domain import snapshot
+from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.inside import debugger, swallowed, worker_setup
 from pytest_kvguard.inside.probe import (
     calls,
@@ -114,7 +115,8 @@ class WorkerProbe:
                 generated_models.set_cache_scales(self._worker.vllm_config)
             self.watcher.follow_captures()
             self._records.follow_layers()
-            self._memory.follow()
+            if self._config.audits_memory:
+                self._memory.follow()
 
     def _on_cache(self) -> None:
         self._records.follow_builders()
@@ -147,6 +149,8 @@ class WorkerProbe:
 
     def _begin(self, beginning_json: str) -> None:
         with self._journalling_errors():
+            if self._memory.is_shut_down:
+                raise SetupError("The check `memory` has shut this engine down, so it must come last.")
             beginning = calls.Beginning.model_validate_json(beginning_json)
             self._records.begin(is_on=beginning.mode == "ledger")
             self.watcher.begin(beginning)

@@ -19,22 +19,24 @@ _LEAST_SHARE = 0.5  # of the free memory, that a cap must leave to torch's alloc
 
 
 class Memory:
-    """It only takes notes, until the check `memory` calls `shut_down`."""
+    """For a case with the check `memory`. It only takes notes, until that calls `shut_down`."""
 
     def __init__(self, worker: Any) -> None:
         self._worker = worker
         self._caches: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._lapses: list[Lapse] = []
-        self._is_profiling = self._has_profiled_with_cache = False
+        self._is_profiling = self._has_profiled_with_cache = self.is_shut_down = False
 
     def follow(self) -> None:
         if hasattr(runner := self._worker.model_runner, "initialize_kv_cache"):
             after(runner, "initialize_kv_cache", lambda _result: self._note_caches())
         around(self._worker, "determine_available_memory", self._profile)
 
-    def shut_down(self) -> tuple[list[Lapse], bool]:
-        """The worker is of no use afterwards. Also gives whether its profiling made a cache."""
-        runner = self._worker.model_runner
+    def shut_down(self) -> tuple[list[Lapse], bool] | None:
+        """Also gives whether its profiling made a cache. None if it saw no cache being made."""
+        if not self._caches:
+            return None
+        runner, self.is_shut_down = self._worker.model_runner, True
         model, is_unmapped = (
             need(runner, "get_model")(),
             getattr(runner, "extensible_kv_cache", None) is not None,
@@ -71,12 +73,11 @@ class Memory:
                 self._lapses.append(Lapse("profiling-frees-memory", f"After profiling, {held}."))
 
     def _held(self, root: Any, name: str, with_weights: bool = False, with_graphs: bool = True) -> str | None:
-        caches = {each.data_ptr() for each in self._caches}
         for where, value in _reachable(root, name):
             if isinstance(value, torch.nn.Parameter) and with_weights and value.numel() > 1:
                 return f"{where} still holds weights"
             if isinstance(value, torch.Tensor) and torch._C._has_storage(value):
-                if value.untyped_storage().data_ptr() in caches:
+                if value.untyped_storage() in self._caches:
                     return f"{where} still holds the KV cache"
             elif isinstance(value, torch.cuda.CUDAGraph) and with_graphs:
                 return f"{where} still holds a graph"
@@ -97,6 +98,8 @@ def _reachable(root: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 def _parts(value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, torch.Tensor) or type(value).__module__.startswith("pytest_kvguard."):
+        return []
+    if isinstance(value, torch.fx.GraphModule):  # a compiler's, whose tensors are only examples
         return []
     if isinstance(value, dict):
         return [(f"[{str(key)[:40]}]", part) for key, part in value.items()]

@@ -18,13 +18,17 @@ def _parse(value: Any) -> str:
     return "auto" if name == "AUTO" else name
 
 
-def _verify_by_kind(asked: dict[str, Any], built: Built) -> str | None:
+def _verify_by_kind(asked: dict[str, Any], built: Built) -> str | Skip | None:
+    compared = set()
     by_kind = {_KINDS[kind]: _parse(name) for kind, name in asked.items() if kind in _KINDS}
     for group in (group for state in built.snapshot.ranks for group in state.groups):
         ran = {builder.backend for builder in group.builders if builder.is_selectable and not builder.drafts}
-        if (due := by_kind.get(group.kind)) and ran and due not in ran:
+        if not (due := by_kind.get(group.kind)) or not ran:
+            continue
+        compared.add(group.kind)
+        if due not in ran:
             return f"{due} was asked for group {group.index}, but {' and '.join(sorted(ran))} ran."
-    return None
+    return None if len(compared) == len(asked) else LEFT_TO_VLLM
 
 
 def _verify(spec: EngineSpec, built: Built) -> str | Skip | None:

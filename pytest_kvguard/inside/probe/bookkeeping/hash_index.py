@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pytest_kvguard.domain.steps import Lapse
-from pytest_kvguard.support.patching import around, has
+from pytest_kvguard.support.patching import after, around, has
 
 _RULE = "hash-index-intact"
 
@@ -20,11 +20,20 @@ def keys_by_block(pool: Any) -> Iterator[tuple[Any, int]]:
 class HashIndex:
     def __init__(self, scheduler: Any) -> None:
         self._pool = scheduler.kv_cache_manager.block_pool
-        self._index: Any = getattr(self._pool, "cached_block_hash_to_block", None)
+        self._index: Any = None
         self._inserted: set[Any] = set()  # in this run or the last, since a reset comes between them
         self._earlier: set[Any] = set()
-        self._is_known = has(self._index, "insert", "get_one_block")
+        self._is_known = has(
+            getattr(self._pool, "cached_block_hash_to_block", None), "insert", "get_one_block"
+        )
         if self._is_known:
+            self._follow()
+            after(self._pool, "reset_prefix_cache", lambda _result: self._follow())
+
+    def _follow(self) -> None:
+        """Before vLLM 0.35, a reset makes a new index."""
+        if self._index is not self._pool.cached_block_hash_to_block:
+            self._index = self._pool.cached_block_hash_to_block
             around(self._index, "insert", self._insert)
 
     def begin(self) -> None:

@@ -11,6 +11,7 @@ import torch
 
 from pytest_kvguard.domain.findings import Finding
 from pytest_kvguard.domain.steps import Lapse
+from pytest_kvguard.inside import debugger
 from pytest_kvguard.inside.probe import groups
 from pytest_kvguard.inside.probe.builder_inputs import common_of
 from pytest_kvguard.inside.probe.runner_records import (
@@ -23,6 +24,12 @@ from pytest_kvguard.inside.probe.runner_records.common_metadata import Step
 from pytest_kvguard.inside.probe.runner_records.leftovers import Leftovers
 from pytest_kvguard.support.journal import Entry, ProbeConfig
 from pytest_kvguard.support.patching import after, around
+from pytest_kvguard.virtual_gpu import work
+
+
+def _is_capturing() -> bool:
+    """A plugin's torch may have no CUDA to ask."""
+    return work.is_capturing() or (torch.cuda.is_available() and torch.cuda.is_current_stream_capturing())
 
 
 class RunnerRecords:
@@ -51,7 +58,8 @@ class RunnerRecords:
     def follow_steps(self) -> None:
         """Called once start-up is over."""
         runner = self._worker.model_runner
-        self._leftovers.follow()
+        if hasattr(runner, "req_states"):  # the first runner lets some of its records lie, to no harm
+            self._leftovers.follow()
         if self._is_plain and token_history.is_kept(runner):
             history = token_history.TokenHistory(runner)
             after(runner, "prepare_inputs", lambda batch: self._report(history.lapses(batch)))
@@ -64,18 +72,22 @@ class RunnerRecords:
         for tap in self._taps.values():
             tap.begin()
 
-    def end(self) -> int:
-        """Gives the queries of quantised layers that were worked out again."""
+    def end(self) -> dict[str, int]:
+        """By quantised layer, the queries that were worked out again."""
         self._report(self._leftovers.lapses())
-        return sum(tap.shadow.compared for tap in self._taps.values())
+        return {name: tap.shadow.compared for name, tap in self._taps.items()}
 
     def _build(
         self, found: groups.FoundBuilder, original: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
-        if not self._is_on or torch.cuda.is_current_stream_capturing():
+        if not self._is_on or _is_capturing():
             return original(*args, **kwargs)
         step = Step.of(common_of(args, kwargs))
-        self._report(common_metadata.lapses(step, type(found.builder).__name__))
+        self._report(
+            common_metadata.lapses(
+                step, type(found.builder).__name__, self._worker.model_config.max_model_len
+            )
+        )
         for name in self._taps.keys() & found.attention.layer_names:
             self._steps[name] = step, found.builder.kv_cache_spec.block_size
         metadata = original(*args, **kwargs)
@@ -99,10 +111,11 @@ class RunnerRecords:
             if lapse.rule not in self._broken:
                 self._broken.add(lapse.rule)
                 finding = Finding(
-                    check="runner",
+                    check="ledger",
                     rule=lapse.rule,
                     message=lapse.message,
                     rank=self._worker.rank,
                     request=lapse.request,
                 )
                 self._write(Entry(finding=finding))
+                debugger.at_findings([finding], self._worker, None)

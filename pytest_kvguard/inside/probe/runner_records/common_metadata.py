@@ -45,8 +45,9 @@ class Step:
         return np.diff(self.starts)
 
 
-def lapses(step: Step, builder: str) -> Iterator[Lapse]:
-    if problem := next(_problems(step), None):
+def lapses(step: Step, builder: str, max_model_len: int) -> Iterator[Lapse]:
+    is_past_length = step.lengths.max(initial=0) > max_model_len  # as a dummy step may be, with no harm
+    if not is_past_length and (problem := next(_problems(step), None)):
         yield Lapse(_RULE, f"{builder} is given a step in which {problem}.")
 
 

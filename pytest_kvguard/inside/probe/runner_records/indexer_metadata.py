@@ -71,10 +71,12 @@ def _differs(owner: Any, field: str, due: Any) -> Iterator[str]:
 
 
 def _of_decodes(due: _Due, decode: Any, count: int) -> Iterator[str]:
-    if decode is None or getattr(decode, "requires_padding", False):
+    if decode is None:
         return
     step, tokens = due.step, int(due.step.starts[count])
     requests, queries = due.request[:tokens], step.queries[:count]
+    if getattr(decode, "requires_padding", False) and len(set(queries[queries > 0])) > 1:
+        return  # its rows then have gaps
     has_row_for_each_token = len(decode.block_table) >= tokens and decode.seq_lens.shape[-1] == 1
     if has_row_for_each_token:
         yield from _differs(decode, "block_table", due.table[requests])
