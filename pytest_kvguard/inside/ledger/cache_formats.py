@@ -49,7 +49,7 @@ def rounded(round_: Round, numbers: Floats) -> Rounded:
 
 def _floats(digits: int, least_step: float, largest: float, numbers: Floats, nudge: float) -> Floats:
     steps = np.maximum(np.exp2(np.frexp(numbers)[1] - 1.0 - digits), least_step)
-    return np.clip(np.round(numbers / steps + nudge) * steps, -largest, largest)
+    return np.asarray(np.clip(np.round(numbers / steps + nudge) * steps, -largest, largest))
 
 
 _E4M3_LARGEST = 448
