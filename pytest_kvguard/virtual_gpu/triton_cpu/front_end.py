@@ -1,14 +1,10 @@
 """Triton's own front end, from a kernel's Python to its IR."""
 
-import ast
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from triton._C.libtriton import ir, passes
 from triton.compiler import ASTSource
-from triton.compiler.code_generator import CodeGenerator
 
 
 @dataclass(frozen=True)
@@ -20,24 +16,6 @@ class Variant:
     options: Any
     signature: dict[str, Any]
     constants: dict[tuple[int, ...], Any]
-
-
-@contextlib.contextmanager
-def lines_compiled() -> Iterator[dict[str, set[int]]]:
-    """By file. A branch that the variant's constants rule out is never compiled."""
-    lines: dict[str, set[int]] = {}
-    original = CodeGenerator.visit
-
-    def visit(generator: Any, node: Any) -> Any:
-        if isinstance(node, ast.stmt) and hasattr(node, "lineno"):  # Triton makes some of its own
-            lines.setdefault(generator.file_name, set()).add(generator.begin_line + node.lineno)
-        return original(generator, node)
-
-    CodeGenerator.visit = visit
-    try:
-        yield lines
-    finally:
-        CodeGenerator.visit = original
 
 
 def generic_ir(variant: Variant) -> str:

@@ -15,7 +15,15 @@ from triton._C.libtriton import get_cache_invalidating_env_vars
 
 from pytest_kvguard.domain.errors import MissingKernelError
 from pytest_kvguard.support import installation
-from pytest_kvguard.virtual_gpu.triton_cpu import cache, compiler, dependencies, front_end, ir, runtime
+from pytest_kvguard.virtual_gpu.triton_cpu import (
+    cache,
+    compiler,
+    dependencies,
+    front_end,
+    ir,
+    live_lines,
+    runtime,
+)
 from pytest_kvguard.virtual_gpu.triton_cpu.front_end import Variant
 from pytest_kvguard.virtual_gpu.triton_cpu.ops import OPS
 from pytest_kvguard.virtual_gpu.triton_cpu.provenance import Provenance
@@ -72,7 +80,7 @@ def lack(function: Any, what: str, place: str = "") -> MissingKernelError:
 
 
 def _compile(variant: Variant) -> Description:
-    with front_end.lines_compiled() as compiled:
+    with live_lines.of_what_is_compiled() as compiled:
         text = front_end.generic_ir(variant)
     lines = {file: sorted(each) for file, each in compiled.items() if not file.startswith(_TRITONS_OWN_FILES)}
     try:
