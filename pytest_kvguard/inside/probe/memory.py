@@ -25,15 +25,18 @@ class Memory:
         self._worker = worker
         self._caches: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._lapses: list[Lapse] = []
-        self._is_profiling = self._has_profiled_with_cache = self.is_shut_down = False
+        self._is_followed = self._is_profiling = self._has_profiled_with_cache = self.is_shut_down = False
 
     def follow(self) -> None:
+        self._is_followed = True
         if hasattr(runner := self._worker.model_runner, "initialize_kv_cache"):
             after(runner, "initialize_kv_cache", lambda _result: self._note_caches())
         around(self._worker, "determine_available_memory", self._profile)
 
     def shut_down(self) -> tuple[list[Lapse], bool] | None:
         """Also gives whether its profiling made a cache. None if it saw no cache being made."""
+        if self._is_followed:
+            self._note_caches()  # a cache that has grown since is bound anew
         if not self._caches:
             return None
         runner, self.is_shut_down = self._worker.model_runner, True
