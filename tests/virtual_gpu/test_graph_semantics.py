@@ -185,10 +185,11 @@ def test_a_copy_from_pinned_memory_is_made_again_at_each_replay():
 def test_flashinfers_decode_reads_its_buffers_and_refuses_a_plan_that_they_have_outgrown():
     indptr, indices, last = on_gpu(0, 0), on_gpu(0, 0), on_gpu(0)
     buffers = {"indptr": indptr, "indices": indices, "last_page_len": last}
+    workspace = torch.zeros(16, dtype=torch.uint8, device="cuda")
     with pytest.raises(KernelRuleError, match="needs its buffers"):
-        flashinfer.PagedDecode(None, use_cuda_graph=True)
+        flashinfer.PagedDecode(workspace, use_cuda_graph=True)
     wrapper = flashinfer.PagedDecode(
-        None, use_cuda_graph=True, **{f"paged_kv_{name}_buffer": each for name, each in buffers.items()}
+        workspace, use_cuda_graph=True, **{f"paged_kv_{name}_buffer": each for name, each in buffers.items()}
     )
     query = torch.zeros(1, 1, 64, dtype=torch.float16, device="cuda")
     pages = torch.arange(3, dtype=torch.float16, device="cuda").view(3, 1, 1, 1, 1).repeat(1, 2, 16, 1, 64)

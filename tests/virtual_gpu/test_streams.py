@@ -22,6 +22,10 @@ def on_gpu():
     return torch.ones(4, dtype=torch.int32, device="cuda")
 
 
+def workspace():
+    return torch.zeros(16, dtype=torch.uint8, device="cuda")
+
+
 def test_pinned_memory_is_truthful_and_a_transfer_is_a_copy():
     pageable = torch.zeros(4)
     downloaded = on_gpu().to("cpu", non_blocking=True)
@@ -323,7 +327,7 @@ def test_a_replay_must_not_write_the_source_of_a_download(care):
 
 @pytest.mark.parametrize("waits", ["the host", "the plan", "nobody"])
 def test_flashinfers_decode_may_plan_again_only_once_its_last_plan_has_gone(waits):
-    wrapper, device = flashinfer.PagedDecode(None), "cuda" if waits == "the plan" else "cpu"
+    wrapper, device = flashinfer.PagedDecode(workspace()), "cuda" if waits == "the plan" else "cpu"
     pages = [torch.tensor(each, dtype=torch.int32, device=device) for each in ([0, 1], [1], [4])]
     with races() as found:
         wrapper.plan(*pages, 1, 1, 64, 16)
@@ -335,7 +339,7 @@ def test_flashinfers_decode_may_plan_again_only_once_its_last_plan_has_gone(wait
 
 @pytest.mark.parametrize(("release", "races_seen"), [("0.6.12", 1), ("0.7.2", 1), ("0.7.6", 0)])
 def test_flashinfers_newer_prefill_guards_its_own_plan(release, races_seen):
-    wrapper, totals = flashinfer.RaggedPrefill(None), torch.tensor([0, 4], dtype=torch.int32)
+    wrapper, totals = flashinfer.RaggedPrefill(workspace()), torch.tensor([0, 4], dtype=torch.int32)
     with races() as found, mock.patch.object(releases.installation, "version", return_value=release):
         wrapper.plan(totals, totals, 1, 1, 64)
         wrapper.plan(totals, totals, 1, 1, 64)
