@@ -134,6 +134,7 @@ class WorkerProbe:
         with self._journalling_errors():
             self._records.follow_steps()
             self.watcher.attach(self._record(snapshot.READY))
+            self._records.defer_to_ledger(self.watcher.is_astray)
             self._hand_overs.follow_handshakes()
             if self._config.meeting_folder:
                 replicas.IdleSteps(self.watcher).follow()

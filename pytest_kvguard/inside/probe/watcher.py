@@ -147,6 +147,9 @@ class StepWatcher:
         else:
             self.junk.fill(must_be_finite=self._run.loses_writes)  # whose effect is to be measured
 
+    def is_astray(self) -> bool:
+        return bool(self._run.ledger and self._run.ledger.is_astray)
+
     def describe(self, described: Described) -> None:
         if self._run.ledger:
             self._run.ledger.describe(described.by_name)
@@ -301,7 +304,7 @@ class StepWatcher:
     def _report(self, findings: list[Finding], output: Any = None) -> None:
         for finding in findings:
             self._write(Entry(finding=finding))
-        if findings and self._run.ledger and self._run.ledger.is_astray:  # at once, as a crash may follow
+        if findings and self.is_astray():  # at once, as a crash may follow
             limit = "the rest of a workload, once the runner has not gone back after a failed load"
             self._write(Entry(not_covered=f"ledger: {limit}"))
         debugger.at_findings(findings, self.worker, output)

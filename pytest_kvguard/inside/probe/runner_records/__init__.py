@@ -43,6 +43,8 @@ class RunnerRecords:
         self._leftovers = Leftovers(worker)
         self._taps: dict[str, quantised_layers.Tap] = {}
         self._steps: dict[str, tuple[Step, int]] = {}  # by layer, with its table's block size
+        self._is_astray: Callable[[], bool] = lambda: False
+        self._held: list[Lapse] | None = None  # while the worker executes a step
 
     def follow_layers(self) -> None:
         """Called once the model is loaded."""
@@ -65,6 +67,14 @@ class RunnerRecords:
             after(runner, "prepare_inputs", lambda batch: self._report(history.lapses(batch)))
         if self._taps:
             around(self._worker, "execute_model", self._execute)
+
+    def defer_to_ledger(self, is_astray: Callable[[], bool]) -> None:
+        """A runner that the ledger finds astray breaks these rules too, for that one cause.
+
+        Called once the ledger follows steps, so that it has judged each before its lapses are reported.
+        """
+        self._is_astray = is_astray
+        around(self._worker, "execute_model", self._hold_lapses)
 
     def begin(self, is_on: bool) -> None:
         self._is_on, self._broken = is_on, set()
@@ -105,9 +115,23 @@ class RunnerRecords:
                 self._report(tap.lapses(*self._steps[name]))
         return reply
 
+    def _hold_lapses(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        held: list[Lapse] = []
+        self._held = held
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._held = None
+            self._report(held)
+
     def _report(self, lapses: Iterable[Lapse]) -> None:
         """They are worked out only as they are asked for."""
-        for lapse in lapses if self._is_on else ():
+        if not self._is_on or self._is_astray():
+            return
+        if self._held is not None:
+            self._held += lapses
+            return
+        for lapse in lapses:
             if lapse.rule not in self._broken:
                 self._broken.add(lapse.rule)
                 finding = Finding(
