@@ -13,6 +13,7 @@ from pytest_kvguard.domain.spec import FITTED_LENGTH, NIXL_CONNECTORS, REDUCED_L
 from pytest_kvguard.models import drafters, tiny
 from pytest_kvguard.models.spec import ModelSpec
 from pytest_kvguard.models.twins import vision
+from pytest_kvguard.support import installation
 from pytest_kvguard.workloads import general
 from pytest_kvguard.workloads.builder import Lack, MisfitError
 
@@ -87,6 +88,7 @@ def sizes(spec: EngineSpec, model: ModelSpec, built: Built) -> Sizes:
         can_be_interrupted=not (resolved.has_separate_core or has_transfers or spec.replicas > 1),
         can_score_prompts=_can_score_prompts(spec),
         retention_interval=asked.get("prefix_cache_retention_interval") or 0,
+        keeps_answer_states=not installation.is_before("0.35"),
     )
 
 

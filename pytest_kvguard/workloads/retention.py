@@ -18,7 +18,7 @@ def retention(builder: WorkloadBuilder) -> None:
     # A state is left only where a step ends.
     if sizes.retention_interval and not (sizes.state_groups and sizes.retention_interval % chunk):
         _go_on_from_each_interval(builder, sizes.retention_interval)
-    if sizes.state_groups:
+    if sizes.state_groups and sizes.keeps_answer_states:
         _go_on_from_answers(builder)
     builder.needs_blocks(
         sum(builder.blocks_to_finish(len(each.prompt) - each.min_hit + 8) for each in builder.requests)

@@ -120,6 +120,13 @@ def test_a_missed_rewind_excuses_only_the_stall_of_its_own_request(astray, endin
     assert verdict.of_findings(record.findings, standing_bugs.in_this_release()).outcome == outcome
 
 
+@pytest.mark.parametrize(("is_kept", "dues"), [(True, [32, 32]), (False, [])])
+def test_an_answers_state_is_due_only_from_a_vllm_that_keeps_it(is_kept, dues):
+    states = {"state_groups": 1, "state_block_size": 16, "keeps_answer_states": is_kept}
+    requests = general.build("retention", Sizes(16, 16, 200, 64, 8, 128, 512, **states), 0).requests
+    assert [each.min_hit for each in requests if each.follows] == dues
+
+
 def test_a_load_fails_beside_a_decode_where_there_is_room():
     def names(length):
         sizes = Sizes(16, 16, length, 64, 8, 128, 512, features=frozenset({"offloading"}))
