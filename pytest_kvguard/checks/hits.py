@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pytest_kvguard.domain.dependencies import DIFFERENCES, Dependencies
-from pytest_kvguard.domain.findings import Finding
+from pytest_kvguard.domain.findings import Finding, Severity
 from pytest_kvguard.domain.schedule import Request, Scheduled, Sizes, Trace, Workload
 
 
@@ -14,6 +14,7 @@ class _Broken(NamedTuple):
     message: str
     facts: tuple[str, ...] = ()
     request: str = ""
+    severity: Severity = "error"
 
 
 def check(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
@@ -32,14 +33,15 @@ def check(workload: Workload, trace: Trace, sizes: Sizes) -> list[Finding]:
     findings = [
         Finding(
             check="workload",
-            rule=rule,
-            message=message,
-            facts=facts,
+            rule=lapse.rule,
+            severity=lapse.severity,
+            message=lapse.message,
+            facts=lapse.facts,
             workload=workload.name,
-            request=name,
-            step=trace.step_of(name),
+            request=lapse.request,
+            step=trace.step_of(lapse.request),
         )
-        for rule, message, facts, name in dict.fromkeys(first[each.rule, each.facts] for each in broken)
+        for lapse in dict.fromkeys(first[each.rule, each.facts] for each in broken)
     ]
     if peer := trace.peer:
         findings += [each.in_engine(peer.name) for each in check(peer.workload, peer.trace, sizes)]
@@ -63,7 +65,13 @@ def _too_short(workload: Workload, trace: Trace) -> Iterator[_Broken]:
                 f"Request {request.name!r} got {hit} tokens from the prefix cache. At least "
                 f"{request.min_hit} were due: an earlier request had just computed them."
             )
-            yield _Broken("cached-prefix-hits", message, request=request.name)
+            severity: Severity = "error"
+            if workload.expects_no_eviction and trace.ending.evictions_for_room:
+                message += (
+                    " The cause may be the pool's order: it handed out cached blocks before empty ones."
+                )
+                severity = "warning"
+            yield _Broken("cached-prefix-hits", message, request=request.name, severity=severity)
         if share.loaded < request.min_load:
             reason = "an earlier request computed them, and the pool has lost them"
             if request.handed_over:
@@ -99,10 +107,9 @@ def _too_long(workload: Workload, trace: Trace, request: Request, share: Schedul
             message = f"{got}, but no request since the last reset of the cache starts with those tokens."
             yield _Broken("no-hit-on-other-prefix", message)
     elif not alike and (latest := differences[-1]):  # which is the likeliest to have been hit
-        rule, how, facts, _ = latest
-        if share.loaded:
-            facts += (trace.ending.connector,)
-        yield _Broken(rule, f"{got}. They were computed for {sources[-1].name!r}, which {how}.", facts)
+        facts = (*latest.facts, trace.ending.connector) if share.loaded else latest.facts
+        message = f"{got}. They were computed for {sources[-1].name!r}, which {latest.message}."
+        yield _Broken(latest.rule, message, facts)
     elif (emptied := _last_emptying(workload, trace, request, share)) and alike[-1].wave < emptied[0]:
         yield _Broken("no-hit-after-reset", f"{got}, although {emptied[1]} after they were computed.")
 

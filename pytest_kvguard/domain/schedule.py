@@ -92,6 +92,8 @@ class Workload:
     reload_before: Mapping[int, int] = field(default_factory=dict)
     # Waves that are interrupted, with how, and after how many steps.
     interruptions: Mapping[int, tuple[Interruption, int]] = field(default_factory=dict)
+    # Its hits are due only if the pool, which has room for all of it, hands out no cached block meanwhile.
+    expects_no_eviction: bool = False
 
     @property
     def samples(self) -> list[Request]:

@@ -51,6 +51,7 @@ class Ending:
     pool_block: int | None = None  # one that shows it
     evictions: int = 0
     lapses: list[Lapse] = field(default_factory=list)
+    evictions_for_room: int = 0  # of `evictions`, those whose blocks were handed out again
 
 
 def summed(*counts: dict[str, int]) -> dict[str, int]:

@@ -137,7 +137,9 @@ class KvEngine:
         examination = self._examiner.examination
         demands.require_valid(workload, examination.sizes, EVENTS)
         run = general_runs.run(examination, workload) if is_general else examination.run(workload)
-        went_wrong = any(each.check != "ledger" and each.rule not in reasons.RULES for each in run.findings)
+        went_wrong = any(
+            each.check != "ledger" and each.rule not in reasons.RULES for each in errors(run.findings)
+        )
 
         def judge(result: Result) -> None:
             ledger.take(examination, run, result)

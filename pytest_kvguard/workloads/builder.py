@@ -50,6 +50,7 @@ class WorkloadBuilder:
         self.reload_before: dict[int, int] = {}
         self.interruptions: dict[int, tuple[Interruption, int]] = {}
         self.pool_blocks: int | None = None
+        self.expects_no_eviction = False
         # Any two prompts differ in their first token, so that no prefix is shared by chance.
         self._openers = self.random.sample(range(FIRST_ORDINARY_TOKEN, sizes.vocabulary), 256)
 
@@ -90,6 +91,11 @@ class WorkloadBuilder:
     def needs_blocks(self, blocks: int) -> None:
         self.needs(blocks <= self.sizes.usable_blocks, Lack.POOL, f"a pool of {blocks} blocks")
 
+    def needs_blocks_to_keep_all(self, blocks: int) -> None:
+        """For hits on blocks that lie free while others are handed out."""
+        self.needs_blocks(blocks)
+        self.expects_no_eviction = True
+
     def needs_two_requests(self) -> None:
         self.needs(self.sizes.max_num_seqs >= 2, Lack.SECOND_REQUEST, "two requests at once")
         step_tokens = 2 * (self.sizes.drafts + 2)
@@ -110,4 +116,5 @@ class WorkloadBuilder:
             self.sleep_before,
             self.reload_before,
             self.interruptions,
+            self.expects_no_eviction,
         )

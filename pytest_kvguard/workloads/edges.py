@@ -45,7 +45,7 @@ def tails_inside_blocks(builder: WorkloadBuilder) -> None:
     sizes, block, unit = builder.sizes, builder.sizes.block_size, builder.sizes.match_unit
     builder.needs(0 < unit <= block, Lack.MATCH_UNIT, "a prefix_match_unit of a block or less")
     builder.needs(sizes.prefix_caching, Lack.PREFIX_CACHING, "prefix caching")
-    builder.needs_blocks(6 * builder.blocks_to_finish(4 * block + unit))  # so that nothing need be evicted
+    builder.needs_blocks_to_keep_all(6 * builder.blocks_to_finish(4 * block + unit))
     is_due = not (sizes.has_model_drafter or sizes.sliding_window)
     for turn, (length, further) in enumerate(
         [(2 * block - unit + 1, 0), (block + unit, 1), (block - 1, unit + 1)]

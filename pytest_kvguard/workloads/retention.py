@@ -1,7 +1,4 @@
-"""The workload about the windows and states that vLLM says it keeps, beyond the end of a prompt.
-
-The pool holds all of it, so the order of eviction is no matter.
-"""
+"""The workload about the windows and states that vLLM says it keeps, beyond the end of a prompt."""
 
 import math
 from typing import Any
@@ -20,7 +17,7 @@ def retention(builder: WorkloadBuilder) -> None:
         _go_on_from_each_interval(builder, sizes.retention_interval)
     if sizes.state_groups and sizes.keeps_answer_states:
         _go_on_from_answers(builder)
-    builder.needs_blocks(
+    builder.needs_blocks_to_keep_all(
         sum(builder.blocks_to_finish(len(each.prompt) - each.min_hit + 8) for each in builder.requests)
     )
 

@@ -1,6 +1,8 @@
 """A kernel hook that breaks vLLM's prefix cache in the way that the engine's seed picks."""
 
-from pytest_kvguard.support.patching import after
+import functools
+
+from pytest_kvguard.support.patching import after, around
 
 NEVER_HITS, IGNORES_RESETS, TURNS_CACHING_OFF = range(201, 204)
 UNDERESTIMATES, LOSES_A_LINK, KEEPS_REQUESTS, LOSES_ENCODER_SLOT, HIDES_EVICTIONS, TELLS_NO_PARENT = range(
@@ -9,6 +11,7 @@ UNDERESTIMATES, LOSES_A_LINK, KEEPS_REQUESTS, LOSES_ENCODER_SLOT, HIDES_EVICTION
 ZEROES_NOTHING, CACHES_NO_LAST_STEP, MASKS_NOTHING, NEVER_PAUSES, RESTARTS_NOTHING = range(210, 215)
 TELLS_NO_SALT, MISSES_UNTIL_RESET = 215, 216
 KEEPS_HASHES, KEEPS_A_PLACE, PUBLISHES_NOTHING, TELLS_NO_IMAGE, TELLS_NO_KIND = range(217, 222)
+EVICTS_NEWEST, EVICTS_WHAT_IT_FREES = 222, 223
 
 
 def register(_kernels):
@@ -30,6 +33,10 @@ def register(_kernels):
         elif seed == MISSES_UNTIL_RESET:
             pool.get_cached_block = lambda *_: None
             after(pool, "reset_prefix_cache", lambda *_: vars(pool).pop("get_cached_block", None))
+        elif seed == EVICTS_NEWEST:  # which is no fault
+            _evict_newest_first(pool.free_block_queue)
+        elif seed == EVICTS_WHAT_IT_FREES:
+            around(pool, "free_blocks", functools.partial(_free_and_evict, pool))
         elif seed == IGNORES_RESETS:
             pool.reset_prefix_cache = lambda: True
         elif seed == ZEROES_NOTHING:
@@ -47,6 +54,21 @@ def register(_kernels):
             _break_records(scheduler, seed)
 
     EngineArgs.create_engine_config, Scheduler.__init__ = create_other_config, create_broken_scheduler
+
+
+def _evict_newest_first(queue):
+    def take_newest(take, count):
+        blocks = take(queue.num_free_blocks)
+        queue.append_n(blocks[: len(blocks) - count])
+        return blocks[len(blocks) - count :]
+
+    around(queue, "popleft_n", take_newest)
+
+
+def _free_and_evict(pool, free, blocks, *args, **kwargs):
+    blocks = list(blocks)
+    pool.evict_blocks({block.block_id for block in blocks if not block.is_null})
+    return free(blocks, *args, **kwargs)
 
 
 def _break_records(scheduler, seed):

@@ -14,6 +14,10 @@ IN_FLIGHT = TURNS.replace("conversation", "interruptions")
 STATES = 'model = "tiny-mamba2"\nlength = "reduced"\neager = true\nworkloads = "eviction"\n'
 WORDS = 'block_size = 16\nlength = "reduced:99"\neager = true\nworkloads = "structured-output"\n'
 IMAGES = 'model = "tiny-vision"\nlength = "reduced:300"\neager = true\nworkloads = ["aborts", "images"]\n'
+KEPT = (
+    'model = "tiny-sliding"\nblock_size = 16\nlength = "reduced:521"\neager = true\nworkloads = "retention"\n'
+)
+INTERVAL = "prefix_cache_retention_interval = 96"
 GRAMMARS = 'structured_outputs_config = { backend = "xgrammar" }'
 EVENTS = 'kv_events_config = { enable_kv_cache_events = true, publisher = "null" }'
 # Each case's own table, its engine arguments, and the workload rules that it must break.
@@ -33,6 +37,8 @@ CASES = [
     (HITS, f"seed = {cache_breaker.TURNS_CACHING_OFF}", {"cached-prefix-hits"}),
     (TURNS, "", set()),
     (TURNS, f"seed = {cache_breaker.CACHES_NO_LAST_STEP}", {"cached-prefix-hits"}),
+    (KEPT, INTERVAL, set()),
+    (KEPT, f"seed = {cache_breaker.EVICTS_WHAT_IT_FREES}, {INTERVAL}", {"cached-prefix-hits"}),
     (WORDS, GRAMMARS, set()),
     (WORDS, f"seed = {cache_breaker.MASKS_NOTHING}, {GRAMMARS}", {"output-follows-grammar"}),
     (TURNS.replace("conversation", "stream-past-length"), "seed = 1", set()),
@@ -58,6 +64,7 @@ CASES = [
     (SALTS, f"seed = {cache_breaker.TELLS_NO_SALT}, {EVENTS}", {"events-mirror-cache"}),
 ]
 SUITE = '[[matrix]]\nbackend = "FLASH_ATTN"\nchecks = "ledger"\n{}engine = {{ {} }}\n'
+OTHER_ORDER = SUITE.format(KEPT, f"seed = {cache_breaker.EVICTS_NEWEST}, {INTERVAL}")
 TOO_LONG = (
     '[[matrix]]\nbackend = "FLASH_ATTN"\nblock_size = 16\nlength = "autofit:2047"\nchecks = "geometry"\n'
 )
@@ -66,11 +73,13 @@ TOO_LONG = (
 def test_a_healthy_scheduler_passes_and_a_broken_cache_does_not(kvguard, pytester, in_engines):
     in_engines("cache_breaker")
     tables = [SUITE.format(table, engine) for table, engine, _ in CASES]
-    pytester.makefile(".toml", suite="".join([*tables, TOO_LONG]))
-    *cases, too_long = kvguard("--kvguard-suite", "suite.toml").cases.values()
+    pytester.makefile(".toml", suite="".join([*tables, OTHER_ORDER, TOO_LONG]))
+    *cases, other_order, too_long = kvguard("--kvguard-suite", "suite.toml").cases.values()
 
     for case, (_, _, rules) in zip(cases, CASES, strict=True):
         broken = {finding["rule"] for finding in case["findings"] if finding["check"] == "workload"}
         assert (case["outcome"], broken) == ("failed" if rules else "passed", rules), case["reason"]
+    warnings = [(finding["rule"], finding["severity"]) for finding in other_order["findings"]]
+    assert (other_order["outcome"], warnings) == ("passed", [("cached-prefix-hits", "warning")])
     assert too_long["outcome"] == "error"
     assert "Name a shorter one, of 2032 at most" in too_long["reason"]

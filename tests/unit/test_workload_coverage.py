@@ -219,6 +219,22 @@ def test_a_workload_of_ones_own_can_demand_a_hit_and_reset_the_cache(reset_befor
 
 
 @pytest.mark.parametrize(
+    ("is_expected", "evictions", "severity"), [(True, 1, "warning"), (True, 0, "error"), (False, 1, "error")]
+)
+def test_an_eviction_excuses_only_a_hit_that_expected_none(is_expected, evictions, severity):
+    class Evicts(FakeEngine):
+        def run(self, workload, mode):
+            trace = super().run(workload, mode)
+            trace.ending.evictions_for_room = evictions
+            return trace
+
+    prompt = list(range(3, 40))
+    requests = [Request(name="a", prompt=prompt), Request(name="b", prompt=prompt, wave=1, min_hit=32)]
+    workload = Workload("mine", requests, reset_before=[1], expects_no_eviction=is_expected)
+    assert [finding.severity for finding in started(Evicts).examination.run(workload).findings] == [severity]
+
+
+@pytest.mark.parametrize(
     ("min_hit", "fields", "message"),
     [
         (37, {}, "min_hit below its 37"),

@@ -1,6 +1,6 @@
 """Notes what the scheduler does to each block, and what it decides on the way.
 
-It also numbers the steps and counts evictions, but no rule rests on it. So a function that this vLLM lacks
+It also numbers the steps and counts evictions, but no error rests on it. So a function that this vLLM lacks
 is passed over.
 """
 
@@ -36,7 +36,7 @@ class _Serving(threading.local):
 class BlockHistory:
     def __init__(self, scheduler: Any, log: EventLog) -> None:
         self.step = 0  # how many have been scheduled
-        self.evictions = 0
+        self.evictions = self.evictions_for_room = 0
         self._log, self._pool = log, need(scheduler, "kv_cache_manager.block_pool")
         self._events: list[Event] = []
         self._serving = _Serving()
@@ -47,7 +47,8 @@ class BlockHistory:
         around(scheduler, "schedule", self._schedule)
 
     def begin(self, is_on: bool) -> None:
-        self._is_on, self._events, self.step, self.evictions = is_on, [], 0, 0
+        self._is_on, self._events = is_on, []
+        self.step = self.evictions = self.evictions_for_room = 0
         self._log.clear()
         size = f"a pool of {need(self._pool, 'num_gpu_blocks')} blocks"
         self._note("made", line_of(type(self._pool).__init__), detail=size)
@@ -111,7 +112,9 @@ class BlockHistory:
 
     def _follow_pool(self) -> None:
         def allocate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            evictions_before = self.evictions
             blocks = original(*args, **kwargs)
+            self.evictions_for_room += self.evictions - evictions_before
             self._note_blocks("allocated", original, blocks)
             return blocks
 

@@ -67,7 +67,9 @@ class SchedulerProbe:
 
     def end(self) -> Any:
         self._history.save()
-        ending = Ending(evictions=self._history.evictions)
+        ending = Ending(
+            evictions=self._history.evictions, evictions_for_room=self._history.evictions_for_room
+        )
         ending.pool_fault, ending.pool_block = block_accounts.fault(self._pool, self._free_at_start)
         ending.lapses = [lapse for auditor in self._auditors for lapse in auditor.lapses()]
         if self._transfers:
