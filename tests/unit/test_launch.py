@@ -8,6 +8,8 @@ from pytest_kvguard.inside import limits as inside_limits
 from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.support import installation
 
+STEP_LIMIT = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"
+
 
 def arguments(capability=None, virtual=False, **axes):
     return launch.launch(Case(**axes).spec, Path("model"), virtual, capability).arguments
@@ -97,3 +99,9 @@ def test_what_kvguard_cannot_run_is_its_own_error():
     inside_limits.require_left_to_right(type("Config", (), {"is_diffusion": False}))
     with pytest.raises(SetupError, match="diffusion"):
         inside_limits.require_left_to_right(type("Config", (), {"is_diffusion": True}))
+
+
+@pytest.mark.parametrize(("env", "seconds"), [({}, "86400"), ({STEP_LIMIT: "7"}, "7")])
+def test_vllms_limit_on_a_step_is_lifted_unless_the_case_sets_one(env, seconds):
+    variables = launch.environment(Case(env=env).spec, Path("case"), True, None, None)
+    assert variables[STEP_LIMIT] == seconds

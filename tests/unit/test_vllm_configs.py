@@ -153,6 +153,7 @@ def test_the_ledger_is_off_where_it_would_raise_false_alarms(load, server_args, 
         (LM_EVAL, {"gen_kwargs": "n=4"}, "'n' of gen_kwargs"),
         (LM_EVAL, {"tasks": [{"name": "chartqa"}], "other": 1}, "the task 'chartqa'"),
         ({}, {"model_name": "owner/model"}, "either tasks or accuracy_threshold"),
+        ({}, {"model": "owner/model", "block-size": 32}, "`vllm serve` goes to --kvguard-serve"),
     ],
 )
 def test_a_bad_config_names_the_cause(load, base, keys, message):
