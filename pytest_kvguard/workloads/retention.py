@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from pytest_kvguard.domain.schedule import Sizes
 from pytest_kvguard.workloads.builder import Lack, WorkloadBuilder
 
 
@@ -11,15 +12,20 @@ def retention(builder: WorkloadBuilder) -> None:
     builder.needs(sizes.prefix_caching, Lack.PREFIX_CACHING, "prefix caching")
     builder.needs(not sizes.drafts, Lack.FEATURE, "an engine with no drafter")
     _meet_at_a_junction(builder)
-    chunk = sizes.step_tokens // sizes.chunk_alignment * sizes.chunk_alignment
-    # A state is left only where a step ends.
-    if sizes.retention_interval and not (sizes.state_groups and sizes.retention_interval % chunk):
-        _go_on_from_each_interval(builder, sizes.retention_interval)
+    if sizes.retention_interval:
+        _go_on_from_each_interval(builder, math.lcm(sizes.retention_interval, _between_states(sizes)))
     if sizes.state_groups and sizes.keeps_answer_states:
         _go_on_from_answers(builder)
     builder.needs_blocks_to_keep_all(
         sum(builder.blocks_to_finish(len(each.prompt) - each.min_hit + 8) for each in builder.requests)
     )
+
+
+def _between_states(sizes: Sizes) -> int:
+    """A state is left only where a step ends. Some releases let a lone request pass the limit on chunks."""
+    if not (block := sizes.state_block_size):
+        return 1
+    return block * math.lcm(*(max(tokens // block, 1) for tokens in (sizes.step_tokens, sizes.chunk_tokens)))
 
 
 def _add_alone(

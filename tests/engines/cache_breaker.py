@@ -11,7 +11,7 @@ UNDERESTIMATES, LOSES_A_LINK, KEEPS_REQUESTS, LOSES_ENCODER_SLOT, HIDES_EVICTION
 ZEROES_NOTHING, CACHES_NO_LAST_STEP, MASKS_NOTHING, NEVER_PAUSES, RESTARTS_NOTHING = range(210, 215)
 TELLS_NO_SALT, MISSES_UNTIL_RESET = 215, 216
 KEEPS_HASHES, KEEPS_A_PLACE, PUBLISHES_NOTHING, TELLS_NO_IMAGE, TELLS_NO_KIND = range(217, 222)
-EVICTS_NEWEST, EVICTS_WHAT_IT_FREES = 222, 223
+EVICTS_NEWEST, EVICTS_WHAT_IT_FREES, SWAPS_KINDS, KEEPS_NO_INTERVAL = range(222, 226)
 
 
 def register(_kernels):
@@ -23,6 +23,8 @@ def register(_kernels):
     def create_other_config(arguments, *args, **kwargs):
         if arguments.seed == TURNS_CACHING_OFF:
             arguments.enable_prefix_caching = False
+        elif arguments.seed == KEEPS_NO_INTERVAL:
+            arguments.prefix_cache_retention_interval = 0
         return create_config(arguments, *args, **kwargs)
 
     def create_broken_scheduler(scheduler, *args, **kwargs):
@@ -100,6 +102,8 @@ def _break_records(scheduler, seed):
         after(scheduler, "schedule", lambda _output: manager.take_events())
     elif seed == TELLS_NO_KIND:
         manager.kv_cache_event_metadata = [(None, None)]
+    elif seed == SWAPS_KINDS:
+        manager.kv_cache_event_metadata = manager.kv_cache_event_metadata[::-1]
     elif seed in (TELLS_NO_SALT, TELLS_NO_IMAGE):
         after(pool, "_build_block_stored_event", lambda event: setattr(event, "extra_keys", None))
     elif seed == TELLS_NO_PARENT:

@@ -4,6 +4,7 @@ from pytest_kvguard.support.patching import after, around
 
 LOW_BOUND, KEEPS_REQUESTS, LOSES_HISTORY, SHORT_INDEX, SHIFTS_VALUES, HASHES_NO_NEXT_TOKEN = range(301, 307)
 KEEPS_GRAPHS, KEEPS_CACHE, KEEPS_PROFILED_CACHE, CAPS_TOO_LOW, STAYS_MAPPED, ONE_BACKEND = range(307, 313)
+NAMES_ARGUMENTS, GOES_ROUND_FORWARD = 313, 314  # which are no faults
 
 
 def register(_kernels):
@@ -54,6 +55,28 @@ def _shifts_values(_worker):
         return original(impl, layer, key, value + 0.2, *rest)
 
     around(TritonAttentionImpl, "do_kv_cache_update", store)
+
+
+def _attend_through(call):
+    """Has each layer call its backend in another way."""
+
+    def prepare(worker):
+        def wrap_layers(_result):
+            for layer in worker.vllm_config.compilation_config.static_forward_context.values():
+                around(layer.impl, "forward", call)
+
+        after(worker, "compile_or_warm_up_model", wrap_layers)
+
+    return prepare
+
+
+def _with_names(forward, *args, **kwargs):
+    names = ("layer", "query", "key", "value", "kv_cache", "attn_metadata")
+    return forward(**dict(zip(names, args, strict=True)), **kwargs)
+
+
+def _round_forward(_forward, layer, *args, **kwargs):
+    return type(layer.impl).forward(layer.impl, layer, *args, **kwargs)
 
 
 def _hashes_no_next_token(_worker):
@@ -116,4 +139,6 @@ _BREAKERS = {
     CAPS_TOO_LOW: _caps_too_low,
     STAYS_MAPPED: _stays_mapped,
     ONE_BACKEND: _one_backend,
+    NAMES_ARGUMENTS: _attend_through(_with_names),
+    GOES_ROUND_FORWARD: _attend_through(_round_forward),
 }

@@ -20,6 +20,7 @@ CASES = [
     (SPARSE, 1, "", set()),
     (SPARSE, breaker.SHORT_INDEX, "", {"indexer-sees-context"}),
     (QUANTISED, 1, "", set()),
+    (QUANTISED, breaker.NAMES_ARGUMENTS, "", set()),
     (QUANTISED, breaker.SHIFTS_VALUES, "", {"attention-matches-inputs"}),
     (DRAFTER, 1, "", set()),
     (DRAFTER, breaker.HASHES_NO_NEXT_TOKEN, "", {"cache-hit-holds-chain"}),
@@ -38,8 +39,12 @@ CASES = [
 def test_a_healthy_runner_passes_and_each_broken_record_is_named(kvguard, pytester, in_engines):
     in_engines("record_breaker")
     tables = [f"[[matrix]]\n{table}engine = {{ seed = {seed}{more} }}\n" for table, seed, more, _ in CASES]
-    pytester.makefile(".toml", suite="".join(tables))
-    cases = kvguard("--kvguard-suite", "suite.toml").cases.values()
+    unseen = f"[[matrix]]\n{QUANTISED}engine.seed = {breaker.GOES_ROUND_FORWARD}\n"
+    pytester.makefile(".toml", suite="".join([*tables, unseen]))
+    *cases, unseen = kvguard("--kvguard-suite", "suite.toml").cases.values()
+
+    assert (unseen["outcome"], unseen["findings"]) == ("error", [])
+    assert "whose cache is quantised" in unseen["reason"]
 
     found = [(case["outcome"], {finding["rule"] for finding in case["findings"]}) for case in cases]
     assert found == [("failed" if rules else "passed", rules) for *_, rules in CASES]

@@ -18,6 +18,8 @@ KEPT = (
     'model = "tiny-sliding"\nblock_size = 16\nlength = "reduced:521"\neager = true\nworkloads = "retention"\n'
 )
 INTERVAL = "prefix_cache_retention_interval = 96"
+KEPT_STATES = KEPT.replace("tiny-sliding", "tiny-short-conv")
+SHORTER_THAN_STEPS = "prefix_cache_retention_interval = 32, max_num_batched_tokens = 48"
 GRAMMARS = 'structured_outputs_config = { backend = "xgrammar" }'
 EVENTS = 'kv_events_config = { enable_kv_cache_events = true, publisher = "null" }'
 # Each case's own table, its engine arguments, and the workload rules that it must break.
@@ -37,8 +39,11 @@ CASES = [
     (HITS, f"seed = {cache_breaker.TURNS_CACHING_OFF}", {"cached-prefix-hits"}),
     (TURNS, "", set()),
     (TURNS, f"seed = {cache_breaker.CACHES_NO_LAST_STEP}", {"cached-prefix-hits"}),
-    (KEPT, INTERVAL, set()),
+    (KEPT, f"{INTERVAL}, {EVENTS}", set()),
     (KEPT, f"seed = {cache_breaker.EVICTS_WHAT_IT_FREES}, {INTERVAL}", {"cached-prefix-hits"}),
+    (KEPT_STATES, SHORTER_THAN_STEPS, set()),
+    (KEPT_STATES, f"seed = {cache_breaker.KEEPS_NO_INTERVAL}, {SHORTER_THAN_STEPS}", {"cached-prefix-hits"}),
+    (KEPT, f"seed = {cache_breaker.SWAPS_KINDS}, {EVENTS}", {"events-mirror-cache"}),
     (WORDS, GRAMMARS, set()),
     (WORDS, f"seed = {cache_breaker.MASKS_NOTHING}, {GRAMMARS}", {"output-follows-grammar"}),
     (TURNS.replace("conversation", "stream-past-length"), "seed = 1", set()),

@@ -127,6 +127,28 @@ def test_an_answers_state_is_due_only_from_a_vllm_that_keeps_it(is_kept, dues):
     assert [each.min_hit for each in requests if each.follows] == dues
 
 
+@pytest.mark.parametrize(
+    ("step", "threshold", "state_block", "dues"),
+    [(96, 0, 0, [64, 32]), (96, 0, 16, [192, 96]), (40, 7, 16, [64, 32]), (64, 50, 16, [384, 192])],
+)
+def test_an_interval_is_due_wherever_a_step_is_sure_to_end_at_one(step, threshold, state_block, dues):
+    states = {"state_groups": int(state_block > 0), "state_block_size": state_block}
+    sizes = Sizes(
+        16,
+        16,
+        600,
+        200,
+        8,
+        step,
+        512,
+        retention_interval=32,
+        long_prefill_token_threshold=threshold,
+        **states,
+    )
+    requests = general.build("retention", sizes, 0).requests
+    assert [each.min_hit for each in requests if each.name.startswith("from-")] == dues
+
+
 def test_a_load_fails_beside_a_decode_where_there_is_room():
     def names(length):
         sizes = Sizes(16, 16, length, 64, 8, 128, 512, features=frozenset({"offloading"}))

@@ -32,7 +32,10 @@ def problems(name, seed=0, mask=CAUSAL, spoil=lambda keys, values: (keys, values
     )
 
     shadow, slots = Shadow(Layer(form, SCALE, FP16, **layer)), 40 - np.arange(LENGTH)
-    shadow.write(Given(queries[:-5], keys[:-5], values[:-5], outputs[:-5], slots[:-5]))
+    first = Given(queries[:-5], keys[:-5], values[:-5], outputs[:-5], slots[:-5])
+    shadow.write(first)
+    list(shadow.problems(first))
+    assert shadow.compared == 0  # it can be served with no cache
     step = Given(queries[-5:], keys[-5:], values[-5:], outputs[-5:], slots)
     shadow.write(step)
     found = list(shadow.problems(step))

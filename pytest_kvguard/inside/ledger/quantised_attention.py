@@ -41,7 +41,7 @@ class Shadow:
     def __init__(self, layer: Layer) -> None:
         self._layer = layer
         self._held: dict[int, Floats] = {}  # a key and its slack, and a value and its slack, side by side
-        self.compared = 0  # queries
+        self.compared = 0  # queries that cannot do without the cache
 
     def clear(self) -> None:
         self._held = {}
@@ -77,7 +77,8 @@ class Shadow:
             ),
         ]
         excess = [_excess(layer, *way, is_read, given.outputs[chosen]) for way in ways]
-        self.compared += len(chosen)
+        if length > count:
+            self.compared += len(chosen)
         least = min(excess, key=lambda each: each.max())
         if not least.max() <= 1:
             query, head = np.unravel_index(least.argmax(), least.shape)

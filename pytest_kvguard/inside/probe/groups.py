@@ -11,6 +11,7 @@ from pytest_kvguard.inside.probe import builder_sizes, cache_views, runners, sta
 from pytest_kvguard.inside.probe.builder_sizes import backend_name
 from pytest_kvguard.inside.probe.cache_views import block_axes, tensor_of
 from pytest_kvguard.inside.probe.runners import Adapter
+from pytest_kvguard.kinds.kind import Kind
 from pytest_kvguard.support.patching import need, unrecognised
 
 __all__ = ["backend_name", "block_axes", "tensor_of"]  # an earlier release had these here
@@ -43,6 +44,10 @@ def specs(group: Any) -> list[Any]:
     """Of a KV group's layers. An older group has one spec, which may wrap theirs."""
     holder = getattr(group, "kv_cache_spec", group)
     return list(holder.kv_cache_specs.values()) if hasattr(holder, "kv_cache_specs") else [holder]
+
+
+def kind_of(group: Any) -> Kind | None:
+    return kinds.of_class(_class_name(group))
 
 
 def chunk_of(layer: Any) -> int:

@@ -29,8 +29,7 @@ class Memory:
 
     def follow(self) -> None:
         self._is_followed = True
-        if hasattr(runner := self._worker.model_runner, "initialize_kv_cache"):
-            after(runner, "initialize_kv_cache", lambda _result: self._note_caches())
+        after(self._worker.model_runner, "initialize_kv_cache", lambda _result: self._note_caches())
         around(self._worker, "determine_available_memory", self._profile)
 
     def shut_down(self) -> tuple[list[Lapse], bool] | None:

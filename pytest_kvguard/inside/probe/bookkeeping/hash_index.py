@@ -4,17 +4,19 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pytest_kvguard.domain.steps import Lapse
-from pytest_kvguard.support.patching import after, around, has
+from pytest_kvguard.support.patching import after, around, attributes, has
 
 _RULE = "hash-index-intact"
 
 
 def keys_by_block(pool: Any) -> Iterator[tuple[Any, int]]:
     """Each key that a block carries, with the block's id."""
-    further = getattr(pool, "cached_block_hashes_by_block", {})
-    for block in pool.blocks:
-        for key in filter(None, (block.block_hash, *further.get(block.block_id, ()))):
-            yield key, block.block_id
+    yield from ((block.block_hash, block.block_id) for block in pool.blocks if block.block_hash)
+    # The record of their further keys is known by its shape, or a new name for it would look like their loss.
+    for record in (each for each in attributes(pool).values() if isinstance(each, dict)):
+        for block_id, keys in record.items():
+            if isinstance(block_id, int) and isinstance(keys, set | list):
+                yield from ((key, block_id) for key in keys if isinstance(key, bytes))
 
 
 class HashIndex:

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pytest_kvguard.domain.steps import Lapse
-from pytest_kvguard.inside.probe.groups import specs
+from pytest_kvguard.inside.probe.groups import kind_of, specs
 from pytest_kvguard.support.patching import after, around, has
 
 _RULE = "events-mirror-cache"
+_SLIDES = {"full": False, "state": False, "sliding": True}  # by kind
 
 
 class Publishing:
@@ -44,11 +45,13 @@ class Publishing:
     def _judge_labels(self, event: Any) -> None:
         group = self._groups[event.group_idx]
         windows = {getattr(spec, "sliding_window", None) for spec in specs(group)} - {None}
-        window = event.kv_cache_spec_sliding_window
-        if event.kv_cache_spec_kind is None or (window is None and "sliding" in event.kv_cache_spec_kind):
+        told, window, kind = event.kv_cache_spec_kind, event.kv_cache_spec_sliding_window, kind_of(group)
+        if told is None or (window is None and "sliding" in told):
             self._first = Lapse(
                 _RULE, f"An event does not say what kind of cache group {event.group_idx} is."
             )
+        elif kind and kind.name in _SLIDES and _SLIDES[kind.name] != ("sliding" in told):
+            self._first = Lapse(_RULE, f"An event calls group {event.group_idx}, a {kind.name} one, {told}.")
         elif windows and window not in (None, *windows):
             self._first = Lapse(_RULE, f"An event gives group {event.group_idx} a window of {window}.")
 
