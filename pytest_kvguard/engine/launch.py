@@ -9,6 +9,7 @@ from packaging.specifiers import SpecifierSet
 from pytest_kvguard.checks import sizing
 from pytest_kvguard.domain.engine import Launch
 from pytest_kvguard.domain.spec import BREAKABLE_GRAPHS, PRODUCTION, REDUCED_LENGTH, EngineSpec, merge
+from pytest_kvguard.engine import limits
 from pytest_kvguard.matrix.axes import gpu
 from pytest_kvguard.models import families, precision, tiny
 from pytest_kvguard.models.generated import WEIGHTS
@@ -75,6 +76,8 @@ def launch(
     if model.is_twin and not (model_folder / WEIGHTS).exists():
         defaults["load_format"] = "dummy"  # which the probe then seeds
     arguments = merge(defaults, spec.arguments) | {"kv_cache_dtype": precision.cache_dtype(spec)}
+    for name in limits.needless_settings(spec):
+        del arguments[name]
     if spec.replicas > 1:
         del arguments["data_parallel_size"]  # each replica is told by its environment
     if drafter:

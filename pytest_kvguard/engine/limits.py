@@ -27,9 +27,18 @@ def require_offered(spec: EngineSpec) -> None:
         raise NotRunError(f"this vLLM has no backend {spec.backend}")
     if installation.is_before(model.oldest_release):
         raise NotRunError(f"{spec.model} needs vLLM {model.oldest_release} or later")
+    for name in spec.engine:
+        if installation.predates_setting(name) and name not in needless_settings(spec):
+            raise NotRunError(f"this vLLM has no setting {name}")
     has_interval = spec.engine.get("prefix_cache_retention_interval")
     if has_interval and model.has_state and not installation.is_before("0.36"):
         raise NotRunError("from 0.36 on, vLLM keeps no states at a prefix_cache_retention_interval")
+
+
+def needless_settings(spec: EngineSpec) -> set[str]:
+    """A release that cannot grow its cache need not be told not to."""
+    name = "enable_extensible_kv_cache"
+    return {name} if spec.engine.get(name) is False and installation.predates_setting(name) else set()
 
 
 def _problem_with_replicas(spec: EngineSpec) -> str | None:

@@ -36,6 +36,23 @@ NEWER_BACKENDS = frozenset(
         "ULTRAQUANT",
     }
 )
+_HAS_NEWER_SETTINGS = "0.35"
+_NEWER_SETTINGS = frozenset(  # likewise
+    {
+        "async_scheduling_depth",
+        "cache_aware_admission_threshold",
+        "cache_aware_admission_window",
+        "dcp_q_replicate",
+        "ec_events_config",
+        "enable_extensible_kv_cache",
+        "enable_mamba_shared_prefix_checkpoint",
+        "encoder_cache_size",
+        "prefix_cache_retention_interval",
+        "prefix_match_unit",
+        "replayssm_buffer_len",
+        "use_replayssm",
+    }
+)
 
 
 def has_vllm() -> bool:
@@ -105,15 +122,27 @@ def runners() -> tuple[str, ...]:
 @functools.cache
 def backends() -> frozenset[str] | None:
     """The attention backends that this vLLM names, or None if it keeps them somewhere else."""
-    registry = vllm_folder() / "v1/attention/backends/registry.py"
+    return _members("v1/attention/backends/registry.py", "AttentionBackendEnum")
+
+
+def predates_setting(name: str) -> bool:
+    """Whether this release is too old for that engine argument. A later one may have lost it by mistake."""
+    if name not in _NEWER_SETTINGS or not is_before(_HAS_NEWER_SETTINGS):
+        return False
+    settings = _members("engine/arg_utils.py", "EngineArgs")
+    return settings is not None and name not in settings
+
+
+def _members(file: str, class_name: str) -> frozenset[str] | None:
     try:
-        module = ast.parse(registry.read_bytes())
+        module = ast.parse((vllm_folder() / file).read_bytes())
     except (FileNotFoundError, SyntaxError):  # an engine will say what is wrong with it
         return None
     for node in module.body:
-        if isinstance(node, ast.ClassDef) and node.name == "AttentionBackendEnum":
-            members = (line.targets[0] for line in node.body if isinstance(line, ast.Assign))
-            return frozenset(member.id for member in members if isinstance(member, ast.Name))
+        if isinstance(node, ast.ClassDef) and node.name == class_name:
+            targets = [line.targets[0] for line in node.body if isinstance(line, ast.Assign)]
+            targets += [line.target for line in node.body if isinstance(line, ast.AnnAssign)]
+            return frozenset(target.id for target in targets if isinstance(target, ast.Name))
     return None
 
 

@@ -85,6 +85,24 @@ def test_states_at_an_interval_are_not_run_on_a_release_without_them(monkeypatch
         limits.require_offered(hybrid)
 
 
+def test_only_an_older_release_is_excused_a_newer_setting(monkeypatch, tmp_path):
+    (tmp_path / "engine").mkdir()
+    (tmp_path / "engine/arg_utils.py").write_text("class EngineArgs:\n    prefix_match_unit: int = 0\n")
+    monkeypatch.setattr(installation, "vllm_folder", lambda: tmp_path)
+    monkeypatch.setattr(installation, "backends", lambda: None)
+    deeper, fixed = {"async_scheduling_depth": 3}, {"enable_extensible_kv_cache": False}
+
+    limits.require_offered(Case(engine=deeper).spec)  # so that vLLM's own refusal is red
+    assert fixed.keys() <= arguments(engine=fixed).keys()
+
+    monkeypatch.setattr(installation, "is_before", lambda release: release == "0.35")
+    limits.require_offered(Case(engine={"prefix_match_unit": 16, "mistyped": 1, **fixed}).spec)
+    assert fixed.keys().isdisjoint(arguments(engine=fixed))
+    for engine in (deeper, {"enable_extensible_kv_cache": True}):
+        with pytest.raises(NotRunError, match=f"no setting {next(iter(engine))}"):
+            limits.require_offered(Case(engine=engine).spec)
+
+
 def test_what_kvguard_cannot_run_is_its_own_error():
     limits.require_startable(Case(engine={"data_parallel_size": 1, "pipeline_parallel_size": 2}).spec)
     with pytest.raises(SetupError, match="data_parallel_size is 4"):
