@@ -4,7 +4,7 @@ Unlike a suite's known failure, one of these is never owed. So only a finding th
 stand here: a wrong logprob could have any cause, unless it carries the fact of such a finding.
 """
 
-from pytest_kvguard.checks import events
+from pytest_kvguard.checks import events, memory
 from pytest_kvguard.domain.dependencies import (
     AFTER_FAILED_LOAD,
     DRAFTS_AT_FIRST_TOKEN,
@@ -100,6 +100,14 @@ _BUGS = (
         facts=(events.PREEMPTED_ALONE, events.NEAR_FULL_LENGTH, events.WITH_STATES, events.SCORES_PROMPT),
         vllm=">=0.35,<0.37",
         link="https://github.com/vllm-project/vllm/issues/52520",
+    ),
+    # A shutdown drops the model, but not the manager of adapters, which holds it too.
+    KnownFailure(
+        rule="shutdown-frees-memory",
+        facts=(memory.WITH_ADAPTERS,),
+        message="still holds weights",
+        vllm=">=0.24,<0.37",
+        link=f"{VLLM_SOURCE}/v1/worker/gpu/model_runner.py#L2596",
     ),
     # It files keys under their tokens alone.
     KnownFailure(

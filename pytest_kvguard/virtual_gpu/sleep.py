@@ -48,6 +48,12 @@ def python_create_and_map(_device: int, size: int, address: int, _memory: int) -
         )
 
 
+def is_mapped(storage: UntypedStorage) -> bool:
+    """False, too, for one that this allocator did not make."""
+    address = storage.data_ptr()
+    return address in _storages and address not in _unmapped
+
+
 def _is_in_place(address: int) -> bool:
     """A storage that is resized moves, and gives up its old memory."""
     return _storages[address].data_ptr() == address

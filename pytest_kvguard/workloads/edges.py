@@ -41,25 +41,29 @@ def drafts_at_boundary(builder: WorkloadBuilder) -> None:
 
 
 def tails_inside_blocks(builder: WorkloadBuilder) -> None:
-    """Prompts end at several places in a block. Each comes again, goes on, and is cut at each boundary."""
+    """Prompts end at several places in a block. Each comes again, goes on twice, and is cut at each edge."""
     sizes, block, unit = builder.sizes, builder.sizes.block_size, builder.sizes.match_unit
     builder.needs(0 < unit <= block, Lack.MATCH_UNIT, "a prefix_match_unit of a block or less")
     builder.needs(sizes.prefix_caching, Lack.PREFIX_CACHING, "prefix caching")
-    builder.needs_blocks_to_keep_all(6 * builder.blocks_to_finish(4 * block + unit))
-    is_due = not (sizes.has_model_drafter or sizes.sliding_window)
+    builder.needs_blocks_to_keep_all(7 * builder.blocks_to_finish(4 * block + unit))
+
+    def due(prompt: list[int]) -> int:
+        """Releases differ in where they keep the state of a prompt that ends at a unit."""
+        is_due = len(prompt) % unit and not (sizes.has_model_drafter or sizes.sliding_window)
+        return len(prompt) // unit * unit if is_due else 0
+
     for turn, (length, further) in enumerate(
         [(2 * block - unit + 1, 0), (block + unit, 1), (block - 1, unit + 1)]
     ):
-        wave, prompt = 4 * turn, builder.tokens(length)
+        wave, prompt = 5 * turn, builder.tokens(length)
         builder.reset_before += [wave] if wave else []
         builder.add(f"first-{length}", prompt, 1, wave=wave)
-        # Releases differ in where they keep the state of a prompt that ends at a unit.
-        due = length // unit * unit if is_due and length % unit else 0
-        builder.add(f"again-{length}", prompt, 1, wave=wave + 1, min_hit=due)
+        builder.add(f"again-{length}", prompt, 1, wave=wave + 1, min_hit=due(prompt))
         longer = prompt + builder.tokens(3 * block + further - length)
-        builder.add(f"longer-{length}", longer, 1, wave=wave + 2, min_hit=due)
+        builder.add(f"longer-{length}", longer, 1, wave=wave + 2, min_hit=due(prompt))
+        builder.add(f"longer-again-{length}", longer, 1, wave=wave + 3, min_hit=due(longer))
         for end in range(block, len(longer) + 1, block):
-            builder.add(f"cut-{length}-{end}", longer[:end] + builder.tokens(2), 1, wave=wave + 3)
+            builder.add(f"cut-{length}-{end}", longer[:end] + builder.tokens(2), 1, wave=wave + 4)
     builder.events += ["hit-inside-block" if unit < block else "whole-hit"]
 
 

@@ -88,15 +88,26 @@ def failed_load(builder: WorkloadBuilder) -> None:
     """By the engine's policy the request fails, or is computed after all. No junk may stay in the cache."""
     step = 0
     if _has_room_for_bystander(builder):
-        prompt, _ = _stored_prompt(builder, builder.blocks_to_finish(2 + _BYSTANDER_OUTPUTS))
+        prompt, due = _stored_prompt(builder, builder.blocks_to_finish(2 + _BYSTANDER_OUTPUTS))
         builder.add("bystander", builder.tokens(2), _BYSTANDER_OUTPUTS, wave=3)
         step = 1
     else:
-        prompt, _ = _stored_prompt(builder)
+        prompt, due = _stored_prompt(builder)
     builder.add("failing", prompt, 3, wave=3, step=step, fails_to_load=True)
     builder.add("afterwards", prompt, wave=4)
     builder.add("once-more", prompt, wave=5)
+    if due > builder.sizes.block_size and not builder.is_frugal:
+        _fail_from_the_start(builder, len(prompt), due, wave=6)
     builder.events += ["failed-load"]
+
+
+def _fail_from_the_start(builder: WorkloadBuilder, length: int, due: int, wave: int) -> None:
+    """A load of several blocks keeps its first. This one has only that, and the prompt goes on past it."""
+    prompt = builder.tokens(length - due + builder.sizes.block_size)
+    builder.add("short-stored", prompt, 1, wave=wave)
+    _overwrite_pool(builder, length, wave + 1)
+    builder.add("short-failing", prompt, 3, wave=wave + 3, fails_to_load=True)
+    builder.add("after-short", prompt, wave=wave + 4)
 
 
 def _has_room_for_bystander(builder: WorkloadBuilder) -> bool:

@@ -5,6 +5,7 @@ from pytest_kvguard.support.patching import after, around
 LOW_BOUND, KEEPS_REQUESTS, LOSES_HISTORY, SHORT_INDEX, SHIFTS_VALUES, HASHES_NO_NEXT_TOKEN = range(301, 307)
 KEEPS_GRAPHS, KEEPS_CACHE, KEEPS_PROFILED_CACHE, CAPS_TOO_LOW, STAYS_MAPPED, ONE_BACKEND = range(307, 313)
 NAMES_ARGUMENTS, GOES_ROUND_FORWARD = 313, 314  # which are no faults
+SLEEPS_WITH_PAGES, SLEEPS_WITH_ALL, DROPS_ADAPTERS = range(315, 318)  # the last is a mend
 
 
 def register(_kernels):
@@ -122,6 +123,21 @@ def _stays_mapped(_worker):
     ExtensibleKVCache.free = free
 
 
+def _sleeps_with_pages(_worker):
+    from vllm.v1.worker.extensible_kv_cache import ExtensibleKVCache
+
+    ExtensibleKVCache.release_physical = ExtensibleKVCache.recommit = lambda _cache: None
+
+
+def _sleeps_with_all(worker):
+    worker.sleep_mode_backend.suspend = worker.sleep_mode_backend.resume = lambda *_: None
+
+
+def _drops_adapters(worker):
+    runner = worker.model_runner
+    after(runner, "shutdown", lambda _result: vars(runner).pop("lora_manager"))
+
+
 def _one_backend(worker):
     worker.vllm_config.attention_config.backend_per_kind = {}
 
@@ -138,6 +154,9 @@ _BREAKERS = {
     KEEPS_PROFILED_CACHE: _keeps_profiled_cache,
     CAPS_TOO_LOW: _caps_too_low,
     STAYS_MAPPED: _stays_mapped,
+    SLEEPS_WITH_PAGES: _sleeps_with_pages,
+    SLEEPS_WITH_ALL: _sleeps_with_all,
+    DROPS_ADAPTERS: _drops_adapters,
     ONE_BACKEND: _one_backend,
     NAMES_ARGUMENTS: _attend_through(_with_names),
     GOES_ROUND_FORWARD: _attend_through(_round_forward),

@@ -10,6 +10,10 @@ DRAFTER = PLAIN.replace("aborts", "shared-blocks") + 'speculation = "eagle"\n'
 KINDS = f'{SMALL}model = "tiny-sliding"\neager = true\nworkloads = "aborts"\n'
 MEMORY = 'length = "reduced:200"\nchecks = ["ledger", "memory"]\nworkloads = "aborts"\n'
 FIXED = ", enable_extensible_kv_cache = false"
+ADAPTED = MEMORY + 'waive = "feature:lora"\n'
+SLEEPER = MEMORY.replace("aborts", "sleep")
+SLEEPS = ", enable_sleep_mode = true"
+ADAPTERS = ", enable_lora = true, max_lora_rank = 8"
 BY_KIND = ', attention_config = { backend_per_kind = { sliding_window = "TRITON_ATTN" } }'
 # Each case's own table, its seed, its other engine arguments, and the rules that it must break.
 CASES = [
@@ -33,6 +37,12 @@ CASES = [
     (MEMORY, 1, FIXED, set()),
     (MEMORY, breaker.KEEPS_CACHE, FIXED, {"shutdown-frees-memory"}),
     (MEMORY, breaker.KEEPS_PROFILED_CACHE, FIXED, {"profiling-frees-memory"}),
+    (ADAPTED, breaker.DROPS_ADAPTERS, ADAPTERS, set()),
+    (ADAPTED, breaker.STAYS_MAPPED, ADAPTERS, {"shutdown-frees-memory"}),  # beside the known bug
+    (SLEEPER, 1, SLEEPS, set()),
+    (SLEEPER, breaker.SLEEPS_WITH_PAGES, SLEEPS, {"sleep-frees-memory"}),
+    (SLEEPER, 1, SLEEPS + FIXED, set()),
+    (SLEEPER, breaker.SLEEPS_WITH_ALL, SLEEPS + FIXED, {"sleep-frees-memory"}),
 ]
 
 
@@ -50,4 +60,4 @@ def test_a_healthy_runner_passes_and_each_broken_record_is_named(kvguard, pytest
     assert found == [("failed" if rules else "passed", rules) for *_, rules in CASES]
     for case, (table, _, more, _) in zip(cases, CASES, strict=True):
         assert (case["metrics"].get("quantised_queries", 0) > 0) == (table == QUANTISED)
-        assert case["metrics"].get("profiled_with_cache", 0) == (more == FIXED)
+        assert case["metrics"].get("profiled_with_cache", 0) == (FIXED in more)

@@ -1,4 +1,4 @@
-"""Whether a worker lets go of its caches and graphs: those made for profiling, and all at a shutdown."""
+"""Whether a worker lets go of its caches and graphs: after profiling, in a sleep and at a shutdown."""
 
 import collections
 import traceback
@@ -12,6 +12,7 @@ import torch
 from pytest_kvguard.domain.steps import Lapse
 from pytest_kvguard.inside.probe import groups
 from pytest_kvguard.support.patching import after, around, attributes, need
+from pytest_kvguard.virtual_gpu import sleep
 from pytest_kvguard.virtual_gpu.memory import DRIVER
 
 _NO_HOLDERS = (type, types.ModuleType, types.FunctionType, types.MethodType, str, int, float, type(None))
@@ -31,6 +32,8 @@ class Memory:
         self._is_followed = True
         after(self._worker.model_runner, "initialize_kv_cache", lambda _result: self._note_caches())
         around(self._worker, "determine_available_memory", self._profile)
+        if self._worker.model_config.enable_sleep_mode:
+            after(self._worker, "sleep", lambda _result: self._judge_sleep())
 
     def shut_down(self) -> tuple[list[Lapse], bool] | None:
         """Also gives whether its profiling made a cache. None if it saw no cache being made."""
@@ -51,10 +54,11 @@ class Memory:
             return [*self._lapses, Lapse("shutdown-frees-memory", f"Its shutdown raised:\n{told}")], False
         if is_unmapped:  # its views then keep no memory
             self._caches.clear()
-        held = self._held(runner, "runner", with_weights=True) or self._held(
-            model, "model", with_graphs=False
-        )
-        if what := held or _left_behind():
+        held = [
+            self._held(runner, "runner", with_weights=True),
+            self._held(model, "model", with_graphs=False),
+        ]
+        for what in filter(None, [*held, _left_behind()]):
             self._lapses.append(Lapse("shutdown-frees-memory", f"After its shutdown, {what}."))
         return self._lapses, self._has_profiled_with_cache
 
@@ -73,6 +77,11 @@ class Memory:
             self._is_profiling = False
             if self._has_profiled_with_cache and (held := self._held(self._worker.model_runner, "runner")):
                 self._lapses.append(Lapse("profiling-frees-memory", f"After profiling, {held}."))
+
+    def _judge_sleep(self) -> None:
+        what = "the KV cache is still mapped" if any(map(sleep.is_mapped, self._caches)) else _still_mapped()
+        if what and (lapse := Lapse("sleep-frees-memory", f"While it sleeps, {what}.")) not in self._lapses:
+            self._lapses.append(lapse)
 
     def _held(self, root: Any, name: str, with_weights: bool = False, with_graphs: bool = True) -> str | None:
         for where, value in _reachable(root, name):
@@ -122,6 +131,10 @@ def _wrong_cap() -> list[Lapse]:
 def _left_behind() -> str | None:
     if (share := torch.cuda.get_per_process_memory_fraction()) < 1:
         return f"torch's allocator is still held to {share:.0%} of the device"
+    return _still_mapped()
+
+
+def _still_mapped() -> str | None:
     free, total = DRIVER.memory_info()  # a real GPU's own count has all else that runs on it
     if free < total:
         return f"{(total - free) >> 20} MiB of the KV cache are still mapped"
