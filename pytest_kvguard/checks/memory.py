@@ -8,8 +8,6 @@ from pytest_kvguard.domain.ask import Ask
 from pytest_kvguard.domain.findings import Finding
 from pytest_kvguard.domain.result import Result
 
-WITH_ADAPTERS = "with-adapters"
-
 
 def owes(_examination: Examination, _ask: Ask) -> list[str]:
     return []
@@ -24,15 +22,13 @@ def run(examination: Examination, _ask: Ask, result: Result) -> None:
     if resolved.capability is None or resolved.peers:
         result.gap(subject, "it needs one engine, on an NVIDIA or virtual GPU")
         return
-    facts = (WITH_ADAPTERS,) if "lora" in examination.sizes.features else ()
     for rank, answer in enumerate(examination.engine.run_function("workers", _shut_down)):
         if answer is None:
             result.gap(subject, "the probe saw no cache being made; the case must list it under `checks`")
             continue
         lapses, has_profiled_with_cache = answer
         result.findings += [
-            Finding(check="memory", rule=each.rule, message=each.message, facts=facts, rank=rank)
-            for each in lapses
+            Finding(check="memory", rule=each.rule, message=each.message, rank=rank) for each in lapses
         ]
         result.saw(subject)
         result.metrics["profiled_with_cache"] = int(has_profiled_with_cache)

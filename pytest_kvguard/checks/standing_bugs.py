@@ -4,7 +4,7 @@ Unlike a suite's known failure, one of these is never owed. So only a finding th
 stand here: a wrong logprob could have any cause, unless it carries the fact of such a finding.
 """
 
-from pytest_kvguard.checks import events, memory
+from pytest_kvguard.checks import events
 from pytest_kvguard.domain.dependencies import (
     AFTER_FAILED_LOAD,
     DRAFTS_AT_FIRST_TOKEN,
@@ -104,8 +104,7 @@ _BUGS = (
     # A shutdown drops the model, but not the manager of adapters, which holds it too.
     KnownFailure(
         rule="shutdown-frees-memory",
-        facts=(memory.WITH_ADAPTERS,),
-        message="still holds weights",
+        message="weights are still held by runner.lora_manager.",
         vllm=">=0.24,<0.37",
         link=f"{VLLM_SOURCE}/v1/worker/gpu/model_runner.py#L2596",
     ),

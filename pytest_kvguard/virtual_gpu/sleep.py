@@ -48,10 +48,8 @@ def python_create_and_map(_device: int, size: int, address: int, _memory: int) -
         )
 
 
-def is_mapped(storage: UntypedStorage) -> bool:
-    """False, too, for one that this allocator did not make."""
-    address = storage.data_ptr()
-    return address in _storages and address not in _unmapped
+def has_unmapped(address: int) -> bool:
+    return address in _unmapped
 
 
 def _is_in_place(address: int) -> bool:

@@ -1,11 +1,14 @@
 """A kernel hook that breaks what a runner keeps or derives, in the way that the engine's seed picks."""
 
+import contextlib
+
 from pytest_kvguard.support.patching import after, around
 
 LOW_BOUND, KEEPS_REQUESTS, LOSES_HISTORY, SHORT_INDEX, SHIFTS_VALUES, HASHES_NO_NEXT_TOKEN = range(301, 307)
 KEEPS_GRAPHS, KEEPS_CACHE, KEEPS_PROFILED_CACHE, CAPS_TOO_LOW, STAYS_MAPPED, ONE_BACKEND = range(307, 313)
 NAMES_ARGUMENTS, GOES_ROUND_FORWARD = 313, 314  # which are no faults
 SLEEPS_WITH_PAGES, SLEEPS_WITH_ALL, DROPS_ADAPTERS = range(315, 318)  # the last is a mend
+HAS_NO_POOL, KEEPS_MODEL = 318, 319
 
 
 def register(_kernels):
@@ -133,6 +136,15 @@ def _sleeps_with_all(worker):
     worker.sleep_mode_backend.suspend = worker.sleep_mode_backend.resume = lambda *_: None
 
 
+def _has_no_pool(worker):
+    worker._maybe_get_memory_pool_context = lambda *_args, **_kwargs: contextlib.nullcontext()
+
+
+def _keeps_model(worker):
+    runner = worker.model_runner
+    after(runner, "load_model", lambda _result: vars(runner).update(spare=runner.model))
+
+
 def _drops_adapters(worker):
     runner = worker.model_runner
     after(runner, "shutdown", lambda _result: vars(runner).pop("lora_manager"))
@@ -157,6 +169,8 @@ _BREAKERS = {
     SLEEPS_WITH_PAGES: _sleeps_with_pages,
     SLEEPS_WITH_ALL: _sleeps_with_all,
     DROPS_ADAPTERS: _drops_adapters,
+    HAS_NO_POOL: _has_no_pool,
+    KEEPS_MODEL: _keeps_model,
     ONE_BACKEND: _one_backend,
     NAMES_ARGUMENTS: _attend_through(_with_names),
     GOES_ROUND_FORWARD: _attend_through(_round_forward),

@@ -38,11 +38,12 @@ CASES = [
     (MEMORY, breaker.KEEPS_CACHE, FIXED, {"shutdown-frees-memory"}),
     (MEMORY, breaker.KEEPS_PROFILED_CACHE, FIXED, {"profiling-frees-memory"}),
     (ADAPTED, breaker.DROPS_ADAPTERS, ADAPTERS, set()),
-    (ADAPTED, breaker.STAYS_MAPPED, ADAPTERS, {"shutdown-frees-memory"}),  # beside the known bug
+    (ADAPTED, breaker.KEEPS_MODEL, ADAPTERS, {"shutdown-frees-memory"}),  # beside the known bug
     (SLEEPER, 1, SLEEPS, set()),
     (SLEEPER, breaker.SLEEPS_WITH_PAGES, SLEEPS, {"sleep-frees-memory"}),
     (SLEEPER, 1, SLEEPS + FIXED, set()),
     (SLEEPER, breaker.SLEEPS_WITH_ALL, SLEEPS + FIXED, {"sleep-frees-memory"}),
+    (SLEEPER, breaker.HAS_NO_POOL, SLEEPS + FIXED, {"sleep-frees-memory"}),
 ]
 
 

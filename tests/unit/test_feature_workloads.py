@@ -149,6 +149,18 @@ def test_an_interval_is_due_wherever_a_step_is_sure_to_end_at_one(step, threshol
     assert [each.min_hit for each in requests if each.name.startswith("from-")] == dues
 
 
+def test_a_second_load_fails_that_has_only_a_first_block():
+    sizes = Sizes(16, 16, 200, 64, 8, 128, 512, features=frozenset({"offloading"}))
+    requests = general.build("failed-load", sizes, 0).requests
+    assert [len(each.prompt) // 16 for each in requests if each.fails_to_load] == [3, 1]
+
+
+def test_a_prompt_that_went_on_from_inside_a_block_is_due_its_own_hit():
+    sizes = Sizes(32, 32, 400, 200, 8, 128, 512, match_unit=16)
+    requests = general.build("tails-inside-blocks", sizes, 0).requests
+    assert [each.min_hit for each in requests if each.name.startswith("longer-again")] == [0, 96, 112]
+
+
 def test_a_load_fails_beside_a_decode_where_there_is_room():
     def names(length):
         sizes = Sizes(16, 16, length, 64, 8, 128, 512, features=frozenset({"offloading"}))

@@ -1,6 +1,7 @@
 """Whether a worker lets go of its caches and graphs: after profiling, in a sleep and at a shutdown."""
 
 import collections
+import re
 import traceback
 import types
 import weakref
@@ -55,19 +56,23 @@ class Memory:
         if is_unmapped:  # its views then keep no memory
             self._caches.clear()
         held = [
-            self._held(runner, "runner", with_weights=True),
-            self._held(model, "model", with_graphs=False),
+            *self._held(runner, "runner", with_weights=True),
+            *self._held(model, "model", with_graphs=False),
         ]
         for what in filter(None, [*held, _left_behind()]):
             self._lapses.append(Lapse("shutdown-frees-memory", f"After its shutdown, {what}."))
         return self._lapses, self._has_profiled_with_cache
 
-    def _note_caches(self) -> None:
+    def _bound_caches(self) -> Iterator[torch.UntypedStorage]:
         for layer in groups.layers(self._worker.vllm_config).values():
             for _, part in _reachable(getattr(layer, "kv_cache", None), ""):
                 if isinstance(part, torch.Tensor) and part.numel():
-                    self._caches.add(part.untyped_storage())
-                    self._has_profiled_with_cache |= self._is_profiling
+                    yield part.untyped_storage()
+
+    def _note_caches(self) -> None:
+        for storage in self._bound_caches():
+            self._caches.add(storage)
+            self._has_profiled_with_cache |= self._is_profiling
 
     def _profile(self, original: Callable[..., Any]) -> Any:
         self._is_profiling = True
@@ -75,24 +80,34 @@ class Memory:
             return original()
         finally:
             self._is_profiling = False
-            if self._has_profiled_with_cache and (held := self._held(self._worker.model_runner, "runner")):
-                self._lapses.append(Lapse("profiling-frees-memory", f"After profiling, {held}."))
+            if self._has_profiled_with_cache:
+                for held in self._held(self._worker.model_runner, "runner"):
+                    self._lapses.append(Lapse("profiling-frees-memory", f"After profiling, {held}."))
 
     def _judge_sleep(self) -> None:
-        what = "the KV cache is still mapped" if any(map(sleep.is_mapped, self._caches)) else _still_mapped()
+        is_awake = any(map(_is_fixed_and_mapped, self._bound_caches()))
+        what = "the KV cache is still mapped" if is_awake else _still_mapped()
         if what and (lapse := Lapse("sleep-frees-memory", f"While it sleeps, {what}.")) not in self._lapses:
             self._lapses.append(lapse)
 
-    def _held(self, root: Any, name: str, with_weights: bool = False, with_graphs: bool = True) -> str | None:
+    def _held(self, root: Any, name: str, with_weights: bool = False, with_graphs: bool = True) -> list[str]:
+        """The nearest of each kind under each attribute, so that a known leak hides no other."""
+        nearest: dict[tuple[str, str], str] = {}
         for where, value in _reachable(root, name):
             if isinstance(value, torch.nn.Parameter) and with_weights and value.numel() > 1:
-                return f"{where} still holds weights"
-            if isinstance(value, torch.Tensor) and torch._C._has_storage(value):
-                if value.untyped_storage() in self._caches:
-                    return f"{where} still holds the KV cache"
+                what = "weights are"
+            elif isinstance(value, torch.Tensor) and self._is_cache(value):
+                what = "the KV cache is"
             elif isinstance(value, torch.cuda.CUDAGraph) and with_graphs:
-                return f"{where} still holds a graph"
-        return None
+                what = "a graph is"
+            else:
+                continue
+            attribute = re.split(r"[.\[]", where)[1]
+            nearest.setdefault((attribute, what), f"{what} still held by {where}")
+        return list(nearest.values())
+
+    def _is_cache(self, tensor: torch.Tensor) -> bool:
+        return torch._C._has_storage(tensor) and tensor.untyped_storage() in self._caches
 
 
 def _reachable(root: Any, name: str) -> Iterator[tuple[str, Any]]:
@@ -132,6 +147,14 @@ def _left_behind() -> str | None:
     if (share := torch.cuda.get_per_process_memory_fraction()) < 1:
         return f"torch's allocator is still held to {share:.0%} of the device"
     return _still_mapped()
+
+
+def _is_fixed_and_mapped(storage: torch.UntypedStorage) -> bool:
+    """It can be told only on the virtual GPU, whose memory is the host's."""
+    address = storage.data_ptr()
+    return (
+        storage.device.type == "cpu" and not DRIVER.has_reserved(address) and not sleep.has_unmapped(address)
+    )
 
 
 def _still_mapped() -> str | None:

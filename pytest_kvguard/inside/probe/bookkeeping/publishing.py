@@ -8,7 +8,13 @@ from pytest_kvguard.inside.probe.groups import kind_of, specs
 from pytest_kvguard.support.patching import after, around, has
 
 _RULE = "events-mirror-cache"
-_SLIDES = {"full": False, "state": False, "sliding": True}  # by kind
+# By kind, the words of which its label has one.
+_LABELS = {
+    "full": ("full", "mla_attention"),
+    "sliding": ("sliding",),
+    "state": ("mamba",),
+    "chunked-local": ("chunked",),
+}
 
 
 class Publishing:
@@ -50,7 +56,7 @@ class Publishing:
             self._first = Lapse(
                 _RULE, f"An event does not say what kind of cache group {event.group_idx} is."
             )
-        elif kind and kind.name in _SLIDES and _SLIDES[kind.name] != ("sliding" in told):
+        elif kind and kind.name in _LABELS and not any(word in told for word in _LABELS[kind.name]):
             self._first = Lapse(_RULE, f"An event calls group {event.group_idx}, a {kind.name} one, {told}.")
         elif windows and window not in (None, *windows):
             self._first = Lapse(_RULE, f"An event gives group {event.group_idx} a window of {window}.")

@@ -93,7 +93,8 @@ def taps(worker: Any) -> dict[str, Tap]:
     is_split = getattr(config.parallel_config, "decode_context_parallel_size", 1) > 1
     sees_images_whole = getattr(config.model_config, "is_mm_prefix_lm", False)
     if (
-        is_split
+        need(config, "cache_config.cache_dtype") not in FORMATS
+        or is_split
         or sees_images_whole
         or config.kv_transfer_config
         or torch.cuda.get_device_capability() < _LEAST_CAPABILITY
@@ -103,8 +104,8 @@ def taps(worker: Any) -> dict[str, Tap]:
     return {
         name: Tap(name, layer, config)
         for name, layer in groups.layers(config).items()
-        if getattr(layer, "kv_cache_dtype", None) in FORMATS
-        and type(layer) is need(attention, "Attention")
+        if type(layer) is need(attention, "Attention")
+        and need(layer, "kv_cache_dtype") in FORMATS
         and layer not in drafters
         and not any(getattr(owner, each, None) for owner in (layer, layer.impl) for each in _VARIATIONS)
     }
