@@ -76,7 +76,7 @@ def launch(
     if model.is_twin and not (model_folder / WEIGHTS).exists():
         defaults["load_format"] = "dummy"  # which the probe then seeds
     arguments = merge(defaults, spec.arguments) | {"kv_cache_dtype": precision.cache_dtype(spec)}
-    for name in limits.needless_settings(spec):
+    for name in limits.newer_settings(spec):
         del arguments[name]
     if spec.replicas > 1:
         del arguments["data_parallel_size"]  # each replica is told by its environment

@@ -10,6 +10,8 @@ from pytest_kvguard.models import families
 from pytest_kvguard.support import installation
 
 LACKS_NIXL = "NixlConnector needs the NIXL library. Install kvguard with its extra `nixl`."
+# A release that cannot grow its cache need not be told not to.
+_SO_WITHOUT_THE_SETTING = (("enable_extensible_kv_cache", False),)
 
 
 def require_startable(spec: EngineSpec) -> None:
@@ -27,18 +29,17 @@ def require_offered(spec: EngineSpec) -> None:
         raise NotRunError(f"this vLLM has no backend {spec.backend}")
     if installation.is_before(model.oldest_release):
         raise NotRunError(f"{spec.model} needs vLLM {model.oldest_release} or later")
-    for name in spec.engine:
-        if installation.predates_setting(name) and name not in needless_settings(spec):
+    for name in newer_settings(spec):
+        if (name, spec.engine[name]) not in _SO_WITHOUT_THE_SETTING:
             raise NotRunError(f"this vLLM has no setting {name}")
     has_interval = spec.engine.get("prefix_cache_retention_interval")
     if has_interval and model.has_state and not installation.is_before("0.36"):
         raise NotRunError("from 0.36 on, vLLM keeps no states at a prefix_cache_retention_interval")
 
 
-def needless_settings(spec: EngineSpec) -> set[str]:
-    """A release that cannot grow its cache need not be told not to."""
-    name = "enable_extensible_kv_cache"
-    return {name} if spec.engine.get(name) is False and installation.predates_setting(name) else set()
+def newer_settings(spec: EngineSpec) -> list[str]:
+    """Those that this release is too old for. A case that is offered does without them."""
+    return [name for name in spec.engine if installation.predates_setting(name)]
 
 
 def _problem_with_replicas(spec: EngineSpec) -> str | None:

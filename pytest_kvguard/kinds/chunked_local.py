@@ -7,4 +7,5 @@ KIND = Kind(
     classes=("ChunkedLocalAttentionManager", "ChunkedLocalAttentionSpec"),
     span_attribute="attention_chunk_size",
     first_read=lambda position, chunk: position // chunk * chunk,
+    event_labels=("chunked",),
 )

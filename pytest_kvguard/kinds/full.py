@@ -6,4 +6,5 @@ KIND = Kind(
     name="full",
     classes=("FullAttentionManager", "FullAttentionSpec", "MLAAttentionSpec"),
     first_read=lambda _position, _span: 0,
+    event_labels=("full", "mla_attention"),
 )

@@ -15,6 +15,7 @@ class Kind:
     first_read: Callable[[int, int], int]  # the earliest position read, from a query's own and the span
     addresses_tokens: bool = True  # false where a block holds one state, and not a slot for each token
     is_read_only_by_drafts: bool = False  # whose queries lie past all of a request's tokens
+    event_labels: tuple[str, ...] = ()  # a KV event's name for it has one of these words, if any
 
     def widest_read(self, length: int, span: int) -> int:
         """The most positions that one query of a request reads, all of which the pool must hold at once."""

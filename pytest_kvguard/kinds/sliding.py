@@ -7,4 +7,5 @@ KIND = Kind(
     classes=("SlidingWindowManager", "SlidingWindowSpec"),
     span_attribute="sliding_window",
     first_read=lambda position, window: max(position - window + 1, 0),
+    event_labels=("sliding",),
 )

@@ -7,4 +7,5 @@ KIND = Kind(
     classes=("MambaManager", "MambaSpec"),
     first_read=lambda position, _span: position,
     addresses_tokens=False,
+    event_labels=("mamba",),
 )

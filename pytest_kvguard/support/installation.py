@@ -122,20 +122,25 @@ def runners() -> tuple[str, ...]:
 @functools.cache
 def backends() -> frozenset[str] | None:
     """The attention backends that this vLLM names, or None if it keeps them somewhere else."""
-    return _members("v1/attention/backends/registry.py", "AttentionBackendEnum")
+    return _members(vllm_folder() / "v1/attention/backends/registry.py", "AttentionBackendEnum")
 
 
 def predates_setting(name: str) -> bool:
     """Whether this release is too old for that engine argument. A later one may have lost it by mistake."""
     if name not in _NEWER_SETTINGS or not is_before(_HAS_NEWER_SETTINGS):
         return False
-    settings = _members("engine/arg_utils.py", "EngineArgs")
+    settings = _settings_of(vllm_folder())
     return settings is not None and name not in settings
 
 
-def _members(file: str, class_name: str) -> frozenset[str] | None:
+@functools.cache
+def _settings_of(folder: Path) -> frozenset[str] | None:
+    return _members(folder / "engine/arg_utils.py", "EngineArgs")
+
+
+def _members(file: Path, class_name: str) -> frozenset[str] | None:
     try:
-        module = ast.parse((vllm_folder() / file).read_bytes())
+        module = ast.parse(file.read_bytes())
     except (FileNotFoundError, SyntaxError):  # an engine will say what is wrong with it
         return None
     for node in module.body:

@@ -1,7 +1,6 @@
 """Whether a worker lets go of its caches and graphs: after profiling, in a sleep and at a shutdown."""
 
 import collections
-import re
 import traceback
 import types
 import weakref
@@ -65,7 +64,7 @@ class Memory:
 
     def _bound_caches(self) -> Iterator[torch.UntypedStorage]:
         for layer in groups.layers(self._worker.vllm_config).values():
-            for _, part in _reachable(getattr(layer, "kv_cache", None), ""):
+            for _, part in _reachable(getattr(layer, "kv_cache", None)):
                 if isinstance(part, torch.Tensor) and part.numel():
                     yield part.untyped_storage()
 
@@ -93,7 +92,7 @@ class Memory:
     def _held(self, root: Any, name: str, with_weights: bool = False, with_graphs: bool = True) -> list[str]:
         """The nearest of each kind under each attribute, so that a known leak hides no other."""
         nearest: dict[tuple[str, str], str] = {}
-        for where, value in _reachable(root, name):
+        for path, value in _reachable(root):
             if isinstance(value, torch.nn.Parameter) and with_weights and value.numel() > 1:
                 what = "weights are"
             elif isinstance(value, torch.Tensor) and self._is_cache(value):
@@ -102,24 +101,24 @@ class Memory:
                 what = "a graph is"
             else:
                 continue
-            attribute = re.split(r"[.\[]", where)[1]
-            nearest.setdefault((attribute, what), f"{what} still held by {where}")
+            nearest.setdefault((path[0], what), f"{what} still held by {name}{''.join(path)}")
         return list(nearest.values())
 
     def _is_cache(self, tensor: torch.Tensor) -> bool:
         return torch._C._has_storage(tensor) and tensor.untyped_storage() in self._caches
 
 
-def _reachable(root: Any, name: str) -> Iterator[tuple[str, Any]]:
+def _reachable(root: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
     """Nearest first, by attributes and containers. What kvguard's own objects hold is left out."""
-    waiting, seen = collections.deque([(name, root)]), {id(root)}
+    waiting: collections.deque[tuple[tuple[str, ...], Any]] = collections.deque([((), root)])
+    seen = {id(root)}
     while waiting:
-        where, value = waiting.popleft()
-        yield where, value
+        path, value = waiting.popleft()
+        yield path, value
         for step, part in _parts(value):
             if id(part) not in seen and not isinstance(part, _NO_HOLDERS):
                 seen.add(id(part))
-                waiting.append((where + step, part))
+                waiting.append(((*path, step), part))
 
 
 def _parts(value: Any) -> list[tuple[str, Any]]:

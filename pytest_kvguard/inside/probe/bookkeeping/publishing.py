@@ -8,18 +8,11 @@ from pytest_kvguard.inside.probe.groups import kind_of, specs
 from pytest_kvguard.support.patching import after, around, has
 
 _RULE = "events-mirror-cache"
-# By kind, the words of which its label has one.
-_LABELS = {
-    "full": ("full", "mla_attention"),
-    "sliding": ("sliding",),
-    "state": ("mamba",),
-    "chunked-local": ("chunked",),
-}
 
 
 class Publishing:
     def __init__(self, scheduler: Any) -> None:
-        self._groups = scheduler.kv_cache_config.kv_cache_groups
+        self._groups = [(kind_of(each), _windows(each)) for each in scheduler.kv_cache_config.kv_cache_groups]
         self._unsent: dict[int, Any] = {}  # by their ids
         self._first: Lapse | None = None
         manager, publisher = scheduler.kv_cache_manager, getattr(scheduler, "kv_event_publisher", None)
@@ -49,14 +42,13 @@ class Publishing:
                 self._judge_labels(event)
 
     def _judge_labels(self, event: Any) -> None:
-        group = self._groups[event.group_idx]
-        windows = {getattr(spec, "sliding_window", None) for spec in specs(group)} - {None}
-        told, window, kind = event.kv_cache_spec_kind, event.kv_cache_spec_sliding_window, kind_of(group)
+        kind, windows = self._groups[event.group_idx]
+        told, window = event.kv_cache_spec_kind, event.kv_cache_spec_sliding_window
         if told is None or (window is None and "sliding" in told):
             self._first = Lapse(
                 _RULE, f"An event does not say what kind of cache group {event.group_idx} is."
             )
-        elif kind and kind.name in _LABELS and not any(word in told for word in _LABELS[kind.name]):
+        elif kind and kind.event_labels and not any(word in told for word in kind.event_labels):
             self._first = Lapse(_RULE, f"An event calls group {event.group_idx}, a {kind.name} one, {told}.")
         elif windows and window not in (None, *windows):
             self._first = Lapse(_RULE, f"An event gives group {event.group_idx} a window of {window}.")
@@ -70,3 +62,7 @@ class Publishing:
         for event in batch.events:
             self._unsent.pop(id(event), None)
         return original(batch)
+
+
+def _windows(group: Any) -> set[int | None]:
+    return {getattr(spec, "sliding_window", None) for spec in specs(group)} - {None}
