@@ -15,6 +15,7 @@ Outcome = Literal["failed", "error", "unsupported", "not-run", "known-failure", 
 OUTCOMES: tuple[Outcome, ...] = ("failed", "error", "unsupported", "not-run", "known-failure", "passed")
 RED = ("failed", "error")
 VIRTUAL_ONLY_RULES = (*(fault.rule for fault in UNSEEN_BY_A_REAL_GPU), "ignores-later-tokens")
+_IF_FIXED = "If it is fixed, end its version range."
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ class Verdict:
     @property
     def is_red(self) -> bool:
         return self.outcome in RED
+
+    @property
+    def misses_known_failure(self) -> bool:
+        return (self.reason or "").endswith(_IF_FIXED)
 
 
 def worst(outcomes: Iterable[Outcome]) -> Outcome:
@@ -50,7 +55,8 @@ def of_case(
         verdicts.append(verdict)
     if coverage.gaps:
         verdicts.append(Verdict("error", coverage.describe_gaps()))
-    return min(verdicts, key=lambda verdict: OUTCOMES.index(verdict.outcome))
+    # Another failure, such as a crash, may be why a known one did not show.
+    return min(verdicts, key=lambda verdict: (OUTCOMES.index(verdict.outcome), verdict.misses_known_failure))
 
 
 def of_findings(findings: Sequence[Finding], known: Sequence[KnownFailure]) -> Verdict:
@@ -85,8 +91,7 @@ def of_pass(known: Sequence[KnownFailure], virtual: bool | None = True) -> Verdi
     """A test that raised nothing, although `known` may say that it should have."""
     for bug in known:
         if virtual is not False or bug.rule not in VIRTUAL_ONLY_RULES:
-            remedy = "If it is fixed, end its version range."
-            return Verdict("failed", f"The known failure {bug.link} no longer breaks {bug.rule}. {remedy}")
+            return Verdict("failed", f"The known failure {bug.link} no longer breaks {bug.rule}. {_IF_FIXED}")
     if known:
         unchecked = f"only the virtual GPU checks {known[0].rule}, by which {known[0].link} shows"
         return Verdict("not-run", f"it found nothing, but {unchecked}")

@@ -89,3 +89,9 @@ def test_a_group_counts_only_if_each_of_its_checks_does():
 def test_a_groups_waiver_covers_each_of_its_checks_and_no_other_group():
     found = Coverage(gaps=["group:1:geometry", "group:1:ledger", "group:10:ledger"]).waiving(["group:1"])
     assert found.gaps == ["group:10:ledger"]
+
+
+def test_a_crash_is_told_before_the_known_failure_that_it_kept_from_showing():
+    missed, crashed = verdict.of_pass([BUG]), Verdict("failed", "It crashed.")
+    assert verdict.of_case([missed, crashed], [], Coverage()) == crashed
+    assert verdict.of_case([Verdict("passed"), missed], [], Coverage()) == missed
