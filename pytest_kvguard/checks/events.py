@@ -27,7 +27,7 @@ EVENTS = (
     "draft-rejected", "eviction", "last-position", "partial-hit", "preemption", "several-chunks",
     "unequal-decodes", "whole-hit",
     "abort-while-loading", "adapter", "cascade", "embeddings", "failed-load", "grammar", "hand-over", "image",
-    "interruption", "load", "reload", "sleep",
+    "each-load-fails", "interruption", "load", "reload", "sleep",
     "context-chunks", "hit-inside-block", "large-step", "many-requests", "unequal-contexts",
 )  # fmt: skip
 PREEMPTED_ALONE, NEAR_FULL_LENGTH = "preempted-alone", "near-full-length"
@@ -187,6 +187,9 @@ def observed(trace: Trace, sizes: Sizes, workload: Workload) -> set[str]:
             events.add("preemption")
     events.update(_cache_events(completions, history, sizes))
     events.update(_transfer_events(trace))
+    due_to_fail = {each.name for each in workload.requests if each.fails_to_load}
+    if due_to_fail and due_to_fail <= set(trace.ending.failed_loads):
+        events.add("each-load-fails")
     events.update(_feature_events(workload, completions))
     if interruptions.have_happened(workload, trace):
         events.add("interruption")

@@ -108,6 +108,7 @@ def _fail_from_the_start(builder: WorkloadBuilder, length: int, due: int, wave: 
     _overwrite_pool(builder, length, wave + 1)
     builder.add("short-failing", prompt, 3, wave=wave + 3, fails_to_load=True)
     builder.add("after-short", prompt, wave=wave + 4)
+    builder.events += ["each-load-fails"]
 
 
 def _has_room_for_bystander(builder: WorkloadBuilder) -> bool:

@@ -167,6 +167,18 @@ def test_a_load_may_fail_after_outputs_only_in_a_preempted_request(preempted, fa
     assert [finding.rule for finding in events.check(workload, ran, SIZES)] == expected
 
 
+@pytest.mark.parametrize(("failed", "expected"), [("ab", []), ("a", ["event-happened"])])
+def test_one_failed_load_does_not_stand_for_two(failed, expected):
+    requests = [Request(name=name, prompt=[5, 6], max_tokens=1, fails_to_load=True) for name in "ab"]
+    ended = [
+        Completion(name, [5, 6], [] if name in failed else [7], finished=True, failed=name in failed)
+        for name in "ab"
+    ]
+    ran = Trace(ended, [], 9, ending=Ending(failed_loads=list(failed)))
+    workload = Workload("mine", requests, events=["failed-load", "each-load-fails"])
+    assert [finding.rule for finding in events.check(workload, ran, SIZES)] == expected
+
+
 @pytest.mark.parametrize(("hit", "expected"), [(16, []), (0, ["request-finishes"])])
 def test_only_a_request_that_hit_a_failing_loads_blocks_may_share_its_error(hit, expected):
     prompt = list(range(5, 25))
