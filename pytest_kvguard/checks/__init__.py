@@ -20,6 +20,7 @@ CHECKS = (
     "throughput",
     "fuzz",
     "noise",
+    "hashes",
     "memory",
 )
 

@@ -60,6 +60,11 @@ class Request:
     def outputs(self) -> int:
         return min(self.stop_after or self.max_tokens, self.max_tokens)
 
+    @property
+    def longest_pattern(self) -> int:
+        """For `stop_after`. Any finds a run of one token at the same output, so it varies."""
+        return 1 + self.max_tokens % 2
+
     def whole_prompt(self, completions: Mapping[str, "Completion"], max_model_len: int) -> list[int]:
         """With the earlier request's tokens in front, as far as there is room."""
         if not self.earlier:

@@ -153,4 +153,8 @@ def _stopping(request: Request) -> dict[str, Any]:
     if request.stop_after == 1:
         return {"stop_token_ids": list(request.allowed_token_ids or ())}
     detection = need(sampling_params, "RepetitionDetectionParams")
-    return {"repetition_detection": detection(max_pattern_size=1, min_count=request.stop_after)}
+    return {
+        "repetition_detection": detection(
+            max_pattern_size=request.longest_pattern, min_count=request.stop_after
+        )
+    }

@@ -8,7 +8,7 @@ LOW_BOUND, KEEPS_REQUESTS, LOSES_HISTORY, SHORT_INDEX, SHIFTS_VALUES, HASHES_NO_
 KEEPS_GRAPHS, KEEPS_CACHE, KEEPS_PROFILED_CACHE, CAPS_TOO_LOW, STAYS_MAPPED, ONE_BACKEND = range(307, 313)
 NAMES_ARGUMENTS, GOES_ROUND_FORWARD = 313, 314  # which are no faults
 SLEEPS_WITH_PAGES, SLEEPS_WITH_ALL, DROPS_ADAPTERS = range(315, 318)  # the last is a mend
-HAS_NO_POOL, KEEPS_MODEL = 318, 319
+HAS_NO_POOL, KEEPS_MODEL, KEEPS_ENCODED, LOSES_LOAD_ERRORS, FORGETS_IMAGES = range(318, 323)
 
 
 def register(_kernels):
@@ -89,6 +89,27 @@ def _hashes_no_next_token(_worker):
     around(kv_cache_utils, "hash_block_tokens", lambda original, *args: original(*args[:3]))
 
 
+def _forgets_images(_worker):
+    """Once their prompt is hashed."""
+    from vllm.v1.core import kv_cache_utils
+
+    def keys(original, request, *args):
+        found, index = original(request, *args)
+        return ([] if request.num_output_tokens else found), index
+
+    around(kv_cache_utils, "_gen_mm_extra_hash_keys", keys)
+
+
+def _keeps_encoded(worker):
+    worker.model_runner.encoder_cache.free_encoder_cache = lambda _hash: None
+
+
+def _loses_load_errors(_worker):
+    from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
+
+    after(ActiveKVConnector, "_get_transfer_results", lambda results: results.invalid_block_ids.clear())
+
+
 def _keeps_graphs(worker):
     runner = worker.model_runner
     after(runner, "capture_model", lambda _: vars(runner).update(spare=runner.cudagraph_manager))
@@ -161,6 +182,9 @@ _BREAKERS = {
     SHORT_INDEX: _short_index,
     SHIFTS_VALUES: _shifts_values,
     HASHES_NO_NEXT_TOKEN: _hashes_no_next_token,
+    FORGETS_IMAGES: _forgets_images,
+    KEEPS_ENCODED: _keeps_encoded,
+    LOSES_LOAD_ERRORS: _loses_load_errors,
     KEEPS_GRAPHS: _keeps_graphs,
     KEEPS_CACHE: _keeps_cache,
     KEEPS_PROFILED_CACHE: _keeps_profiled_cache,

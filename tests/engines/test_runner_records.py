@@ -7,6 +7,11 @@ PLAIN = f'{SMALL}backend = "FLASH_ATTN"\nblock_size = 16\neager = true\nworkload
 SPARSE = f'{SMALL}model = "tiny-sparse-mla"\neager = true\nworkloads = "chunked-prefill"\n'
 QUANTISED = PLAIN.replace("FLASH_ATTN", "TRITON_ATTN") + 'kv_cache_dtype = "int8_per_token_head"\n'
 DRAFTER = PLAIN.replace("aborts", "shared-blocks") + 'speculation = "eagle"\n'
+HASHES = 'length = "reduced:200"\nchecks = "hashes"\neager = true\nspeculation = "eagle"\n'
+IMAGES = PLAIN.replace("aborts", "crowded-images").replace("200", "521") + 'model = "tiny-vision"\n'
+ONE_IMAGE = ", encoder_cache_size = 1"
+LOADS = PLAIN.replace("aborts", "failed-load")
+STORE = ", kv_offloading_size = 0.05"
 KINDS = f'{SMALL}model = "tiny-sliding"\neager = true\nworkloads = "aborts"\n'
 MEMORY = 'length = "reduced:200"\nchecks = ["ledger", "memory"]\nworkloads = "aborts"\n'
 FIXED = ", enable_extensible_kv_cache = false"
@@ -28,6 +33,13 @@ CASES = [
     (QUANTISED, breaker.SHIFTS_VALUES, "", {"attention-matches-inputs"}),
     (DRAFTER, 1, "", set()),
     (DRAFTER, breaker.HASHES_NO_NEXT_TOKEN, "", {"cache-hit-holds-chain"}),
+    (HASHES, 1, "", set()),
+    (HASHES, breaker.HASHES_NO_NEXT_TOKEN, "", {"hash-follows-content"}),
+    (HASHES, breaker.FORGETS_IMAGES, "", {"hash-ignores-steps"}),
+    (IMAGES, 1, ONE_IMAGE, set()),
+    (IMAGES, breaker.KEEPS_ENCODED, ONE_IMAGE, {"encoder-output-is-freed"}),
+    (LOADS, 1, STORE, set()),
+    (LOADS, breaker.LOSES_LOAD_ERRORS, STORE, {"failed-load-is-reported"}),
     (KINDS, 1, BY_KIND, set()),
     (KINDS, breaker.ONE_BACKEND, BY_KIND, {"backend-as-asked"}),
     (MEMORY, 1, "", set()),

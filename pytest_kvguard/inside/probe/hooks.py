@@ -20,6 +20,7 @@ from pytest_kvguard.inside.probe import (
     weights,
 )
 from pytest_kvguard.inside.probe.hand_overs import HandOvers
+from pytest_kvguard.inside.probe.load_errors import LoadErrors
 from pytest_kvguard.inside.probe.memory import Memory
 from pytest_kvguard.inside.probe.runner_records import RunnerRecords
 from pytest_kvguard.inside.probe.watcher import StepWatcher
@@ -136,6 +137,7 @@ class WorkerProbe:
             self.watcher.attach(self._record(snapshot.READY))
             self._records.defer_to_ledger(self.watcher.is_astray)
             self._hand_overs.follow_handshakes()
+            LoadErrors(self._worker).follow()
             if self._config.meeting_folder:
                 replicas.IdleSteps(self.watcher).follow()
             # Not before: warm-up throws its outputs away, and so need not wait for them.

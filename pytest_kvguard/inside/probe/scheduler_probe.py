@@ -7,9 +7,9 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from pytest_kvguard.domain.schedule import Mode
-from pytest_kvguard.domain.steps import Ending
+from pytest_kvguard.domain.steps import Ending, Lapse
 from pytest_kvguard.inside import debugger
-from pytest_kvguard.inside.probe import block_accounts, bookkeeping, large_pools, notes
+from pytest_kvguard.inside.probe import block_accounts, bookkeeping, hash_trials, large_pools, notes
 from pytest_kvguard.inside.probe.block_history import BlockHistory
 from pytest_kvguard.inside.probe.transfers import Transfers
 from pytest_kvguard.support import functions, tracing
@@ -27,6 +27,7 @@ def install() -> None:
 
     def call(engine_core: Any, method: str, arguments: str) -> str:
         probe = need(engine_core, "scheduler.kvguard_probe")
+        probe.core = engine_core
         return json.dumps(getattr(probe, method)(*json.loads(arguments)))
 
     setattr(need(core, "EngineCore"), CALL, call)
@@ -38,6 +39,7 @@ def attach(config: ProbeConfig, scheduler: Any) -> None:
 
 class SchedulerProbe:
     def __init__(self, scheduler: Any, log: EventLog) -> None:
+        self.core: Any = None  # known from its first call
         self._scheduler = scheduler
         self._manager = need(scheduler, "kv_cache_manager")
         self._pool = need(self._manager, "block_pool")
@@ -74,6 +76,7 @@ class SchedulerProbe:
         ending.lapses = [lapse for auditor in self._auditors for lapse in auditor.lapses()]
         if self._transfers:
             ending.failed_loads, ending.aborted_loads = self._transfers.failed, self._transfers.aborted
+            ending.lapses += self._transfers.lapses
             bases = type(self._scheduler.connector).__mro__
             ending.connector = next(
                 (each.__name__ for each in bases if each.__module__.startswith("vllm.")), ""
@@ -130,6 +133,15 @@ class SchedulerProbe:
     def run_function(self, packed: str) -> str:
         return functions.run(self._scheduler, packed)
 
+    def try_hashes(self) -> tuple[list[Lapse], int, int] | None:
+        """Also gives the count of trials, and how many tokens past its block a hash looks at."""
+        if (hasher := hash_trials.hasher_of(self.core)) is None:
+            return None
+        trials = hash_trials.Trials(hasher)
+        lapses = trials.lapses()
+        tracing.save()
+        return lapses, trials.count, trials.lookahead
+
     def stop_at(self, step: int, why: str) -> None:
         self._stop = step, why
 
@@ -150,6 +162,8 @@ class SchedulerProbe:
             made.owned = block_accounts.owned(self._manager, output.num_scheduled_tokens)
             for request_id, group, block in block_accounts.checkpoints(output):
                 made.owned[request_id][group].append(block)
+            encoder_cache = getattr(self._scheduler, "encoder_cache_manager", None)
+            made.encoded = list(getattr(encoder_cache, "cached", ()))
         if self._transfers:
             self._transfers.annotate(output, made)
         if self._notes_owners or self._transfers or made.restarted:

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from pytest_kvguard.domain.steps import Lapse
+from pytest_kvguard.inside.probe import load_errors
 from pytest_kvguard.inside.probe.notes import Notes
 from pytest_kvguard.inside.request_ids import request_name
 from pytest_kvguard.support.patching import around, need
@@ -18,11 +20,13 @@ class _Load:
     tokens: int
     end: int | None = None  # of the positions that it fills; known once the scheduler has finished its step
     output: Any = None  # the step that it is a part of, if the connector loads synchronously
+    is_doomed: bool = False  # whether the worker has been told to report it as failed
 
 
 class Transfers:
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
+        self._is_worker_told = load_errors.is_reported_by_worker(scheduler.vllm_config, scheduler.connector)
         self.begin()
         around(scheduler.connector, "update_state_after_alloc", self._promise)
         around(scheduler, "update_from_output", self._take_output)
@@ -34,6 +38,7 @@ class Transfers:
         self.failed: list[str] = []
         self.aborted: list[str] = []
         self.is_synchronous = False
+        self.lapses: list[Lapse] = []
         self._loads: dict[str, _Load] = {}  # by request id
         self._held: set[str] = set()  # likewise
         self._failed_blocks: list[int] = []
@@ -58,10 +63,17 @@ class Transfers:
             if load.end is None:
                 load.end, load.output = computed, output if tokens else None
                 self.is_synchronous |= bool(tokens)
+                if self._is_worker_told and not tokens:
+                    self._doom(request_id, load, notes)
             if tokens and (load.output is None or load.output is output):
                 notes.loaded[request_id] = max(computed - (load.end - load.tokens), 0)
                 if load.output is None:
                     del self._loads[request_id]
+
+    def _doom(self, request_id: str, load: _Load, notes: Notes) -> None:
+        name = request_name(request_id)
+        if name in self.to_fail - self.to_hold and len(groups := self._blocks_of(request_id, load)) == 1:
+            notes.doomed[request_id], load.is_doomed = _to_spoil(groups[0]), True
 
     def _promise(self, original: Callable[..., Any], request: Any, blocks: Any, tokens: int) -> Any:
         if tokens:
@@ -100,7 +112,10 @@ class Transfers:
         blocks = [block for group in groups for block in group]
         results = reply.kv_connector_output = reply.kv_connector_output or KVConnectorOutput()
         if name in self.to_fail and len(groups) == 1:
-            spoilt = blocks[1:] or blocks  # what has loaded before it should be kept
+            spoilt = _to_spoil(blocks)
+            if load.is_doomed and (lost := set(spoilt) - results.invalid_block_ids):
+                message = f"The connector said that {name!r} failed to load, and the scheduler was not told."
+                self.lapses.append(Lapse("failed-load-is-reported", message, name, min(lost)))
             results.invalid_block_ids = {*results.invalid_block_ids, *spoilt}
             self._spoilt_blocks += spoilt
         elif name in self.to_fail and load.output is None and hasattr(results, "failed_recving"):
@@ -134,3 +149,8 @@ class Transfers:
         result = original(*args, **kwargs)
         self.aborted += [request_name(each.request_id) for each in waiting if each.status.name == _ABORTED]
         return result
+
+
+def _to_spoil(blocks: list[int]) -> list[int]:
+    """What has loaded before the failure should be kept."""
+    return blocks[1:] or blocks

@@ -27,6 +27,7 @@ _MODULES = (
     "many_heads",
     "odd_heads",
     "odd_groups",
+    "odd_hybrid",
 )
 _MODELS: list[ModelSpec] = [importlib.import_module(f"{__name__}.{module}").MODEL for module in _MODULES]
 TINY = {model.name: model for model in _MODELS}

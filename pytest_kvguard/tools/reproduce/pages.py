@@ -170,8 +170,8 @@ def _add(request: Request) -> str:
         "stop_token_ids": request.stop_after == 1 and list(request.allowed_token_ids or ()),
     }
     if (request.stop_after or 0) > 1:
-        detection = f"RepetitionDetectionParams(max_pattern_size=1, min_count={request.stop_after})"
-        optional["repetition_detection"] = _Code(detection)
+        bounds = f"max_pattern_size={request.longest_pattern}, min_count={request.stop_after}"
+        optional["repetition_detection"] = _Code(f"RepetitionDetectionParams({bounds})")
     given = {"max_tokens": request.max_tokens} | {name: value for name, value in optional.items() if value}
     return f"add({request.name!r}, {prompt}, {_keywords(given)})"
 
