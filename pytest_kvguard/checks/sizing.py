@@ -30,6 +30,7 @@ _KNOWN_CONNECTORS = (
     *NIXL_CONNECTORS,
 )
 _LOAD_EVENTS = ("load", "failed-load", "abort-while-loading")
+_CHUNK_SETTINGS = ("blocks_per_chunk", "block_size")
 _ADAPTER_RANK = 8
 _ADAPTS_EMBEDDINGS = "enable_lora_embedding_modules"
 # These change when a request is let in, in ways that the workloads do not allow for.
@@ -194,6 +195,9 @@ def doubt(spec: EngineSpec, model: ModelSpec, built: Built, workload: Workload) 
         return "kvguard does not know when this connector stores and loads"
     if _may_outgrow_store(spec, built, workload):
         return "the connector's store is too small to be sure of keeping what the workload computes"
+    extra = spec.connector.get("kv_connector_extra_config") or {}
+    if not set(workload.events).isdisjoint(_LOAD_EVENTS) and any(map(extra.get, _CHUNK_SETTINGS)):
+        return "the connector may store only chunks of several blocks"
     if "cascade" in workload.events:
         return "this runner or backend has no cascade attention, or finds it not worth while"
     for name in _ADMISSION_ARGUMENTS:

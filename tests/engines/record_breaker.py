@@ -107,7 +107,10 @@ def _keeps_encoded(worker):
 def _loses_load_errors(_worker):
     from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 
-    after(ActiveKVConnector, "_get_transfer_results", lambda results: results.invalid_block_ids.clear())
+    def lose(results):
+        results.invalid_block_ids, results.failed_recving = set(), set()
+
+    after(ActiveKVConnector, "_get_transfer_results", lose)
 
 
 def _keeps_graphs(worker):

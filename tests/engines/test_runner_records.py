@@ -11,6 +11,7 @@ HASHES = 'length = "reduced:200"\nchecks = "hashes"\neager = true\nspeculation =
 IMAGES = PLAIN.replace("aborts", "crowded-images").replace("200", "521") + 'model = "tiny-vision"\n'
 ONE_IMAGE = ", encoder_cache_size = 1"
 LOADS = PLAIN.replace("aborts", "failed-load")
+WINDOW = 'model = "tiny-sliding"\n'  # whose two groups fail as a whole
 STORE = ", kv_offloading_size = 0.05"
 KINDS = f'{SMALL}model = "tiny-sliding"\neager = true\nworkloads = "aborts"\n'
 MEMORY = 'length = "reduced:200"\nchecks = ["ledger", "memory"]\nworkloads = "aborts"\n'
@@ -40,6 +41,8 @@ CASES = [
     (IMAGES, breaker.KEEPS_ENCODED, ONE_IMAGE, {"encoder-output-is-freed"}),
     (LOADS, 1, STORE, set()),
     (LOADS, breaker.LOSES_LOAD_ERRORS, STORE, {"failed-load-is-reported"}),
+    (LOADS + WINDOW, 1, STORE, set()),
+    (LOADS + WINDOW, breaker.LOSES_LOAD_ERRORS, STORE, {"failed-load-is-reported"}),
     (KINDS, 1, BY_KIND, set()),
     (KINDS, breaker.ONE_BACKEND, BY_KIND, {"backend-as-asked"}),
     (MEMORY, 1, "", set()),

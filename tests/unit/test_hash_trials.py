@@ -1,5 +1,7 @@
 """The trials of a block hasher, on a plain one and on that with one mistake."""
 
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,14 +18,19 @@ def hasher(block, lookahead=0, mistake=None):
         for start in range(0, sample.length - lookahead - block + 1, block):
             end = start + block + lookahead
             seen_to = {"late-image": end - 1, "early-image": end + 1}.get(mistake, end)
-            images = [each.name for each in sample.images if each.start < seen_to and each.end > start]
+            images = [
+                (each.name, mistake != "no-place" and each.start - start)
+                for each in sample.images
+                if each.start < seen_to and each.end > start
+            ]
             if mistake == "one-image":
                 images = images[:1]
             elif mistake == "no-image-in-decode" and end > prompt_length:
                 images = []
             own = tuple(tokens[start : end - lookahead if mistake == "no-lookahead" else end])
             parent = chain[-1] if chain and mistake != "no-parent" else None
-            chain.append(hash((parent, own, tuple(images), mistake != "no-salt" and sample.salt)))
+            salt = {"no-salt": None, "any-salt": bool(sample.salt)}.get(mistake, sample.salt)
+            chain.append(hash((parent, own, tuple(images), salt)))
         return chain[:-1] if mistake == "salt-loses-one" and sample.salt else chain
 
     return hashes
@@ -45,6 +52,8 @@ def test_a_right_hasher_passes_and_its_sizes_are_found(block, lookahead):
         ("no-lookahead", CONTENT, "another token at 16, block 0"),
         ("no-parent", CONTENT, "another token at 0, block 1"),
         ("no-salt", CONTENT, "a cache salt"),
+        ("any-salt", CONTENT, "another cache salt"),
+        ("no-place", CONTENT, "moving the image"),
         ("salt-loses-one", CONTENT, "get 5 hashes, and 4"),
         ("no-image-in-decode", STEPS, "a next turn misses them"),
     ],
@@ -52,6 +61,14 @@ def test_a_right_hasher_passes_and_its_sizes_are_found(block, lookahead):
 def test_each_mistake_is_named(mistake, rule, words):
     (lapse,) = Trials(hasher(16, 1, mistake)).lapses()
     assert (lapse.rule, words in lapse.message) == (rule, True), lapse.message
+
+
+@pytest.mark.parametrize(
+    ("block", "lookahead", "rules"), [(16, 1, []), (16, 0, [CONTENT]), (8, 1, [CONTENT])]
+)
+def test_the_hasher_must_have_the_pools_sizes(block, lookahead, rules):
+    pool = SimpleNamespace(hash_block_size=16, num_hash_lookahead_tokens=1)
+    assert [each.rule for each in Trials(hasher(block, lookahead)).disagreements(pool)] == rules
 
 
 def test_a_hasher_that_gives_nothing_does_not_pass():

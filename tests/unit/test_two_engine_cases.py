@@ -162,3 +162,16 @@ def test_a_store_that_is_too_small_does_not_blame_vllm_for_a_missed_load(gibibyt
     workload = dataclasses.replace(WORKLOAD, events=["load"])
     doubt = sizing.doubt(examination.spec, examination.model, examination.built, workload)
     assert ("too small" in (doubt or "")) == is_doubted
+
+
+@pytest.mark.parametrize(("extra", "is_doubted"), [({}, False), ({"blocks_per_chunk": 2}, True)])
+def test_nor_does_a_store_of_longer_chunks(extra, is_doubted):
+    connector = {
+        "kv_connector": "OffloadingConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": extra,
+    }
+    examination = started(engine={"kv_offloading_size": 1, "kv_transfer_config": connector}).examination
+    workload = dataclasses.replace(WORKLOAD, events=["failed-load"])
+    doubt = sizing.doubt(examination.spec, examination.model, examination.built, workload)
+    assert ("chunks of several" in (doubt or "")) == is_doubted

@@ -86,9 +86,19 @@ class Trials:
             first.setdefault(lapse.rule, lapse)
         return list(first.values())
 
+    def disagreements(self, pool: Any) -> list[Lapse]:
+        """Its sizes were learnt from the hasher, so only the pool can say that they are wrong."""
+        block = getattr(pool, "hash_block_size", self.block)
+        lookahead = getattr(pool, "num_hash_lookahead_tokens", self.lookahead)
+        if (block, lookahead) == (self.block, self.lookahead):
+            return []
+        return [Lapse(_FOLLOWS_CONTENT, f"{self._sizes()} The pool counts on {block} and {lookahead}.")]
+
     def _all_lapses(self) -> Iterator[Lapse]:
         plain, edges = self._plain, self._edges()
-        yield from self._compare(plain, dataclasses.replace(plain, salt="salt"), 0, "a cache salt")
+        salted = dataclasses.replace(plain, salt="salt")
+        yield from self._compare(plain, salted, 0, "a cache salt")
+        yield from self._compare(salted, dataclasses.replace(plain, salt="other"), 0, "another cache salt")
         for position in edges:
             other = dataclasses.replace(plain, odd_token=position)
             yield from self._compare(plain, other, position, f"another token at {position}")
@@ -96,6 +106,11 @@ class Trials:
             image, follower = Image("first", start, end), Image("second", end, end + 1)
             yield from self._try_images((image,))
             yield from self._try_images((image, follower))
+            here, later = (
+                dataclasses.replace(plain, images=(Image("first", start + shift, end + shift),))
+                for shift in (0, 1)
+            )
+            yield from self._compare(here, later, start, f"moving the image at {start}-{end - 1} on by one")
 
     def _try_images(self, images: tuple[Image, ...]) -> Iterator[Lapse]:
         sample = dataclasses.replace(self._plain, images=images)

@@ -16,7 +16,7 @@ def is_reported_by_worker(config: Any, connector: Any) -> bool:
 class LoadErrors:
     def __init__(self, worker: Any) -> None:
         self._worker = worker
-        self._doomed: dict[str, list[int]] = {}  # by request id, while its load is in flight
+        self._doomed: dict[str, list[int] | None] = {}  # by request id, while its load is in flight
         self._unreported: set[int] = set()
 
     def follow(self) -> None:
@@ -34,7 +34,11 @@ class LoadErrors:
 
     def _end_loads(self, results: Any) -> None:
         for request_id in results.finished_recving or ():
-            self._unreported.update(self._doomed.pop(request_id, ()))
+            blocks = self._doomed.pop(request_id, [])
+            if blocks is None:
+                results.failed_recving = {*results.failed_recving, request_id}
+            else:
+                self._unreported.update(blocks)
 
     def _report(self, original: Callable[..., Any]) -> set[int]:
         blocks, self._unreported = self._unreported, set()

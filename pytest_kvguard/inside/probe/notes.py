@@ -14,7 +14,8 @@ class Notes:
     restarted: list[str] = field(default_factory=list)  # by a reset, of which older releases tell no worker
     failed_blocks: list[int] = field(default_factory=list)  # whose loads have failed since the last output
     spoilt_blocks: list[int] = field(default_factory=list)  # those of them that kvguard made fail
-    doomed: dict[str, list[int]] = field(default_factory=dict)  # by request id, to be reported as failed
+    # By request id, the blocks that a worker is to report as failed, or None for the request as a whole.
+    doomed: dict[str, list[int] | None] = field(default_factory=dict)
     encoded: list[str] = field(default_factory=list)  # the hashes that the encoder cache counts
 
 

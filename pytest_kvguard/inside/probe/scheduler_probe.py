@@ -138,7 +138,7 @@ class SchedulerProbe:
         if (hasher := hash_trials.hasher_of(self.core)) is None:
             return None
         trials = hash_trials.Trials(hasher)
-        lapses = trials.lapses()
+        lapses = trials.disagreements(self._pool) + trials.lapses()
         tracing.save()
         return lapses, trials.count, trials.lookahead
 

@@ -71,9 +71,9 @@ class Transfers:
                     del self._loads[request_id]
 
     def _doom(self, request_id: str, load: _Load, notes: Notes) -> None:
-        name = request_name(request_id)
-        if name in self.to_fail - self.to_hold and len(groups := self._blocks_of(request_id, load)) == 1:
-            notes.doomed[request_id], load.is_doomed = _to_spoil(groups[0]), True
+        if request_name(request_id) in self.to_fail - self.to_hold:
+            groups, load.is_doomed = self._blocks_of(request_id, load), True
+            notes.doomed[request_id] = _to_spoil(groups[0]) if len(groups) == 1 else None
 
     def _promise(self, original: Callable[..., Any], request: Any, blocks: Any, tokens: int) -> Any:
         if tokens:
@@ -113,12 +113,11 @@ class Transfers:
         results = reply.kv_connector_output = reply.kv_connector_output or KVConnectorOutput()
         if name in self.to_fail and len(groups) == 1:
             spoilt = _to_spoil(blocks)
-            if load.is_doomed and (lost := set(spoilt) - results.invalid_block_ids):
-                message = f"The connector said that {name!r} failed to load, and the scheduler was not told."
-                self.lapses.append(Lapse("failed-load-is-reported", message, name, min(lost)))
+            self._require_report(name, load, is_reported=results.invalid_block_ids.issuperset(spoilt))
             results.invalid_block_ids = {*results.invalid_block_ids, *spoilt}
             self._spoilt_blocks += spoilt
         elif name in self.to_fail and load.output is None and hasattr(results, "failed_recving"):
+            self._require_report(name, load, is_reported=request_id in results.failed_recving)
             results.failed_recving = {*results.failed_recving, request_id}  # several groups fail as a whole
             self._spoilt_blocks += blocks
         self.to_fail.discard(name)
@@ -127,6 +126,11 @@ class Transfers:
             self.failed.append(name)
         elif not results.invalid_block_ids.isdisjoint(blocks):
             self.failed.append(name)
+
+    def _require_report(self, name: str, load: _Load, is_reported: bool) -> None:
+        if load.is_doomed and not is_reported:
+            message = f"The connector said that {name!r} failed to load, and the scheduler was not told."
+            self.lapses.append(Lapse("failed-load-is-reported", message, name))
 
     def _blocks_of(self, request_id: str, load: _Load) -> list[list[int]]:
         manager, end = self._scheduler.kv_cache_manager, load.end or load.tokens
