@@ -198,6 +198,8 @@ def doubt(spec: EngineSpec, model: ModelSpec, built: Built, workload: Workload) 
     extra = spec.connector.get("kv_connector_extra_config") or {}
     if not set(workload.events).isdisjoint(_LOAD_EVENTS) and any(map(extra.get, _CHUNK_SETTINGS)):
         return "the connector may store only chunks of several blocks"
+    if "failed-load" in workload.events and len(groups) > 1 and not installation.fails_loads_by_request():
+        return "this vLLM has no way to report a failed load of several KV groups"
     if "cascade" in workload.events:
         return "this runner or backend has no cascade attention, or finds it not worth while"
     for name in _ADMISSION_ARGUMENTS:

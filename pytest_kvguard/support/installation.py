@@ -134,6 +134,13 @@ def predates_setting(name: str) -> bool:
 
 
 @functools.cache
+def fails_loads_by_request() -> bool:
+    """Older releases take only a list of failed blocks, and that only for one KV group."""
+    fields = _members(vllm_folder() / "v1/outputs.py", "KVConnectorOutput")
+    return fields is None or "failed_recving" in fields
+
+
+@functools.cache
 def _settings_of(folder: Path) -> frozenset[str] | None:
     return _members(folder / "engine/arg_utils.py", "EngineArgs")
 

@@ -1,6 +1,7 @@
 """What a case of two engines asks of a machine, and how the traces of both are judged."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
 from fakes import started
@@ -20,6 +21,7 @@ from pytest_kvguard.engine.runtime import Runtime
 from pytest_kvguard.matrix import expand
 from pytest_kvguard.matrix.case import Case
 from pytest_kvguard.matrix.suite import MatrixTable
+from pytest_kvguard.support import installation
 
 NIXL = {"kv_transfer_config": {"kv_connector": "NixlConnector", "kv_role": "kv_both"}}
 REPLICAS = {"model": "tiny-mla-experts", "engine": {"data_parallel_size": 2}}
@@ -175,3 +177,19 @@ def test_nor_does_a_store_of_longer_chunks(extra, is_doubted):
     workload = dataclasses.replace(WORKLOAD, events=["failed-load"])
     doubt = sizing.doubt(examination.spec, examination.model, examination.built, workload)
     assert ("chunks of several" in (doubt or "")) == is_doubted
+
+
+@pytest.mark.parametrize(
+    ("groups", "can_report", "is_doubted"), [(2, False, True), (2, True, False), (1, False, False)]
+)
+def test_nor_does_a_load_that_kvguard_cannot_fail(monkeypatch, groups, can_report, is_doubted):
+    assert installation.fails_loads_by_request()
+    monkeypatch.setattr(installation, "fails_loads_by_request", lambda: can_report)
+    examination = started(engine={"kv_offloading_size": 1}).examination
+    snapshot = examination.built.snapshot
+    built = SimpleNamespace(
+        snapshot=SimpleNamespace(ranks=snapshot.ranks, groups=[*snapshot.groups] * groups)
+    )
+    workload = dataclasses.replace(WORKLOAD, events=["failed-load"])
+    doubt = sizing.doubt(examination.spec, examination.model, built, workload)
+    assert ("several KV groups" in (doubt or "")) == is_doubted
