@@ -44,12 +44,10 @@ def using(chosen: str | None) -> Iterator[None]:
     sys.meta_path.insert(0, finder)
     if folder != installed.parent:
         os.environ["PYTHONPATH"] = os.pathsep.join([str(folder), *users_python_path()])
-    installation.backends.cache_clear()
     try:
         yield
     finally:
         sys.meta_path.remove(finder)
-        installation.backends.cache_clear()
         os.environ.pop("PYTHONPATH", None)
         if paths is not None:
             os.environ["PYTHONPATH"] = paths

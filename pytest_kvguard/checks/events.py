@@ -186,10 +186,7 @@ def observed(trace: Trace, sizes: Sizes, workload: Workload) -> set[str]:
         if name in preempted and sum(share.admitted for share in shares) > 1:
             events.add("preemption")
     events.update(_cache_events(completions, history, sizes))
-    events.update(_transfer_events(trace))
-    due_to_fail = {each.name for each in workload.requests if each.fails_to_load}
-    if due_to_fail and due_to_fail <= set(trace.ending.failed_loads):
-        events.add("each-load-fails")
+    events.update(_transfer_events(workload, trace))
     events.update(_feature_events(workload, completions))
     if interruptions.have_happened(workload, trace):
         events.add("interruption")
@@ -211,7 +208,7 @@ def _size_events(shares: list[Scheduled], sizes: Sizes) -> Iterator[str]:
         yield "context-chunks"
 
 
-def _transfer_events(trace: Trace) -> Iterator[str]:
+def _transfer_events(workload: Workload, trace: Trace) -> Iterator[str]:
     shares = [share for step in trace.steps for share in step.scheduled]
     loaded = {share.request for share in shares if share.loaded}
     if loaded - set(trace.ending.failed_loads):  # the scheduler's count alone is only a promise
@@ -222,6 +219,9 @@ def _transfer_events(trace: Trace) -> Iterator[str]:
             yield "hand-over"
     if trace.ending.failed_loads:
         yield "failed-load"
+    due_to_fail = {each.name for each in workload.requests if each.fails_to_load}
+    if due_to_fail and due_to_fail <= set(trace.ending.failed_loads):
+        yield "each-load-fails"
     # A connector that loads within the request's first step leaves no moment for an abort but that step.
     has_aborted_loader = any(done.aborted and done.name in loaded for done in trace.completions)
     if trace.ending.aborted_loads or (has_aborted_loader and trace.ending.has_loads_in_steps):

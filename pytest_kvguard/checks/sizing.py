@@ -193,13 +193,8 @@ def doubt(spec: EngineSpec, model: ModelSpec, built: Built, workload: Workload) 
         "kv_connector_module_path"
     ):
         return "kvguard does not know when this connector stores and loads"
-    if _may_outgrow_store(spec, built, workload):
-        return "the connector's store is too small to be sure of keeping what the workload computes"
-    extra = spec.connector.get("kv_connector_extra_config") or {}
-    if not set(workload.events).isdisjoint(_LOAD_EVENTS) and any(map(extra.get, _CHUNK_SETTINGS)):
-        return "the connector may store only chunks of several blocks"
-    if "failed-load" in workload.events and len(groups) > 1 and not installation.fails_loads_by_request():
-        return "this vLLM has no way to report a failed load of several KV groups"
+    if about_loads := _doubt_about_loads(spec, built, workload):
+        return about_loads
     if "cascade" in workload.events:
         return "this runner or backend has no cascade attention, or finds it not worth while"
     for name in _ADMISSION_ARGUMENTS:
@@ -211,23 +206,33 @@ def doubt(spec: EngineSpec, model: ModelSpec, built: Built, workload: Workload) 
     return None
 
 
-def _may_outgrow_store(spec: EngineSpec, built: Built, workload: Workload) -> bool:
+def _doubt_about_loads(spec: EngineSpec, built: Built, workload: Workload) -> str | None:
     if set(workload.events).isdisjoint(_LOAD_EVENTS):
-        return False
-    ranks, extra = built.snapshot.ranks, spec.connector.get("kv_connector_extra_config") or {}
+        return None
+    extra = spec.connector.get("kv_connector_extra_config") or {}
     store_bytes = (
         float(spec.arguments.get("kv_offloading_size") or 0) * 2**30
-        or float(extra.get("cpu_bytes_to_use_per_rank") or 0) * len(ranks)
+        or float(extra.get("cpu_bytes_to_use_per_rank") or 0) * len(built.snapshot.ranks)
         or float(extra.get("cpu_bytes_to_use") or math.inf)
     )
-    token_bytes = sum(
+    if store_bytes < 2 * workload.tokens * _bytes_of_a_token(built):
+        return "the connector's store is too small to be sure of keeping what the workload computes"
+    if any(map(extra.get, _CHUNK_SETTINGS)):
+        return "the connector may store only chunks of several blocks"
+    has_groups = len(built.snapshot.groups) > 1
+    if "failed-load" in workload.events and has_groups and not installation.fails_loads_by_request():
+        return "this vLLM has no way to report a failed load of several KV groups"
+    return None
+
+
+def _bytes_of_a_token(built: Built) -> float:
+    return sum(
         math.prod(cache.shape) * cache.item_bytes / max(cache.blocks * cache.tokens_per_block, 1)
-        for state in ranks
+        for state in built.snapshot.ranks
         for group in state.groups
         for cache in group.caches
         if not cache.shared
     )
-    return store_bytes < 2 * workload.tokens * token_bytes
 
 
 def _is_asked_off(spec: EngineSpec, argument: str) -> bool:

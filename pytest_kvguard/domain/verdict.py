@@ -15,7 +15,6 @@ Outcome = Literal["failed", "error", "unsupported", "not-run", "known-failure", 
 OUTCOMES: tuple[Outcome, ...] = ("failed", "error", "unsupported", "not-run", "known-failure", "passed")
 RED = ("failed", "error")
 VIRTUAL_ONLY_RULES = (*(fault.rule for fault in UNSEEN_BY_A_REAL_GPU), "ignores-later-tokens")
-_IF_FIXED = "If it is fixed, end its version range."
 
 
 @dataclass(frozen=True)
@@ -23,18 +22,20 @@ class Verdict:
     outcome: Outcome
     reason: str | None = None
     expected: tuple[Finding, ...] = ()  # the errors that make it a known failure
+    misses_known_failure: bool = False
 
     @property
     def is_red(self) -> bool:
         return self.outcome in RED
 
-    @property
-    def misses_known_failure(self) -> bool:
-        return (self.reason or "").endswith(_IF_FIXED)
-
 
 def worst(outcomes: Iterable[Outcome]) -> Outcome:
     return min(outcomes, key=OUTCOMES.index, default="not-run")
+
+
+def leading(verdicts: Iterable[Verdict]) -> Verdict:
+    """The worst. Another failure, such as a crash, may be why a known one did not show."""
+    return min(verdicts, key=lambda verdict: (OUTCOMES.index(verdict.outcome), verdict.misses_known_failure))
 
 
 def of_case(
@@ -55,8 +56,7 @@ def of_case(
         verdicts.append(verdict)
     if coverage.gaps:
         verdicts.append(Verdict("error", coverage.describe_gaps()))
-    # Another failure, such as a crash, may be why a known one did not show.
-    return min(verdicts, key=lambda verdict: (OUTCOMES.index(verdict.outcome), verdict.misses_known_failure))
+    return leading(verdicts)
 
 
 def of_findings(findings: Sequence[Finding], known: Sequence[KnownFailure]) -> Verdict:
@@ -91,7 +91,9 @@ def of_pass(known: Sequence[KnownFailure], virtual: bool | None = True) -> Verdi
     """A test that raised nothing, although `known` may say that it should have."""
     for bug in known:
         if virtual is not False or bug.rule not in VIRTUAL_ONLY_RULES:
-            return Verdict("failed", f"The known failure {bug.link} no longer breaks {bug.rule}. {_IF_FIXED}")
+            missed = f"The known failure {bug.link} no longer breaks {bug.rule}."
+            advice = "If it is fixed, end its version range."
+            return Verdict("failed", f"{missed} {advice}", misses_known_failure=True)
     if known:
         unchecked = f"only the virtual GPU checks {known[0].rule}, by which {known[0].link} shows"
         return Verdict("not-run", f"it found nothing, but {unchecked}")

@@ -77,7 +77,7 @@ class CaseRecords:
         else:
             case = CaseRecord(id=case_id, rerun=self._plan.reruns[case_id])
             endings.append(Verdict("error", "The case was cut short before its verdict."))
-        worst = min(endings, key=lambda ending: verdict.OUTCOMES.index(ending.outcome))
+        worst = verdict.leading(endings)
         case.outcome, case.reason = worst.outcome, worst.reason
         for test, ending in running.verdicts:
             case.tests[test] = verdict.worst([case.tests.get(test, "passed"), ending.outcome])

@@ -119,7 +119,6 @@ def runners() -> tuple[str, ...]:
     return tuple(name for name, file in _RUNNER_FILES.items() if (vllm_folder() / file).exists())
 
 
-@functools.cache
 def backends() -> frozenset[str] | None:
     """The attention backends that this vLLM names, or None if it keeps them somewhere else."""
     return _members(vllm_folder() / "v1/attention/backends/registry.py", "AttentionBackendEnum")
@@ -129,11 +128,10 @@ def predates_setting(name: str) -> bool:
     """Whether this release is too old for that engine argument. A later one may have lost it by mistake."""
     if name not in _NEWER_SETTINGS or not is_before(_HAS_NEWER_SETTINGS):
         return False
-    settings = _settings_of(vllm_folder())
+    settings = _members(vllm_folder() / "engine/arg_utils.py", "EngineArgs")
     return settings is not None and name not in settings
 
 
-@functools.cache
 def fails_loads_by_request() -> bool:
     """Older releases take only a list of failed blocks, and that only for one KV group."""
     fields = _members(vllm_folder() / "v1/outputs.py", "KVConnectorOutput")
@@ -141,10 +139,6 @@ def fails_loads_by_request() -> bool:
 
 
 @functools.cache
-def _settings_of(folder: Path) -> frozenset[str] | None:
-    return _members(folder / "engine/arg_utils.py", "EngineArgs")
-
-
 def _members(file: Path, class_name: str) -> frozenset[str] | None:
     try:
         module = ast.parse(file.read_bytes())

@@ -21,7 +21,6 @@ from pytest_kvguard.inside.probe.runner_records import (
     token_history,
 )
 from pytest_kvguard.inside.probe.runner_records.common_metadata import Step
-from pytest_kvguard.inside.probe.runner_records.encoder_outputs import EncoderOutputs
 from pytest_kvguard.inside.probe.runner_records.leftovers import Leftovers
 from pytest_kvguard.support.journal import Entry, ProbeConfig
 from pytest_kvguard.support.patching import after, around
@@ -42,7 +41,6 @@ class RunnerRecords:
         self._is_on = True
         self._broken: set[str] = set()  # rules
         self._leftovers = Leftovers(worker)
-        self._encoder_outputs = EncoderOutputs(worker)
         self._taps: dict[str, quantised_layers.Tap] = {}
         self._steps: dict[str, tuple[Step, int]] = {}  # by layer, with its table's block size
         self._is_astray: Callable[[], bool] = lambda: False
@@ -62,9 +60,7 @@ class RunnerRecords:
     def follow_steps(self) -> None:
         """Called once start-up is over."""
         runner = self._worker.model_runner
-        if hasattr(runner, "req_states"):  # the first runner lets some of its records lie, to no harm
-            self._leftovers.follow()
-        self._encoder_outputs.follow()
+        self._leftovers.follow()
         if self._is_plain and token_history.is_kept(runner):
             history = token_history.TokenHistory(runner)
             after(runner, "prepare_inputs", lambda batch: self._report(history.lapses(batch)))
@@ -82,14 +78,12 @@ class RunnerRecords:
     def begin(self, is_on: bool) -> None:
         self._is_on, self._broken = is_on, set()
         self._leftovers.begin()
-        self._encoder_outputs.begin()
         for tap in self._taps.values():
             tap.begin()
 
     def end(self) -> dict[str, int]:
         """By quantised layer, the queries that were worked out again."""
         self._report(self._leftovers.lapses())
-        self._report(self._encoder_outputs.lapses())
         return {name: tap.shadow.compared for name, tap in self._taps.items()}
 
     def _build(
