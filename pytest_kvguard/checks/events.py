@@ -1,7 +1,7 @@
 """Whether a workload finished, and whether the thing it aims at really happened."""
 
 import itertools
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -160,6 +160,8 @@ def observed(trace: Trace, sizes: Sizes, workload: Workload) -> set[str]:
     completions = {done.name: done for done in trace.completions}
     history: dict[str, list[Scheduled]] = defaultdict(list)
     events: set[str] = set()
+    # Over pipeline stages, requests that began in different steps take turns for good.
+    decoding: deque[set[str]] = deque(maxlen=sizes.stages)
     for step in trace.steps:
         shares = [share for share in step.scheduled if share.request in completions]
         prefills = [share for share in shares if share.computed < len(completions[share.request].prompt)]
@@ -170,7 +172,9 @@ def observed(trace: Trace, sizes: Sizes, workload: Workload) -> set[str]:
         ]
         if chunks and len(prefills) < len(shares):
             events.add("chunk-beside-decode")
-        if not prefills and len(shares) == len(completions):
+        if shares:
+            decoding.append(set() if prefills else {share.request for share in shares})
+        if set().union(*decoding) == completions.keys():
             events.add("all-decoding")
         if len(chunks) > 1:
             events.add("several-chunks")

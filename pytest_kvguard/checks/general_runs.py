@@ -27,7 +27,9 @@ def owed(ask: Ask, spec: EngineSpec) -> list[str]:
 def _names(ask: Ask, spec: EngineSpec) -> list[str]:
     called_for = features.workloads(spec)
     usual = general.AT_SCALE if spec.scale == PRODUCTION else general.GENERAL
-    defaults = [*usual, *called_for] if ask.has_default_workloads else []
+    defaults = [*usual, *called_for]
+    if not ask.has_default_workloads:
+        defaults = [name for name in defaults if ask.has_shapes and name not in general.OF_LIFETIMES]
     return list(dict.fromkeys([*defaults, *ask.named_workloads]))
 
 

@@ -8,6 +8,7 @@ from pytest_kvguard.domain.settings import Fuzz, Gsm8k, KnownFailure
 
 DEFAULT_CHECKS = ("geometry", "ledger", "logprobs")
 DEFAULT_WORKLOADS = "default"  # among named workloads, it stands for those that would run if none were named
+SHAPES = "shapes"  # likewise, but for those in which blocks only change hands
 LIMITS = ("token_budget", "timeout")
 Required = bool | Literal["on-real-gpu", "if-present"]
 
@@ -33,11 +34,15 @@ class Ask:
     @property
     def named_workloads(self) -> tuple[str, ...]:
         """These are owed even where they do not fit."""
-        return tuple(name for name in self.workloads or () if name != DEFAULT_WORKLOADS)
+        return tuple(name for name in self.workloads or () if name not in (DEFAULT_WORKLOADS, SHAPES))
 
     @property
     def has_default_workloads(self) -> bool:
         return not self.workloads or DEFAULT_WORKLOADS in self.workloads
+
+    @property
+    def has_shapes(self) -> bool:
+        return SHAPES in (self.workloads or ())
 
     def limit(self, name: str, default: float) -> float | None:
         """The one of `LIMITS` that was asked for, or None where the default holds."""

@@ -256,6 +256,7 @@ class Sizes:
     can_score_prompts: bool = True
     retention_interval: int = 0  # a window or a state is kept at each multiple of it
     keeps_answer_states: bool = True  # the state at the last boundary that an answer crossed
+    stages: int = 1  # of a pipeline
 
     @property
     def chunk_alignment(self) -> int:

@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from pytest_kvguard.checks import CHECKS
-from pytest_kvguard.domain.ask import DEFAULT_CHECKS, DEFAULT_WORKLOADS, Required
+from pytest_kvguard.domain.ask import DEFAULT_CHECKS, DEFAULT_WORKLOADS, SHAPES, Required
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.settings import Count, Fuzz, Gsm8k, KnownFailure, Strict
 from pytest_kvguard.domain.spec import TWIN
@@ -27,6 +27,7 @@ from pytest_kvguard.support import files, installation
 from pytest_kvguard.workloads.general import ALL
 
 Values = list[Any] | None
+_WORKLOADS = (DEFAULT_WORKLOADS, SHAPES, *ALL)
 _PREFILLER_AXES = ("block_size", "tensor_parallel")
 
 
@@ -80,7 +81,7 @@ class MatrixTable(Selector):
     exclude: Annotated[list[Selector], BeforeValidator(_listed)] = []
     pairwise: bool = False
     checks: Annotated[tuple[str, ...], _names(*CHECKS), Field(min_length=1)] = DEFAULT_CHECKS
-    workloads: Annotated[tuple[str, ...], _names(DEFAULT_WORKLOADS, *ALL), Field(min_length=1)] | None = None
+    workloads: Annotated[tuple[str, ...], _names(*_WORKLOADS), Field(min_length=1)] | None = None
     waive: Annotated[tuple[str, ...], BeforeValidator(lambda given: waivers.parse(_listed(given)))] = ()
     required: Required = False
     needs_real_gpu: bool = False
@@ -119,6 +120,7 @@ class SuiteFile(Strict):
     schema_version: Literal[1] = Field(default=1, alias="schema")
     include: Annotated[list[str], BeforeValidator(_listed)] = []
     tests: Annotated[list[str], BeforeValidator(_listed)] = []
+    thorough: bool = False
     matrix: Annotated[list[MatrixTable], BeforeValidator(_listed)] = []
 
 
@@ -158,7 +160,16 @@ def load(name: str, beside: Path = Path(), including: tuple[Path, ...] = ()) -> 
     for included in (load(other, path.parent, (*including, path.resolve())) for other in content.include):
         tables += [table for table in included.tables if table not in tables]
         tests += [test for test in included.tests if test not in tests]
+    if content.thorough:
+        tables = [_with_default_for_shapes(table) for table in tables]
     return Suite(tuple(tables), tuple(tests))
+
+
+def _with_default_for_shapes(table: MatrixTable) -> MatrixTable:
+    if not table.workloads:
+        return table
+    names = tuple(DEFAULT_WORKLOADS if name == SHAPES else name for name in table.workloads)
+    return table.model_copy(update={"workloads": names})
 
 
 def _with_folders_beside(table: MatrixTable, folder: Path) -> MatrixTable:

@@ -15,6 +15,8 @@ from pytest_kvguard.models.twins import shrink
 METHODS = ("eagle", "eagle3", "dflash", "draft_model")
 _METHOD_KEY = "kvguard_drafter"
 _SPREAD = 0.05
+# Not the target's, or a block that passes from one to the other could hold the right bytes already.
+_SEED = 46787
 
 
 def is_generated(spec: EngineSpec, target: ModelSpec) -> bool:
@@ -56,7 +58,7 @@ def describe(method: str, target_config: dict[str, Any]) -> ModelSpec:
 
 
 def generate(config: dict[str, Any]) -> weights.Weights:
-    llama, method, hidden = weights.generate(config), config[_METHOD_KEY], config["hidden_size"]
+    llama, method, hidden = weights.generate(config, _SEED), config[_METHOD_KEY], config["hidden_size"]
     llama["lm_head.weight"] = np.zeros_like(llama["lm_head.weight"])
     if method == "draft_model":
         return llama

@@ -13,8 +13,8 @@ _SPREAD = 0.08
 _QUERY_SCALE = 0.25
 
 
-def generate(config: dict[str, Any]) -> Weights:
-    random = np.random.RandomState(_SEED)
+def generate(config: dict[str, Any], seed: int = _SEED) -> Weights:
+    random = np.random.RandomState(seed)
     weights: Weights = {}
     for name, shape in _shapes(config).items():
         values = (

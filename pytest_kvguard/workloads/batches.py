@@ -7,6 +7,8 @@ from pytest_kvguard.domain.schedule import Request, Sizes
 from pytest_kvguard.workloads.builder import Lack, WorkloadBuilder
 
 _LARGEST_BATCH, _DRAINING_STEPS, _SHORT_PROMPT = 64, 16, 4
+_ACCEPTING = (0, 2, 4, 6)
+_CHOICES = 32  # of tokens that are never drafted
 _SHORTEST_SCORED, _LONGEST_SCORED = 100, 500
 _LONGEST_DRAFTED = 1100
 
@@ -153,9 +155,11 @@ def draining_batch(builder: WorkloadBuilder) -> None:
 
     def outputs(count: int) -> list[int]:
         """The first outlasts the prefills of all the others."""
-        chunk = max(min(sizes.chunk_tokens, sizes.step_tokens - count * cost), 1)
-        prefill_steps = math.ceil(count * (_SHORT_PROMPT + run) / chunk)
-        return [step * (prefill_steps + 2 + min(index, _DRAINING_STEPS)) for index in range(count)]
+        rooms = [sizes.step_tokens - decoding * cost for decoding in range(count)]
+        chunks = [max(min(sizes.chunk_tokens, room), 1) for room in rooms]
+        prefill_steps = math.ceil(sum((_SHORT_PROMPT + run) / chunk for chunk in chunks))
+        steps = [prefill_steps + 2 + min(index, _DRAINING_STEPS) for index in range(count)]
+        return [each if _rejects_drafts(sizes, index) else each * step for index, each in enumerate(steps)]
 
     def fits(count: int) -> bool:
         lengths = [_SHORT_PROMPT + run + tokens for tokens in outputs(count)]
@@ -167,11 +171,22 @@ def draining_batch(builder: WorkloadBuilder) -> None:
     for index, tokens in enumerate(outputs(count)):
         same = builder.tokens(1)
         prompt = builder.tokens(_SHORT_PROMPT - index % 3) + same * run
-        builder.add(f"decoding-{index}", prompt, tokens, allowed_token_ids=same if run else None)
+        allowed = same if run else None
+        if sizes.drafted_token is not None:
+            allowed = builder.tokens(_CHOICES) if _rejects_drafts(sizes, index) else [sizes.drafted_token]
+        builder.add(f"decoding-{index}", prompt, tokens, allowed_token_ids=allowed)
     builder.needs_blocks(
         sum(builder.blocks_to_finish(len(each.prompt) + each.max_tokens) for each in builder.requests)
     )
     builder.events += ["all-decoding"]
+
+
+def _rejects_drafts(sizes: Sizes, index: int) -> bool:
+    """Where the drafts are known, a request takes all or none.
+
+    Only short ones take them, since rounding adds up in a state along a run of one token.
+    """
+    return sizes.drafted_token is not None and index not in _ACCEPTING
 
 
 def speculation(builder: WorkloadBuilder) -> None:

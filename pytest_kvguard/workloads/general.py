@@ -86,6 +86,7 @@ AT_SCALE = ("large-step", "many-requests", "unequal-contexts", "long-context", "
 ALL = GENERAL | ON_DEMAND
 FOR_GRAPHS = "draining-batch"
 OF_PROMPT_LOGPROBS = "scored-prompt"
+OF_LIFETIMES = ("aborts", "stops", "eviction", "preemption")
 OF_SIZE = ("large-step", "many-requests")
 OF_CHUNKS = ("chunked-prefill", "several-chunks")
 OF_HITS = ("prefix-hits", "shared-blocks", "eviction", "unequal-contexts", "hits-inside-blocks")

@@ -1,5 +1,7 @@
 """What a trace shows to have happened, and whether its requests ended as they should."""
 
+import dataclasses
+
 import pytest
 
 from pytest_kvguard import Request, Workload
@@ -187,3 +189,15 @@ def test_only_a_request_that_hit_a_failing_loads_blocks_may_share_its_error(hit,
     shares = [Scheduled("a", 16, 4, 0, True, [1], loaded=16), Scheduled("b", hit, 20 - hit, 0, True, [2])]
     ran = Trace(ended, [Step(shares, [])], 9, ending=Ending(failed_loads=["a"], has_loads_in_steps=True))
     assert [finding.rule for finding in events.check(Workload("mine", requests), ran, SIZES)] == expected
+
+
+@pytest.mark.parametrize(
+    ("stages", "second_step", "happens"),
+    [(2, ("b", 40, 1), True), (1, ("b", 40, 1), False), (2, ("b", 39, 1), False), (2, ("a", 41, 1), False)],
+)
+def test_over_pipeline_stages_all_decode_if_they_take_turns(stages, second_step, happens):
+    turns = trace(
+        [done("a", LONG), done("b", LONG)], [("a", 40, 1, 0, False, [])], [(*second_step, 0, False, [])]
+    )
+    sizes = dataclasses.replace(SIZES, stages=stages)
+    assert ("all-decoding" in events.observed(turns, sizes, Workload("turns", []))) == happens

@@ -46,6 +46,17 @@ def test_default_stands_for_the_workloads_that_would_run_anyway():
     assert (named.gaps, named.inapplicable) == ([], default.inapplicable)
 
 
+@pytest.mark.parametrize(("named", "kept"), [((), set()), (("stops",), {"stops"})])
+def test_shapes_leaves_out_only_the_workloads_in_which_blocks_change_hands(named, kept):
+    engine = {"enable_lora": True}
+    default, shapes = (
+        examined(engine=engine, **asked).coverage for asked in ({}, {"workloads": ("shapes", *named)})
+    )
+    left_out = {f"workload:{name}" for name in {"aborts", "stops", "eviction", "preemption"} - kept}
+    assert set(default.examined) ^ set(shapes.examined) == left_out
+    assert shapes.gaps == []
+
+
 def test_a_named_workload_whose_feature_is_off_is_a_gap():
     coverage = examined(workloads=("default", "adapters")).coverage
     assert coverage.gaps == ["workload:adapters"]

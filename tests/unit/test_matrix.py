@@ -154,6 +154,15 @@ def test_only_a_later_schema_asks_for_an_upgrade(tmp_path, schema, remedy):
         load(tmp_path, f"schema = {schema}\n[[matrix]]")
 
 
+@pytest.mark.parametrize(("thorough", "group"), [("true", "default"), ("false", "shapes")])
+def test_a_thorough_suite_runs_all_workloads_where_one_that_it_includes_runs_shapes(
+    tmp_path, thorough, group
+):
+    (tmp_path / "quick.toml").write_text('[[matrix]]\nworkloads = ["shapes", "samples"]\n' + SUITE)
+    cases = load(tmp_path, f'include = "quick.toml"\nthorough = {thorough}')
+    assert [case.workloads for case in cases] == [(group, "samples"), None, None]
+
+
 def test_exclusions(tmp_path):
     assert ids(load(tmp_path, SUITE + 'exclude = [{ block_size = "auto" }]')) == IDS[:1]
 

@@ -53,14 +53,27 @@ def test_a_quick_suite_is_under_thirty_minutes_with_cold_caches(gpu, cost):
     assert {(case.gpu, case.tensor_parallel) for case in cases} == {(gpu, 1)}
 
 
-def test_pull_request_names_every_virtual_backend_and_runs_all_its_workloads_under_graphs():
+def test_pull_request_names_every_virtual_backend_and_runs_each_shape_of_step_under_graphs():
     cases = cases_of("pull-request")
     virtual = [case for gpu in GATED_BACKENDS for case in cases_of(gpu) if not case.needs_real_gpu]
     assert backends(cases) >= backends(virtual)
     for case in cases:
         assert case.required, case.id
-        assert case.ask.has_default_workloads, case.id
+        assert case.ask.has_default_workloads or case.ask.has_shapes, case.id
         assert not any([case.eager, case.token_budget, case.waive]), case.id
+
+
+def test_pull_request_runs_all_workloads_on_each_kind_of_cache_and_nightly_on_each_of_its_cases():
+    def kind(case):
+        model = families.TINY[case.model]
+        return model.has_latent_cache, model.has_state, model.has_chunks, model.is_sparse
+
+    cases = [case for case in cases_of("pull-request") if case.scale == "small"]
+    whole = [case for case in cases if case.ask.has_default_workloads]
+    assert set(map(kind, whole)) == set(map(kind, cases))
+    assert {case.speculation for case in whole} == {case.speculation for case in cases}
+    at_night = {case.id for case in cases_of("nightly") if case.ask.has_default_workloads}
+    assert at_night >= {case.id for case in cases}
 
 
 @pytest.mark.parametrize("name", ["pull-request", "h100", "b200", "nightly"])

@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_kvguard.domain.errors import SetupError
-from pytest_kvguard.models import store
+from pytest_kvguard.models import drafters, families, store, weights
 from pytest_kvguard.models.spec import ModelSpec
 
 
@@ -80,3 +80,18 @@ def test_a_hub_models_weights_are_fetched_in_one_format(tmp_path, monkeypatch, o
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
     assert [path.name for path in store.folder(f"acme/{tmp_path.name}").iterdir()] == fetched
+
+
+@pytest.mark.parametrize("method", drafters.METHODS)
+def test_a_generated_drafter_never_caches_its_targets_values(method):
+    target = families.TINY["tiny-gqa"].config
+    ours, theirs = (
+        {
+            values.tobytes()
+            for name, values in each.items()
+            if name.endswith(("k_proj.weight", "v_proj.weight"))
+        }
+        for each in (drafters.generate(drafters.describe(method, target).config), weights.generate(target))
+    )
+    assert ours
+    assert ours.isdisjoint(theirs)

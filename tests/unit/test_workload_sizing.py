@@ -119,6 +119,26 @@ def test_the_smallest_draining_batch_has_a_step_between_two_capture_sizes(drafts
     assert set(range(1, count + 1)) - captured
 
 
+class DraftsOneToken(Scheduler):
+    def _propose(self, running):
+        return [self.sizes.drafted_token] * self.sizes.drafts
+
+
+@given(legal_sizes(), st.integers(1, 7))
+def test_a_batch_drains_in_few_steps_whichever_drafts_it_takes(sizes, drafts):
+    sizes = dataclasses.replace(sizes, drafter="eagle", drafts=drafts, drafted_token=0)
+    try:
+        workload = general.build("draining-batch", sizes, 0)
+    except MisfitError:
+        return
+    assert served(workload, sizes, scheduler_class=DraftsOneToken) == []
+    scheduler = DraftsOneToken(sizes)
+    scheduler.run(workload)
+    if sizes.chunk_tokens > drafts:  # or a step has no room to accept them all
+        assert len(scheduler.steps) <= 5 * len(workload.requests) + 4
+    assert {0 in done.tokens for done in scheduler.completions.values()} == {True, False}
+
+
 @pytest.mark.parametrize("step", [2048, 2049, 2100, 2304])
 def test_whole_prompts_fill_a_large_step(step):
     sizes = Sizes(16, 16, 2048, 2000, 12, step, 512, chunked_prefill=False)
