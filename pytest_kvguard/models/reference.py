@@ -1,5 +1,6 @@
 """transformers in fp32. It runs in a process of its own: beside vLLM its rotary buffers come out wrong."""
 
+import contextlib
 import functools
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from pytest_kvguard.domain import images
 from pytest_kvguard.domain.engine import Rounding
 from pytest_kvguard.domain.errors import SetupError
 from pytest_kvguard.domain.schedule import Adapter, Completion, Logprobs
-from pytest_kvguard.models import cache_rounding, classes, variants
+from pytest_kvguard.models import cache_rounding, classes, half_products, variants
 from pytest_kvguard.models.twins import build, processor
 from pytest_kvguard.support.services import Beat
 
@@ -114,7 +115,8 @@ def _last_logprobs(
     inputs = {"input_ids": torch.tensor([sequence])}
     if images.are_in(sequence):
         inputs = processor.model_inputs(model, source.folder, sequence)
-    with torch.no_grad(), cache_rounding.applied(model, rounding):
+    widened = contextlib.nullcontext() if source.dtype == "float32" else half_products.Widened()
+    with torch.no_grad(), cache_rounding.applied(model, rounding), widened:
         output = model(**inputs, use_cache=False, logits_to_keep=count)
     logits: torch.Tensor = output.logits
     return logits[0, -count:].float().log_softmax(-1)

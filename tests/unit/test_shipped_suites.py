@@ -56,9 +56,10 @@ def test_a_quick_suite_is_under_thirty_minutes_with_cold_caches(gpu, cost):
 def test_pull_request_names_every_virtual_backend_and_runs_each_shape_of_step_under_graphs():
     cases = cases_of("pull-request")
     virtual = [case for gpu in GATED_BACKENDS for case in cases_of(gpu) if not case.needs_real_gpu]
-    assert backends(cases) >= backends(virtual)
+    assert backends(case for case in cases if case.required) >= backends(virtual)
+    guards = {case.id for case in cases_of(str(ROOT / "suites/parts/guards.toml"))}
     for case in cases:
-        assert case.required, case.id
+        assert bool(case.required) != (case.id in guards), case.id
         assert case.ask.has_default_workloads or case.ask.has_shapes, case.id
         assert not any([case.eager, case.token_budget, case.waive]), case.id
 
@@ -68,7 +69,7 @@ def test_pull_request_runs_all_workloads_on_each_kind_of_cache_and_nightly_on_ea
         model = families.TINY[case.model]
         return model.has_latent_cache, model.has_state, model.has_chunks, model.is_sparse
 
-    cases = [case for case in cases_of("pull-request") if case.scale == "small"]
+    cases = [case for case in cases_of("pull-request") if case.scale == "small" and case.required]
     whole = [case for case in cases if case.ask.has_default_workloads]
     assert set(map(kind, whole)) == set(map(kind, cases))
     assert {case.speculation for case in whole} == {case.speculation for case in cases}
