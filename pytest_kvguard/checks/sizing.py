@@ -91,6 +91,7 @@ def sizes(spec: EngineSpec, model: ModelSpec, built: Built) -> Sizes:
         retention_interval=asked.get("prefix_cache_retention_interval") or 0,
         keeps_answer_states=not installation.is_before("0.35"),
         stages=asked.get("pipeline_parallel_size") or 1,
+        prefill_interval=asked.get("prefill_schedule_interval") or 1,
     )
 
 

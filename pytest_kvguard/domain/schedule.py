@@ -257,6 +257,7 @@ class Sizes:
     retention_interval: int = 0  # a window or a state is kept at each multiple of it
     keeps_answer_states: bool = True  # the state at the last boundary that an answer crossed
     stages: int = 1  # of a pipeline
+    prefill_interval: int = 1  # beside decodes, only one step in so many takes a prefill
 
     @property
     def chunk_alignment(self) -> int:

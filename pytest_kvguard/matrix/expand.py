@@ -46,12 +46,21 @@ def expand(
             if (earlier.spec, earlier.ask) == (case.spec, case.ask):  # as where two included suites meet
                 continue
             # Replacing an axis can make two tables meet, which is not the suite's mistake.
-            if not overrides or _unmergeable(earlier) != _unmergeable(case):
+            may_meet = overrides or _with_all_workloads(earlier) == _with_all_workloads(case)
+            if not may_meet or _unmergeable(earlier) != _unmergeable(case):
                 raise SetupError(
                     f"The case {case.id} occurs twice, and differs. Exclude it from one [[matrix]] table."
                 )
             cases[case.id] = _merged(earlier, case)
     return list(cases.values())
+
+
+def _with_all_workloads(case: Case) -> Case:
+    """Two suites may hold one case, the quicker of them with `shapes`."""
+    ask = case.ask
+    if ask.has_default_workloads or ask.has_shapes:
+        return case.replace(workloads=(DEFAULT_WORKLOADS, *ask.named_workloads))
+    return case
 
 
 def _unmergeable(case: Case) -> tuple[object, ...]:

@@ -7,7 +7,7 @@ from pytest_kvguard.domain.schedule import Request, Sizes
 from pytest_kvguard.workloads.builder import Lack, WorkloadBuilder
 
 _LARGEST_BATCH, _DRAINING_STEPS, _SHORT_PROMPT = 64, 16, 4
-_ACCEPTING = (0, 2, 4, 6)
+_ACCEPTING = (0, 2, 4)  # only short requests, since rounding adds up in a state along a run of one token
 _CHOICES = 32  # of tokens that are never drafted
 _SHORTEST_SCORED, _LONGEST_SCORED = 100, 500
 _LONGEST_DRAFTED = 1100
@@ -158,13 +158,13 @@ def draining_batch(builder: WorkloadBuilder) -> None:
         rooms = [sizes.step_tokens - decoding * cost for decoding in range(count)]
         chunks = [max(min(sizes.chunk_tokens, room), 1) for room in rooms]
         prefill_steps = math.ceil(sum((_SHORT_PROMPT + run) / chunk for chunk in chunks))
-        steps = [prefill_steps + 2 + min(index, _DRAINING_STEPS) for index in range(count)]
-        return [each if _rejects_drafts(sizes, index) else each * step for index, each in enumerate(steps)]
+        first_steps = prefill_steps * sizes.prefill_interval + 2
+        return [_draining_outputs(sizes, index, first_steps) for index in range(count)]
 
     def fits(count: int) -> bool:
         lengths = [_SHORT_PROMPT + run + tokens for tokens in outputs(count)]
         blocks = sum(builder.blocks_to_finish(length) for length in lengths)
-        return lengths[-1] <= sizes.max_model_len and blocks <= sizes.usable_blocks
+        return max(lengths) <= sizes.max_model_len and blocks <= sizes.usable_blocks
 
     while count > 2 and not fits(count):
         count -= 1
@@ -173,7 +173,7 @@ def draining_batch(builder: WorkloadBuilder) -> None:
         prompt = builder.tokens(_SHORT_PROMPT - index % 3) + same * run
         allowed = same if run else None
         if sizes.drafted_token is not None:
-            allowed = builder.tokens(_CHOICES) if _rejects_drafts(sizes, index) else [sizes.drafted_token]
+            allowed = [sizes.drafted_token] if index in _ACCEPTING else builder.tokens(_CHOICES)
         builder.add(f"decoding-{index}", prompt, tokens, allowed_token_ids=allowed)
     builder.needs_blocks(
         sum(builder.blocks_to_finish(len(each.prompt) + each.max_tokens) for each in builder.requests)
@@ -181,12 +181,14 @@ def draining_batch(builder: WorkloadBuilder) -> None:
     builder.events += ["all-decoding"]
 
 
-def _rejects_drafts(sizes: Sizes, index: int) -> bool:
-    """Where the drafts are known, a request takes all or none.
-
-    Only short ones take them, since rounding adds up in a state along a run of one token.
-    """
-    return sizes.drafted_token is not None and index not in _ACCEPTING
+def _draining_outputs(sizes: Sizes, index: int, first_steps: int) -> int:
+    """Where the drafts are known, a request takes all of them or none."""
+    steps = first_steps + min(index, _DRAINING_STEPS)
+    if sizes.drafted_token is None:
+        return steps * (1 + sizes.drafts)
+    # One that takes them may be given a step too many, and must not end with the next for that.
+    steps += sum(earlier < index for earlier in _ACCEPTING)
+    return 1 + (steps - 1) * (1 + sizes.drafts) if index in _ACCEPTING else steps
 
 
 def speculation(builder: WorkloadBuilder) -> None:

@@ -12,7 +12,9 @@ def test_the_whole_suite_is_green_and_each_pass_has_looked(kvguard, in_engines):
     ran = kvguard("--kvguard-suite=pull-request", "-n2")
     assert (ran.status, ran.cases[KNOWN_CRASH]["outcome"]) == (0, "known-failure"), ran.text
     passed = [case for case in ran.cases.values() if case["outcome"] == "passed"]
-    assert len(passed) > 0.9 * len(CASES)
+    assert len(passed) > 0.85 * sum(bool(case.required) for case in CASES.values())
+    guards = [ran.cases[name] for name, case in CASES.items() if not case.required]
+    assert {guard["outcome"] for guard in guards} == {"unsupported"}
     for case in passed:
         _require_a_full_look(case, (ran.folder / "cases" / case["id"] / "engine.log").read_text())
 
@@ -22,7 +24,8 @@ def _require_a_full_look(record, log):
     assert record["coverage"]["waived"] == [], case.id
     assert metrics["replayed_steps"] >= metrics["padded_steps"] > 0, case.id
     if case.scale == "small":
-        assert {"workload:prefix-hits", "workload:preemption"} <= examined, case.id
+        assert "workload:prefix-hits" in examined, case.id
+        assert ("workload:preemption" in examined) == case.ask.has_default_workloads, case.id
     if "lost_write_signal" in metrics and not case.engine:
         assert record["logprobs"]["tolerance"] < metrics["lost_write_signal"], case.id
     if case.spec.connector.get("kv_connector") == "SimpleCPUOffloadConnector":

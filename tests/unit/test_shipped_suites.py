@@ -65,13 +65,16 @@ def test_pull_request_names_every_virtual_backend_and_runs_each_shape_of_step_un
 
 
 def test_pull_request_runs_all_workloads_on_each_kind_of_cache_and_nightly_on_each_of_its_cases():
-    def kind(case):
-        model = families.TINY[case.model]
-        return model.has_latent_cache, model.has_state, model.has_chunks, model.is_sparse
+    def kinds(cases):
+        for case in cases:
+            model = families.TINY[case.model]
+            yield model.has_latent_cache, model.has_state, model.has_chunks, model.is_sparse
+            yield model.has_latent_cache, "fp8" if case.kv_cache_dtype == "fp8" else None
+            yield model.has_latent_cache, case.engine.get("decode_context_parallel_size")
 
     cases = [case for case in cases_of("pull-request") if case.scale == "small" and case.required]
     whole = [case for case in cases if case.ask.has_default_workloads]
-    assert set(map(kind, whole)) == set(map(kind, cases))
+    assert set(kinds(whole)) == set(kinds(cases))
     assert {case.speculation for case in whole} == {case.speculation for case in cases}
     at_night = {case.id for case in cases_of("nightly") if case.ask.has_default_workloads}
     assert at_night >= {case.id for case in cases}
@@ -83,6 +86,13 @@ def test_each_family_and_each_kind_of_quantised_cache_runs_on_the_virtual_gpu(na
     assert {case.model for case in cases} == set(families.TINY)
     quantised = {(case.kv_cache_dtype, families.TINY[case.model].has_latent_cache) for case in cases}
     assert quantised >= {("fp8", False), ("fp8", True), ("int8_per_token_head", False)}
+
+
+@pytest.mark.parametrize("other", ["smoke", "nightly"])
+def test_pull_request_can_be_included_beside_another_suite(other, tmp_path):
+    (tmp_path / "both.toml").write_text(f'include = ["pull-request", "{other}"]')
+    both = {case.id for case in cases_of(str(tmp_path / "both.toml")) if case.ask.has_default_workloads}
+    assert both >= {case.id for case in cases_of(other) if case.ask.has_default_workloads}
 
 
 def test_the_docs_hold_the_cost_scripts_table():

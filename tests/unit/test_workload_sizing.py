@@ -136,7 +136,15 @@ def test_a_batch_drains_in_few_steps_whichever_drafts_it_takes(sizes, drafts):
     scheduler.run(workload)
     if sizes.chunk_tokens > drafts:  # or a step has no room to accept them all
         assert len(scheduler.steps) <= 5 * len(workload.requests) + 4
+        batches = [len(step.scheduled) for step in scheduler.steps]
+        assert set(batches[batches.index(max(batches)) :]) == set(range(1, len(workload.requests) + 1))
     assert {0 in done.tokens for done in scheduler.completions.values()} == {True, False}
+
+
+@pytest.mark.parametrize(("drafts", "length"), [(3, 40), (15, 128)])
+def test_a_short_length_makes_a_draining_batch_smaller(drafts, length):
+    sizes = Sizes(16, 16, length, 200, 8, 128, 512, drafter="eagle", drafts=drafts, drafted_token=0)
+    assert len(general.build("draining-batch", sizes, 0).requests) >= 3
 
 
 @pytest.mark.parametrize("step", [2048, 2049, 2100, 2304])
