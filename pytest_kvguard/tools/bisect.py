@@ -51,6 +51,8 @@ class Target:
             return "bad", self.finding.rule
         if other := next((each for each in found if each.check == "engine" or self._is_alike(each)), None):
             return "skip", first_line(other.message)
+        if case.outcome == self.at_good.outcome == "unsupported":  # what is sought is the loss of that guard
+            return "good", case.outcome
         if case.outcome not in ("passed", "known-failure", "failed"):
             return "skip", f"{case.outcome}: {first_line(case.reason)}"
         if unseen := self._unexamined(case):

@@ -91,6 +91,13 @@ def test_a_commit_that_left_out_the_findings_workload_is_not_good_even_if_it_is_
     assert Target("case", followed, at_good, ()).judge(at_good)[0] == term
 
 
+@pytest.mark.parametrize(("at_good", "term"), [("unsupported", "good"), ("passed", "skip")])
+def test_a_refusal_is_good_only_where_the_good_end_refuses_too(at_good, term):
+    followed = Finding(check="engine", rule="no-crash", message="The kernel takes no such block.")
+    target = Target("case", followed, CaseRecord(id="case", outcome=at_good), ())
+    assert target.judge(CaseRecord(id="case", outcome="unsupported"))[0] == term
+
+
 def test_another_wrong_size_under_the_same_rule_is_skipped():
     followed, same, other = (
         Finding(check="geometry", rule="block-size-agrees", message=message)
