@@ -166,10 +166,8 @@ def load(name: str, beside: Path = Path(), including: tuple[Path, ...] = ()) -> 
 
 
 def _with_default_for_shapes(table: MatrixTable) -> MatrixTable:
-    if not table.workloads:
-        return table
-    names = tuple(DEFAULT_WORKLOADS if name == SHAPES else name for name in table.workloads)
-    return table.model_copy(update={"workloads": names})
+    names = tuple(DEFAULT_WORKLOADS if name == SHAPES else name for name in table.workloads or ())
+    return table.model_copy(update={"workloads": names}) if names else table
 
 
 def _with_folders_beside(table: MatrixTable, folder: Path) -> MatrixTable:
