@@ -117,7 +117,9 @@ class Copy:
 
 def _ending(report: record.Report, usual: Container[tuple[str, str, str | None]], seconds: float) -> Ending:
     red = next((case for case in report.cases if case.is_red), None)
-    if red is None and report.is_red:
+    # A run of nothing but guards that hold is red for having started no engine.
+    are_all_refused = {case.outcome for case in report.cases} == {"unsupported"}
+    if red is None and report.is_red and not are_all_refused:
         raise SystemExit(f"A run is red, and none of its cases is: {' '.join(report.problems)}")
     green = [case.id for case in report.cases if not case.is_red]
     if red is None:
