@@ -1,7 +1,7 @@
 """The mutation score of a suite, on the virtual GPU. See docs/reach.md.
 
 kvguard reach pull-request -n 2 --kvguard-device virtual --output reached
-python benchmarks/mutation.py reached --seed 9 --count 100 -n 2
+python benchmarks/mutation.py reached --seed 10 --count 100 -n 2
 python benchmarks/mutation.py reached --harmless -n 2
 
 A run that is stopped goes on where it was, until `kvguard reach` writes the folder again.
