@@ -21,7 +21,7 @@ class Rank:
     def __init__(self, book=None):
         self.memory, self.ledger, self.prompts = Memory(), Ledger(book=book), {}
 
-    def run(self, name, tokens, first, blocks, kernel=None, owned=None, loaded=0):
+    def run(self, name, tokens, first, blocks, kernel=None, owned=None, loaded=0, has_weights=True):
         """`kernel` may spoil what the step has written."""
         if name not in self.prompts:
             self.prompts[name] = tokens
@@ -33,7 +33,9 @@ class Rank:
             self.memory.write(slot, tokens[: position + 1])
         if kernel:
             kernel(self.memory.slots, before)
-        look = Bytes(FULL, "target", self.memory, np.sort(slots), before[np.sort(slots)])
+        look = Bytes(
+            FULL, "target", self.memory, np.sort(slots), before[np.sort(slots)], has_weights=has_weights
+        )
         batch = dataclasses.replace(batch, owned={name: [blocks if owned is None else owned]})
         return broken(self.ledger.step(batch, [*operations, look]))
 
@@ -73,6 +75,14 @@ def test_layers_that_share_memory_are_found():
         slots[:, 0] = slots[:, 1]
 
     assert Rank().run("a", PROMPT, 0, [1, 2, 3], alias) == [("write-changes-bytes", "layers-alike")]
+
+
+@pytest.mark.parametrize("has_weights", [True, False])
+def test_only_a_model_that_has_its_weights_must_change_a_slot(has_weights):
+    def keep(slots, before):
+        slots[:] = before
+
+    assert bool(Rank().run("a", PROMPT, 0, [1, 2, 3], keep, has_weights=has_weights)) == has_weights
 
 
 def test_the_same_token_may_leave_a_slot_as_it_was():

@@ -41,8 +41,9 @@ class Contents:
         if not len(slots):
             return
         after, entries = look.memory.fingerprints(slots), self._cache.shadow(look.group).entries(slots)
-        self._check_changed(look, slots, after, tokens, entries)
-        self._check_layers_apart(look, slots, after, entries)
+        if look.has_weights:
+            self._check_changed(look, slots, after, tokens, entries)
+            self._check_layers_apart(look, slots, after, entries)
         heads = _by_head(look.memory, after)
         self.record(look.group, slots, entries["chain"], heads, tokens)
         if self._book:

@@ -122,6 +122,7 @@ class Bytes(Operation):
     slots_before: Ints  # those that the step was expected to write, in order
     before: Ints  # their fingerprints, from before it ran
     is_sampled: bool = True  # whether every slot that it read is to be compared
+    has_weights: bool = True  # a model that has lost them may write anything, such as what was there
 
 
 @dataclass(frozen=True)

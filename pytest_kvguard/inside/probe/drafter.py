@@ -67,9 +67,10 @@ class Drafting:
         taps: Mapping[str, Tap],
         judge: Callable[[Sequence[DraftPass | DraftContext]], None],
         is_sampled: bool,
+        has_weights: bool,
     ) -> None:
         self._followed, self._inputs, self._taps, self._judge = followed, inputs, taps, judge
-        config, self._is_sampled = worker.vllm_config, is_sampled
+        config, self._is_sampled, self._has_weights = worker.vllm_config, is_sampled, has_weights
         self._max_model_len = need(config, "model_config.max_model_len")
         method, self._drafter = (
             need(config, "speculative_config.method"),
@@ -147,7 +148,9 @@ class Drafting:
 
     def _bytes_left(self, followed: Followed, before: _Fingerprints) -> Bytes:
         assert followed.memory is not None
-        return Bytes(followed.group, "drafter's pass", followed.memory, *before, self._is_sampled)
+        return Bytes(
+            followed.group, "drafter's pass", followed.memory, *before, self._is_sampled, self._has_weights
+        )
 
     def _whole(self, replay: Replay) -> Capture | None:
         capture = replay.capture

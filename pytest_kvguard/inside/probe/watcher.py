@@ -56,6 +56,7 @@ class StepWatcher:
         self.junk = Junk()
         self._graphs = graphs.Graphs(self._before_replay, self._after_replay)
         self._taps: dict[str, attention_taps.Tap] = {}
+        self._has_drafters_weights = True
         self._graph_tokens: list[int] = []  # of each replay in this step that counts
         self._whole_graph_layers: list[str] = []  # if there are whole graphs, their pieces prove too little
         self._model_hook: Any = None
@@ -98,7 +99,7 @@ class StepWatcher:
         chunks.follow(self._survey.followed, self._on_chunks)
         around(self.worker, "execute_model", self._execute)
         around(self.worker, "sample_tokens", self._sample)
-        if self._taps and hasattr(self.worker, "sleep"):
+        if self._survey.drafting and hasattr(self.worker, "sleep"):
             around(self.worker, "sleep", self._sleep)
         for limit in self._limits(state):
             self._write(Entry(not_covered=f"ledger: {limit}"))
@@ -123,8 +124,9 @@ class StepWatcher:
 
     def _sleep(self, original: Callable[..., Any], level: int = 1) -> Any:
         if level == 2:  # vLLM discards the drafter's weights too, and reloads only the target's
-            self._taps = {}
-            self._write(Entry(not_covered="ledger: the drafter's attention, after a sleep of level 2"))
+            self._taps, self._has_drafters_weights = {}, False
+            limit = "the drafter's attention, and whether its writes change bytes, after a sleep of level 2"
+            self._write(Entry(not_covered=f"ledger: {limit}"))
         return original(level)
 
     def begin(self, beginning: Beginning) -> None:
@@ -223,6 +225,7 @@ class StepWatcher:
             self._taps,
             lambda operations: self._report(ledger.draft(operations)),
             self._is_sampled,
+            self._has_drafters_weights,
         )
         try:
             reply = original(*args, **kwargs)
